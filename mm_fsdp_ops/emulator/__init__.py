@@ -1,0 +1,9 @@
+"""Ascend's fusion attention operators on the CPU, with the vendor's signatures, rules and traps.
+
+What the vendor rejects raises `RuntimeError`. What the vendor leaves undefined is NaN. The emulator checks results:
+its run time says nothing about an NPU.
+"""
+
+from mm_fsdp_ops.emulator.operators import npu_fusion_attention, npu_fusion_attention_grad
+
+__all__ = ["npu_fusion_attention", "npu_fusion_attention_grad"]
