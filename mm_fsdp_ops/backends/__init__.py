@@ -1,0 +1,1 @@
+"""One file for each kernel family, behind `protocol.Kernel`. `registry` chooses among them."""

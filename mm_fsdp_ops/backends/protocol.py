@@ -1,0 +1,161 @@
+"""What the rest of the package knows about a kernel.
+
+Tensors cross this boundary as `[B, S, N, D]` views with any strides: B rows, S tokens, N heads of size D. Packed
+documents are one row. The log-sum-exp (LSE) is `[B, N, S]`, in natural log and at least fp32.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class KernelLayout(enum.Enum):
+    BNSD = "BNSD"
+    BSND = "BSND"
+    SBH = "SBH"
+    TND = "TND"
+
+
+class Band(NamedTuple):
+    """How many keys before and after its own a query sees; None is no bound. The last query owns the last key."""
+
+    left: int | None
+    right: int | None
+
+    @property
+    def windowed(self) -> bool:
+        return self not in (FULL, CAUSAL)
+
+
+FULL = Band(None, None)
+CAUSAL = Band(None, 0)
+
+
+class Segments(NamedTuple):
+    """Cumulative query and key offsets of packed documents, from 0."""
+
+    queries: tuple[int, ...]
+    keys: tuple[int, ...]
+
+    @classmethod
+    def from_lengths(cls, queries: Iterable[int], keys: Iterable[int]) -> Segments:
+        return cls((0, *itertools.accumulate(queries)), (0, *itertools.accumulate(keys)))
+
+    def bounds(self) -> Iterator[tuple[int, int, int, int]]:
+        """Each segment's query start and stop, and key start and stop."""
+        return zip(self.queries, self.queries[1:], self.keys, self.keys[1:], strict=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """The geometry of one kernel call, shared by every layer of a batch.
+
+    A kernel may assume that no segment is empty, that every query sees a key, and that a segment under any band but
+    FULL has no more queries than keys. Vendors disagree, or crash, on the rest.
+    """
+
+    layout: KernelLayout
+    band: Band
+    segments: Segments | None = None
+    spans: tuple[np.ndarray, np.ndarray] | None = None
+    """In place of band and segments: each query's first key and last key + 1, `[B, S]`. For the fallback alone."""
+    _memo: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+
+    def memo(self, key: Hashable, build: Callable[[], T]) -> T:
+        """Build offset and index tensors once for the batch, not once for each layer."""
+        if key not in self._memo:
+            with torch.inference_mode(False):
+                self._memo[key] = build()
+        return self._memo[key]
+
+
+class Options(NamedTuple):
+    """What turns `q . k` into weights."""
+
+    scale: float
+    softcap: float | None = None
+    dropout: float = 0.0
+    deterministic: bool = False
+    mask: Tensor | None = None
+    """Broadcasts to `[B, N, Sq, Sk]`. Boolean (True attends) or additive."""
+    bias: Tensor | None = None
+    """Like an additive mask, but it receives a gradient."""
+    sinks: Tensor | None = None
+    """`[N]`. A kernel gets them only if `has_sinks`; for the others they are folded in afterwards."""
+
+
+class Problem(NamedTuple):
+    """What decides whether a kernel can run a layer. Ranks of one group all see the same values."""
+
+    device: torch.device
+    dtype: torch.dtype
+    heads: int
+    head_dim: int
+    value_dim: int
+    longest: int
+    softcap: bool = False
+    dropout: bool = False
+    mask: torch.dtype | None = None
+
+
+class Partial(NamedTuple):
+    """Attention over some of the keys, and what the kernel needs to repeat its dropout. None will do without any."""
+
+    out: Tensor
+    lse: Tensor
+    state: Any = None
+
+
+class Gradients(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    bias: Tensor | None = None
+    sinks: Tensor | None = None
+
+
+class Kernel(ABC):
+    backend: str
+    name: str
+    dense_layout: KernelLayout | None = None
+    """The layout of its dense calls, if it has only one. None follows the routing table."""
+
+    @abstractmethod
+    def gap(self, problem: Problem) -> str | None:
+        """Say what this kernel lacks for the problem, if anything. Raise if the problem is past the device's limits."""
+
+    def has_sinks(self, device: torch.device) -> bool:
+        return False
+
+    def head_dims(self, head_dim: int, value_dim: int) -> tuple[int, int]:
+        """The sizes that the caller must pad the heads of q and k, and of v, to."""
+        return (max(head_dim, value_dim),) * 2
+
+    @abstractmethod
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, options: Options) -> Partial: ...
+
+    @abstractmethod
+    def backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, call: Call, options: Options
+    ) -> Gradients:
+        """This call's share of the gradients. `merged` has the output and LSE over all keys, and this call's state."""
+
+
+def unit_stride(x: Tensor) -> Tensor:
+    """Fused kernels need a last stride of 1, and torch's CPU kernel returns wrong numbers without it."""
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
