@@ -1,0 +1,1 @@
+"""From one attention call to kernel calls: entry -> geometry -> route -> schedule -> engine."""
