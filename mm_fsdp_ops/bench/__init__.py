@@ -1,0 +1,1 @@
+"""Measurements beside peers, for the `bench` and `plan` commands."""
