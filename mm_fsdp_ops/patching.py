@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import graphlib
 import importlib
+import inspect
 from collections.abc import Callable, Iterable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -36,6 +37,7 @@ class _Edit:
     name: str
     label: str
     installed: Any
+    watched: bool
     original: Any = field(init=False)
 
     def __post_init__(self) -> None:
@@ -46,6 +48,9 @@ class _Edit:
         # vars() and not getattr(): undoing must not copy an inherited attribute into a subclass.
         entries = self.owner if isinstance(self.owner, MutableMapping) else vars(self.owner)
         return entries.get(self.name, ABSENT)
+
+    def in_effect(self) -> bool:
+        return inspect.unwrap(self.read(), stop=lambda value: value is self.installed) is self.installed
 
     def write(self, value: Any) -> None:
         if isinstance(self.owner, MutableMapping):
@@ -66,9 +71,13 @@ class Editor:
         self._edits: list[_Edit] = []
         self.active = True
 
-    def set(self, owner: Any, name: str, value: Any, label: str | None = None) -> None:
-        """Set an attribute or, if `owner` is a dictionary, an entry."""
-        self._edits.append(_Edit(owner, name, label or f"{getattr(owner, '__name__', 'entry')}.{name}", value))
+    def set(self, owner: Any, name: str, value: Any, label: str | None = None, watched: bool = True) -> None:
+        """Set an attribute or, if `owner` is a dictionary, an entry.
+
+        A target that is not `watched` may be replaced by others, because the patch will set it again.
+        """
+        label = label or f"{getattr(owner, '__name__', 'entry')}.{name}"
+        self._edits.append(_Edit(owner, name, label, value, watched))
 
     def wrap(self, path: str, wrapper: Callable[[Any], Any]) -> None:
         """Replace `package.module:Class.attribute`, which must exist, with `wrapper(current value)`."""
@@ -78,9 +87,8 @@ class Editor:
         self.set(locate(f"{module}:{owner}"), name, wrapper(current), path)
 
     def replaced(self) -> tuple[str, ...]:
-        """The targets that no longer hold what was last put there."""
-        latest = {(id(edit.owner), edit.name): edit for edit in self._edits}
-        return tuple(edit.label for edit in latest.values() if edit.read() is not edit.installed)
+        """The targets that hold neither what was put there nor a wrapper of it."""
+        return tuple(edit.label for edit in self._edits if edit.watched and not edit.in_effect())
 
     def undo(self) -> None:
         self.active = False
@@ -88,7 +96,7 @@ class Editor:
             edit = self._edits.pop()
             if edit.read() is edit.installed:
                 edit.write(edit.original)
-            else:
+            elif edit.watched:
                 logger.warning("Another library replaced %s after mm_fsdp_ops did; its value is kept.", edit.label)
 
 

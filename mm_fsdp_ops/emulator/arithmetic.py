@@ -94,7 +94,9 @@ class Launch:
     def _statistics(self, buffer: Tensor, segment: Segment) -> Tensor:
         return self.shapes.statistics_of(buffer, segment, self.softmax_layout)
 
-    def _scores(self, q: Tensor, k: Tensor, pse: Tensor | None) -> Iterator[tuple[Segment, Tensor, Any, Tensor, Tensor]]:
+    def _scores(
+        self, q: Tensor, k: Tensor, pse: Tensor | None
+    ) -> Iterator[tuple[Segment, Tensor, Any, Tensor, Tensor]]:
         """Each segment's masked scores, its dropout factors, its zeroed rows and its undefined rows."""
         generator = torch.Generator().manual_seed(self.seed + self.offset)
         for index, segment in enumerate(self.sparsity.segments):
