@@ -1,0 +1,143 @@
+"""Tiny stock models with random weights, and the one-process eager reference for them."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+import transformers
+from torch.nn.functional import cross_entropy
+
+from ut.cases import positions_of
+from ut.oracle import assert_close
+
+VERSION = tuple(int(part) for part in transformers.__version__.split(".")[:2])
+VOCAB = 97
+SMALL = {
+    "vocab_size": VOCAB,
+    "hidden_size": 48,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "max_position_embeddings": 128,
+    "initializer_range": 0.1,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+GQA = SMALL | {"num_key_value_heads": 2, "head_dim": 8}
+MIXED_LAYERS = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
+SEQ2SEQ = {"vocab_size": VOCAB, "d_model": 32, "pad_token_id": 0, "bos_token_id": 1, "decoder_start_token_id": 1}
+SEQ2SEQ |= {"eos_token_id": 2, "init_std": 0.1}
+for side in "encoder", "decoder":
+    SEQ2SEQ |= {f"{side}_layers": 2, f"{side}_attention_heads": 4, f"{side}_ffn_dim": 32}
+DELTA_NET = GQA | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16}
+DELTA_NET |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+}
+
+FAMILIES = {
+    "llama": ("LlamaForCausalLM", GQA | {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 72}),
+    "qwen3": ("Qwen3ForCausalLM", GQA | {"tie_word_embeddings": True}),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", GQA | EXPERTS | {"num_experts_per_tok": 2}),
+    "mistral": ("MistralForCausalLM", GQA | {"sliding_window": 3}),
+    "gemma2": ("Gemma2ForCausalLM", GQA | MIXED_LAYERS | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 3}),
+    "gpt_oss": ("GptOssForCausalLM", GQA | MIXED_LAYERS | {"num_local_experts": 2, "num_experts_per_tok": 2}),
+    "deepseek_v3": (
+        "DeepseekV3ForCausalLM",
+        SMALL
+        | {"num_key_value_heads": 6, "kv_lora_rank": 16, "q_lora_rank": 16, "first_k_dense_replace": 2}
+        | {"qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 6},
+    ),
+    "phimoe": ("PhimoeForCausalLM", GQA | {"sliding_window": 3, "num_local_experts": 2, "router_jitter_noise": 0.0}),
+    "gpt2": ("GPT2LMHeadModel", SMALL),
+    "gpt_bigcode": ("GPTBigCodeForCausalLM", SMALL),
+    "persimmon": ("PersimmonForCausalLM", SMALL),
+    "stablelm": ("StableLmForCausalLM", GQA),
+    "nemotron": ("NemotronForCausalLM", GQA),
+    "falcon": ("FalconForCausalLM", SMALL),
+    "gpt_neo": ("GPTNeoForCausalLM", SMALL | {"attention_types": [[["global"], 2]]}),
+    "t5": ("T5ForConditionalGeneration", {"vocab_size": VOCAB, "d_model": 16, "d_ff": 16, "num_layers": 1}),
+    "bert": ("BertForMaskedLM", SMALL),
+    "modernbert": (
+        "ModernBertForMaskedLM",
+        SMALL | {"local_attention": 4, "global_attn_every_n_layers": 2, "cls_token_id": 1, "sep_token_id": 2},
+    ),
+    "bart": ("BartForConditionalGeneration", SEQ2SEQ),
+    "whisper": ("WhisperForConditionalGeneration", SEQ2SEQ | {"num_mel_bins": 8, "max_source_positions": 7}),
+    "lfm2": ("Lfm2ForCausalLM", GQA | {"layer_types": ["conv", "full_attention"]}),
+    "qwen3_5": ("Qwen3_5ForCausalLM", DELTA_NET),
+    "qwen3_next": ("Qwen3NextForCausalLM", DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 16}),
+}
+
+
+def model_class(family):
+    name = FAMILIES[family][0]
+    if not hasattr(transformers, name):
+        pytest.skip(f"transformers {transformers.__version__} has no {name}")
+    return getattr(transformers, name)
+
+
+def build(family, implementation="flash_attention_2", **overrides):
+    """The same weights for every implementation, and no dropout."""
+    cls = model_class(family)
+    config = cls.config_class(**copy.deepcopy(FAMILIES[family][1] | overrides))
+    for name, value in config.to_dict().items():
+        if "drop" in name and isinstance(value, float) and name not in overrides:
+            setattr(config, name, 0.0)
+    torch.manual_seed(0)
+    return cls._from_config(config, attn_implementation=implementation)
+
+
+def documents(lengths, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(3, VOCAB - 8, (length,), generator=generator) for length in lengths]
+
+
+def packed(docs, rows=1):
+    ids = torch.cat(docs).view(rows, -1)
+    return {"input_ids": ids, "labels": ids, "position_ids": positions_of(map(len, docs)).view(rows, -1)}
+
+
+def with_offsets(docs):
+    offsets = torch.tensor([0, *itertools.accumulate(map(len, docs))], dtype=torch.int32)
+    return packed(docs) | {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+
+
+def padded(docs, side="right"):
+    ids, mask = (
+        torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side=side)
+        for rows in (docs, [torch.ones_like(doc) for doc in docs])
+    )
+    return {"input_ids": ids, "labels": ids, "attention_mask": mask}
+
+
+def reference(eager, samples):
+    """The token-mean loss and its gradients, from a model that sees each sample alone."""
+    eager.zero_grad()
+    total = count = 0
+    for sample in samples:
+        sample = dict(sample) if isinstance(sample, dict) else {"input_ids": sample[None]}
+        targets = sample.pop("labels", sample["input_ids"])[0, 1:]
+        total = total + cross_entropy(eager(**sample, use_cache=False).logits[0, :-1], targets, reduction="sum")
+        count += int((targets != -100).sum())
+    loss = total / max(count, 1)
+    loss.backward()
+    return loss.detach(), gradients(eager)
+
+
+def gradients(model):
+    grads = {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
+    return {name: grad.full_tensor() if hasattr(grad, "full_tensor") else grad.clone() for name, grad in grads.items()}
+
+
+def assert_same_gradients(actual, expected, tolerance=1e-4):
+    """Each within `tolerance` of its largest value. One that is zero in theory is held to the largest of all."""
+    largest = max(grad.abs().max().item() for grad in expected.values())
+    assert expected.keys() <= actual.keys()
+    for name, grad in actual.items():
+        assert_close(grad, expected.get(name, torch.zeros_like(grad)), tolerance, name, floor=largest * 1e-2)
