@@ -88,6 +88,8 @@ def _gaps(
         "packed or padded rows": placement.packed or placement.padded,
         "sliding windows": request.band.windowed,
         "sinks": sinks,
+        # There it drops the seed that its backward needs.
+        "causal dropout under ring_in_bnsd": request.dropout and request.ring_in_bnsd and request.band == CAUSAL,
         "softcap": request.softcap,
         "values of another head size": sizes.head_dim != sizes.value_dim,
         "ranks of unequal length": len(held) > 1,

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from mm_fsdp_ops.attention.scope import Scope
 from mm_fsdp_ops.attention.watch import is_packed
-from mm_fsdp_ops.errors import UnsupportedError
+from mm_fsdp_ops.errors import InputError, UnsupportedError
 from mm_fsdp_ops.patches.transformers_models import submodels
 from mm_fsdp_ops.patches.transformers_names import is_ours, is_presharded
 
@@ -46,10 +46,25 @@ def check_batch(model: Any, scope: Scope, arguments: dict[str, Any], parameters:
             _refuse_sharding(scope.model, "would count positions from each shard's start", "Pass global position_ids.")
         for problem, remedy in _sharding_problems(model, scope, arguments, parameters):
             _refuse_sharding(scope.model, problem, remedy)
-    elif obstacle and is_ours(name) and is_packed(scope, len(tokens)):
-        raise UnsupportedError(
-            f"{scope.model} cannot take packed rows, because it has {obstacle}. Pass one document in each row."
-        )
+        _check_first_position(model, scope, len(tokens))
+    elif is_ours(name):
+        if "position_ids" not in parameters and len(list(submodels(model))) == 1:
+            obstacle = obstacle or "no position_ids argument, and counts positions from the start of the row"
+        if obstacle and is_packed(scope, len(tokens)):
+            raise UnsupportedError(
+                f"{scope.model} cannot take packed rows, because it has {obstacle}. Pass one document in each row."
+            )
+        _check_first_position(model, scope, len(tokens))
+
+
+def _check_first_position(model: Any, scope: Scope, rows: int) -> None:
+    """RoBERTa and its kin keep their lowest positions for padding, and collators count from 0."""
+    table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
+    if getattr(table, "padding_idx", None) is None or scope.facts.positions is None:
+        return
+    shard, first = scope.facts.shard, model.embeddings.position_embeddings.padding_idx + 1
+    if shard.positions.start < first if shard else is_packed(scope, rows) and scope.facts.positions.min() < first:
+        raise InputError(f"{scope.model} counts positions from {first}. Pass position_ids that restart at {first}.")
 
 
 def check_result(scope: Scope) -> None:
@@ -81,7 +96,7 @@ def _sharding_problems(
     if any(name.startswith(("pixel_values", "input_features")) and x is not None for name, x in arguments.items()):
         yield "merges images or audio into the whole sequence", _UNSHARDED
     for kind, limit in _length_dependent_ropes(config):
-        if shard.top_position >= limit:
+        if shard.positions.stop > limit:
             yield (
                 f"uses {kind} RoPE, which past {limit} positions rescales by the highest position that a rank holds",
                 "Use a fixed scaling such as yarn, or shorter documents.",

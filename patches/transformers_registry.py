@@ -76,6 +76,7 @@ def require_registry_use(model: type) -> None:
 def _calls_flash_attn_itself(module_name: str) -> bool:
     """Such models import their kernel only where flash-attn is installed, so look at the names that they use."""
     members = vars(sys.modules[module_name]).values() if module_name in sys.modules else ()
-    forwards = (vars(x).get("forward") for x in members if isinstance(x, type) and x.__module__ == module_name)
-    kernels = {"_flash_attention_forward", "flash_attn_func", "flash_attn_varlen_func"}
+    own = (x for x in members if (isinstance(x, type) or inspect.isfunction(x)) and x.__module__ == module_name)
+    forwards = (vars(x).get("forward", x) for x in own)
+    kernels = {"_flash_attention_forward", *(f"flash_attn{x}_func" for x in ("", "_varlen", "_varlen_qkvpacked"))}
     return any(kernels.intersection(inspect.unwrap(x).__code__.co_names) for x in forwards if inspect.isfunction(x))

@@ -60,9 +60,11 @@ FAMILIES = {
     "stablelm": ("StableLmForCausalLM", GQA),
     "nemotron": ("NemotronForCausalLM", GQA),
     "falcon": ("FalconForCausalLM", SMALL),
-    "gpt_neo": ("GPTNeoForCausalLM", SMALL | {"attention_types": [[["global"], 2]]}),
+    "gpt_neo": ("GPTNeoForCausalLM", SMALL | {"num_layers": 2, "attention_types": [[["global"], 2]]}),
     "t5": ("T5ForConditionalGeneration", {"vocab_size": VOCAB, "d_model": 16, "d_ff": 16, "num_layers": 1}),
     "bert": ("BertForMaskedLM", SMALL),
+    "roberta": ("RobertaForCausalLM", SMALL | {"is_decoder": True}),
+    "bart_decoder": ("BartForCausalLM", SEQ2SEQ),
     "modernbert": (
         "ModernBertForMaskedLM",
         SMALL | {"local_attention": 4, "global_attn_every_n_layers": 2, "cls_token_id": 1, "sep_token_id": 2},

@@ -144,12 +144,15 @@ def _check_keywords(kwargs: dict[str, Any]) -> None:
 
 
 def _band(module: object, mask: object, causal: bool | None, window: Any) -> Band:
-    """The mask function's word counts over the module's, since it is all that the eager model goes by."""
+    """The mask function's word is final, since it is all that the eager model goes by.
+
+    GPT-2 in transformers 4, for one, passes `is_causal=False` whenever it has a mask.
+    """
     if not isinstance(mask, LayerMask):
         return band_of(getattr(module, "is_causal", True) if causal is None else causal, window)
     if mask.band.windowed:
         window = tuple(-1 if side is None else side for side in mask.band)
-    return band_of(mask.band.right == 0 if causal is None else causal, window)
+    return band_of(mask.band.right == 0, window)
 
 
 def _read_mask(mask: object) -> tuple[Tensor | None, int | None, int | None, BatchFacts | None]:

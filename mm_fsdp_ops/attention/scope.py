@@ -58,6 +58,15 @@ class LayerMask:
         self.facts = facts
         """None if the mask was made outside a model's forward. The call's own keywords then count."""
 
+    # Some convolution layers are handed the attention layers' mask, and read it as flash attention's padding mask.
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (0, 0) if self.padding is None else self.padding.shape
+
+    def __getitem__(self, index: Any) -> Tensor:
+        assert self.padding is not None
+        return self.padding[index]
+
 
 @dataclass
 class Scope:

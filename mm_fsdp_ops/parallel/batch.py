@@ -112,7 +112,8 @@ def _on_every_rank(read: Callable[[], tuple[T, int, int]], state: ParallelState 
 
 
 def _collective_device() -> str:
-    return next((device for device, name in COLLECTIVE_BACKENDS.items() if name in dist.get_backend()), "cpu")
+    served = dist.get_backend_config()
+    return next((device for device, name in COLLECTIVE_BACKENDS.items() if f"{device}:{name}" in served), "cpu")
 
 
 def _checksum(batch: Mapping[str, Any]) -> int:
@@ -150,8 +151,8 @@ def _take_shard(batch: dict[str, Any], documents: Documents, state: ParallelStat
         (documents.kept, documents.lengths.tolist()) if len(documents.kept) else (np.zeros(1, np.int64), [1])
     )
     plan = plan_sequence(lengths, state.ring_size, state.ulysses_size, causal)
-    top = int(documents.positions.flatten(-2)[..., kept].max())
-    shard = Shard(plan, state, documents.shape, torch.from_numpy(kept), documents.holes, top)
+    low, high = map(int, documents.positions.flatten(-2)[..., kept].aminmax())
+    shard = Shard(plan, state, documents.shape, torch.from_numpy(kept), documents.holes, range(low, high + 1))
     index = shard.tokens_of(state.cp_rank) if shard.count else shard.kept[:1]
     local: dict[str, Any] = {}
     for name, value in batch.items():

@@ -23,7 +23,7 @@ class Shard:
     """A plain class, since FSDP2 rebuilds dataclasses and tuples on their way into a layer."""
 
     def __init__(
-        self, plan: Plan, state: ParallelState, shape: tuple[int, int], kept: Tensor, holes: bool, top_position: int
+        self, plan: Plan, state: ParallelState, shape: tuple[int, int], kept: Tensor, holes: bool, positions: range
     ) -> None:
         self.plan, self.state = plan, state
         self.shape = shape
@@ -32,7 +32,8 @@ class Shard:
         """For each token of the plan, its index in the flattened batch. Padding is not planned."""
         self.holes = holes
         """Whether padding was taken from inside a document."""
-        self.top_position = top_position
+        self.positions = positions
+        """From the lowest position in the whole batch to the highest."""
         self.count = plan.token_counts[state.cp_rank]
         """Real tokens. A rank with none runs one filler token, which nothing reads."""
         self.memo: dict[Hashable, Any] = {}

@@ -1,5 +1,8 @@
 """Stock models, loaded as flash_attention_2 with no flash-attn, against their eager selves."""
 
+import functools
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -13,7 +16,7 @@ DECODERS = ["llama", "qwen3", "mistral", "gemma2", "gpt_oss", "deepseek_v3", "gp
 # about the window.
 AWKWARD = ["gpt_bigcode", "persimmon", "stablelm", "nemotron", "falcon", "phimoe"]
 BYPASS_UNTIL = {"stablelm": (5, 0), "nemotron": (5, 0), "phimoe": (5, 0), "falcon": (5, 18), "bert": (5, 0)}
-BYPASS_UNTIL |= {"modernbert": (5, 0)}
+BYPASS_UNTIL |= {"modernbert": (5, 0), "roberta": (5, 0)}
 
 
 def pair(family, **overrides):
@@ -45,6 +48,10 @@ def test_packed_training_matches_each_document_alone(backend, family, form):
     ours, eager = pair(family)
     docs = models.documents([3, 9, 1, 6])
     batch = form(docs)
+    if family == "persimmon" and models.VERSION < (5, 0) and form is models.packed:  # It draws its own mask.
+        with pytest.raises(mm.UnsupportedError, match="hands neither"):
+            ours(**batch)
+        return
     if form is models.with_offsets and not family.startswith(("gpt2", "gpt_big")):
         del batch["position_ids"]  # RoPE depends on distances alone, so the offsets must do all the work.
         logits = ours(**batch).logits
@@ -174,3 +181,34 @@ def test_a_head_that_ignores_shift_labels_gets_the_exact_loss(patched):
     own.load_state_dict(ours.state_dict())
     docs = models.documents([3, 5])
     assert_close(own(**mm.shard_batch(models.packed(docs))).loss, models.reference(eager, docs)[0], 1e-5)
+
+
+def test_a_model_that_counts_its_own_positions_refuses_packing(patched):
+    batch = models.with_offsets(models.documents([3, 5]))
+    del batch["position_ids"]
+    with pytest.raises(mm.UnsupportedError, match=r"BartDecoder .* no position_ids"):
+        pair("bart_decoder")[0](**batch)
+
+
+def test_positions_that_must_not_start_at_zero(patched):
+    ours, eager = pair("roberta")
+    docs = models.documents([3, 5])
+    batch = models.packed(docs)
+    with pytest.raises(mm.InputError, match="counts positions from 1"):
+        ours(**batch)
+    logits = ours(batch["input_ids"], position_ids=batch["position_ids"] + 1).logits
+    assert_close(logits[0], torch.cat([eager(doc[None]).logits[0] for doc in docs]), 2e-5)
+
+
+def test_a_mask_overlay_is_honoured_alone_and_refused_with_packing(backend):
+    ours, eager = pair("llama")
+    masks = transformers.masking_utils
+    create = functools.partial(masks.create_causal_mask, or_mask_function=lambda row, head, q, k: (q < 3) & (k < 3))
+    with mock.patch("transformers.models.llama.modeling_llama.create_causal_mask", create):
+        if hasattr(masks, "_raise_if_flash_attention_drops_overlays"):  # transformers refuses before we are asked.
+            with pytest.raises(ValueError, match="mask overlays"):
+                ours(**models.packed(models.documents([7])))
+            return
+        assert_same_step(ours, eager, models.packed(models.documents([7])) | {"use_cache": False})
+        with pytest.raises(mm.UnsupportedError, match="a pattern of its own"):
+            ours(**models.packed(models.documents([3, 5])))
