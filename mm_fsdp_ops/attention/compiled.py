@@ -28,7 +28,7 @@ _TENSORS = len(Inputs._fields) + 1
 def compiled_attention(request: Request, inputs: Inputs) -> Tensor:
     offsets = (x if x is None or isinstance(x, Tensor) else torch.tensor(x) for x in inputs[7:])
     seed = draw_seed() if request.dropout else None
-    return _attention(
+    return torch.ops.mm_fsdp_ops.attention(
         *inputs[:7], *offsets, seed, request.layout.value, *request.band, *request[2:8], *request.settings
     )[0]
 
@@ -45,8 +45,7 @@ def _forward(job: Job, inputs: Inputs, heads_first: bool, seed: Tensor | None) -
     return run_forward(job, q, k, v, options_with(job, inputs.bias, inputs.sinks), seed)
 
 
-@torch.library.custom_op("mm_fsdp_ops::attention", mutates_args=(), schema=f"({_ARGUMENTS}) -> (Tensor, Tensor)")
-def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+def _attention_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     job, inputs, heads_first, seed = _unpack(arguments)
     check_delivery(inputs, BatchFacts(inputs.positions))
     record(job.route)
@@ -54,19 +53,13 @@ def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     return out.contiguous(), tape.tensors[1].contiguous().flatten()
 
 
-@_attention.register_fake
-def _(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def _fake_forward(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     q = query.transpose(1, 2) if Layout(rest[_TENSORS - 3]) in HEADS_FIRST else query
     batch, tokens, heads, _ = q.shape
     lse = q.new_empty(batch * heads * tokens, dtype=accumulator_dtype(q.dtype))
     return q.new_empty(batch, tokens, heads, value.shape[3]), lse
 
 
-@torch.library.custom_op(
-    "mm_fsdp_ops::attention_backward",
-    mutates_args=(),
-    schema=f"(Tensor dout, Tensor out, Tensor lse, {_ARGUMENTS}) -> Tensor[]",
-)
 def _attention_backward(dout: Tensor, out: Tensor, lse: Tensor, *arguments: Any) -> list[Tensor]:
     job, inputs, heads_first, seed = _unpack(arguments)
     if seed is not None:  # A kernel's dropout state cannot pass through a graph, but the seed brings it back.
@@ -85,8 +78,7 @@ def _strided_like(grad: Tensor, x: Tensor) -> Tensor:
     return grad if grad.stride() == promised.stride() else promised.copy_(grad)
 
 
-@_attention_backward.register_fake
-def _(dout: Tensor, out: Tensor, lse: Tensor, *arguments: Any) -> list[Tensor]:
+def _fake_backward(dout: Tensor, out: Tensor, lse: Tensor, *arguments: Any) -> list[Tensor]:
     return [torch.empty_like(x) for x in arguments[:5] if x is not None]
 
 
@@ -97,9 +89,20 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _differentiate(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
     out, lse, *tensors = ctx.saved_tensors
-    grads = iter(_attention_backward(dout, out, lse, *tensors, *ctx.constants))
+    grads = iter(torch.ops.mm_fsdp_ops.attention_backward(dout, out, lse, *tensors, *ctx.constants))
     arguments = *tensors, *ctx.constants
     return tuple(next(grads) if index < 5 and x is not None else None for index, x in enumerate(arguments))
 
 
-_attention.register_autograd(_differentiate, setup_context=_save)
+def _define(name: str, schema: str, real: Any, fake: Any) -> None:
+    # A CUDA graph would replay the boundaries that were read on the host at its capture.
+    tags = [getattr(torch.Tag, x) for x in ("pt2_compliant_tag", "cudagraph_unsafe") if hasattr(torch.Tag, x)]
+    torch.library.define(f"mm_fsdp_ops::{name}", schema, tags=tags)
+    torch.library.impl(f"mm_fsdp_ops::{name}", "default", torch.compiler.disable(real))
+    torch.library.register_fake(f"mm_fsdp_ops::{name}", fake)
+
+
+_SAVED = "Tensor dout, Tensor out, Tensor lse"
+_define("attention", f"({_ARGUMENTS}) -> (Tensor, Tensor)", _attention_forward, _fake_forward)
+_define("attention_backward", f"({_SAVED}, {_ARGUMENTS}) -> Tensor[]", _attention_backward, _fake_backward)
+torch.library.register_autograd("mm_fsdp_ops::attention", _differentiate, setup_context=_save)

@@ -123,13 +123,16 @@ class BackwardPass:
             dv.add(keys, _trimmed(grads.value, v.shape[3]))
             self._dbias = grads.bias  # A call with a bias has one step.
 
+    def query_gradient(self) -> Tensor:
+        return self._dq.total()
+
     def finish(self, dk: GradientSum, dv: GradientSum) -> Gradients:
         dsinks = None
         if self._sinks is not None:
             lse = self._lse
             delta = (self._dout.to(lse.dtype) * self._out).sum(-1).mT
             dsinks = -((self._sinks.to(lse.dtype)[:, None] - lse).exp() * delta).sum((0, 2)).to(self._sinks.dtype)
-        return Gradients(self._dq.total(), dk.total(), dv.total(), self._dbias, dsinks)
+        return Gradients(self.query_gradient(), dk.total(), dv.total(), self._dbias, dsinks)
 
 
 class LocalAttention:

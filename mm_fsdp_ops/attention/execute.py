@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from mm_fsdp_ops.attention.job import Job
 from mm_fsdp_ops.attention.keep import is_keeping, run_once
 from mm_fsdp_ops.attention.routing import record
 from mm_fsdp_ops.backends.protocol import Gradients, Options
+from mm_fsdp_ops.errors import UnsupportedError
 
 
 def draw_seed() -> Tensor:
@@ -33,6 +34,17 @@ def _seeded(device: torch.device, seed: int) -> Iterator[None]:
         for index in accelerators:
             torch.get_device_module(device).default_generators[index].manual_seed(seed)
         yield
+
+
+@contextmanager
+def _deterministic() -> Iterator[None]:
+    """torch's and CANN's kernels take no such argument. They read this switch, and torch's ignore `warn_only`."""
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before[0], warn_only=before[1])
 
 
 def options_with(job: Job, bias: Tensor | None, sinks: Tensor | None) -> Options:
@@ -54,11 +66,11 @@ def run_backward(
     """q, k and v, and their gradients, are in the caller's layout."""
     if heads_first:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    with (
-        torch.autocast(dout.device.type, enabled=False)
-        if torch.is_autocast_enabled(dout.device.type)
-        else nullcontext()
-    ):
+    with ExitStack() as stack:
+        if torch.is_autocast_enabled(dout.device.type):
+            stack.enter_context(torch.autocast(dout.device.type, enabled=False))
+        if options.deterministic:
+            stack.enter_context(_deterministic())
         dq, dk, dv, dbias, dsinks = job.attention.backward(dout, q, k, v, tape, options)
     if heads_first:
         dq, dk, dv = dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)
@@ -81,7 +93,12 @@ class Attend(torch.autograd.Function):
             record(job.route)
             return run_forward(job, q, k, v, options, seed)
 
-        out, tape = run_once(attend, q) if is_keeping() else attend()
+        if not is_keeping():
+            out, tape = attend()
+        elif job.keepable:
+            out, tape = run_once(attend, q)
+        else:
+            raise UnsupportedError(f"{job.route.kernel} cannot run under skip_flash_attn_recompute. Turn that off.")
         ctx.save_for_backward(
             bias, sinks, *(inputs if job.saves_inputs else [q.new_empty(0, 0, 0, 0)] * 3), *tape.tensors
         )

@@ -72,6 +72,8 @@ class Job(NamedTuple):
     route: Route
     saves_inputs: bool = True
     """False if the tape holds q, k and v in another form."""
+    keepable: bool = True
+    """False if the tape holds an autograd graph, which selective checkpointing cannot keep."""
 
 
 def cached(store: dict[Hashable, Any], key: Hashable, build: Callable[[], T]) -> T:

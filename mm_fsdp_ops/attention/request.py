@@ -43,7 +43,7 @@ class Sizes(NamedTuple):
     device: torch.device
 
     def problem(self, request: Request, longest: int, mask: torch.dtype | None = None) -> Problem:
-        features = bool(request.softcap), bool(request.dropout), mask
+        features = bool(request.softcap), bool(request.dropout), mask, request.deterministic, request.band
         return Problem(self.device, self.dtype, self.heads, self.head_dim, self.value_dim, longest, *features)
 
 

@@ -6,11 +6,13 @@ The public functions cannot serve a ring: their backward takes no merged output 
 from __future__ import annotations
 
 import importlib
+import importlib.metadata
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
 from mm_fsdp_ops.backends.cuda import FlashKernel, Launch, capability
@@ -44,10 +46,12 @@ class _FlashAttn(FlashKernel):
     dense: tuple[str, str]
     packed: tuple[str, str]
     """The names of the forward and the backward function."""
+    marks = ""
+    """Arguments that tell a usable release from an older one."""
 
     def __init__(self) -> None:
         module = importlib.import_module(self.module)
-        needed = _SCORING + " dropout_p" * self.has_dropout
+        needed = _SCORING + self.marks
         self._dense = [_by_name(getattr(module, name), needed) for name in self.dense]
         self._packed = [_by_name(getattr(module, name), needed + _OFFSETS) for name in self.packed]
 
@@ -91,6 +95,7 @@ class FlashAttn2(_FlashAttn):
     module = "flash_attn.flash_attn_interface"
     dense = "_flash_attn_forward", "_flash_attn_backward"
     packed = "_flash_attn_varlen_forward", "_flash_attn_varlen_backward"
+    marks = " dropout_p window_size_left"  # Before 2.7 the window was a pair, and the second result was not the LSE.
 
     def gap(self, problem: Problem) -> str | None:
         wide = max(problem.head_dim, problem.value_dim) > 192
@@ -106,6 +111,11 @@ class FlashAttn3(_FlashAttn):
     architectures = range(9, 10)
     has_dropout = False
 
+    def gap(self, problem: Problem) -> str | None:
+        if problem.deterministic and max(problem.head_dim, problem.value_dim) > 192:
+            return "a deterministic backward with heads wider than 192"
+        return super().gap(problem)
+
 
 class FlashAttn4(_FlashAttn):
     name = "flash-attn-4"
@@ -114,13 +124,19 @@ class FlashAttn4(_FlashAttn):
     architectures = range(9, 12)
     has_dropout = False
 
+    def __init__(self) -> None:
+        super().__init__()
+        # Earlier betas take softcap in the backward and ignore it, so no signature tells them apart.
+        if Version(release := importlib.metadata.version("flash-attn-4")) < Version("4.0.0b9"):
+            raise ImportError(f"{release} has an incomplete backward; 4.0.0b9 is the first usable release")
+
     def gap(self, problem: Problem) -> str | None:
         if capability(problem.device)[0] > 9 and max(problem.head_dim, problem.value_dim) > 128:
             return "heads wider than 128 on this GPU"
         return super().gap(problem)
 
     def keywords(self, launch: Launch, options: Options) -> dict[str, Any]:
-        # None is unbounded in every beta, while early ones read -1 as a distance.
+        # None is unbounded in every beta, while some read -1 as a distance.
         sides = {"window_size_left": launch.left, "window_size_right": launch.right}
         return super().keywords(launch, options) | {name: None for name, side in sides.items() if side < 0}
 

@@ -30,7 +30,8 @@ from mm_fsdp_ops.log import log_once
 # The vendor's documents give 1K, 2K and 20000 segments a call, and do not say whether K is 1000 or 1024.
 MAX_SEGMENTS = 1000
 MAX_TOKENS, MAX_HEADS, MAX_HEAD_DIM = 2**20, 256, 768
-UNBOUNDED = 2147483647
+MAX_BACKWARD_HEAD_DIM = 512
+UNBOUNDED = MAX_TOKENS  # Not the vendor's default, INT_MAX: the backward's tiling adds the two sides in 32 bits.
 LANES = 8
 WHOLE_MASK, BOTTOM_RIGHT_CAUSAL, BAND = 1, 3, 4
 
@@ -76,6 +77,10 @@ class Ascend(Kernel):
             return str(problem.dtype)
         if problem.mask not in (None, torch.bool):
             return "additive masks"
+        if max(problem.head_dim, problem.value_dim) > MAX_BACKWARD_HEAD_DIM:
+            return f"heads wider than {MAX_BACKWARD_HEAD_DIM} in its TND backward"
+        if problem.band == (0, 0):
+            return "a window of one token in its TND backward"
         return "softcap" if problem.softcap else None
 
     def has_sinks(self, device: torch.device) -> bool:

@@ -107,6 +107,8 @@ class Problem(NamedTuple):
     softcap: bool = False
     dropout: bool = False
     mask: torch.dtype | None = None
+    deterministic: bool = False
+    band: Band = FULL
 
 
 class Partial(NamedTuple):

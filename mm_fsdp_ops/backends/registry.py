@@ -86,3 +86,10 @@ def default_device() -> torch.device:
         log_once(logging.DEBUG if absent else logging.WARNING, f"No NPU is used. {error}")
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     return torch.device("npu")
+
+
+def device_for(backend: str) -> torch.device:
+    """Where the commands run a backend."""
+    require_backend(backend)
+    device = default_device()
+    return device if backend == "auto" or device.type in BACKENDS[backend] else torch.device("cpu")

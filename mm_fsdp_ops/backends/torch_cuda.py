@@ -55,9 +55,10 @@ class TorchCuda(FlashKernel):
     ) -> tuple[Tensor, ...]:
         out, lse, state = merged
         if isinstance(state, _CudnnState):
-            # cuDNN's cached graph assumes that the output and its gradient have the same strides.
+            # cuDNN's graphs are cached by the strides of q, k and v, and assume an output laid out like q.
+            dout, out = (_like(q, x) for x in (dout, out))
             grads = aten._scaled_dot_product_cudnn_attention_backward(
-                *_swapped(dout.contiguous(), q, k, v, out.contiguous()),
+                *_swapped(dout, q, k, v, out),
                 *(lse.view(state.lse_shape), state.seed, state.offset, None),
                 *(state.cum_q, state.cum_k, state.max_q, state.max_k, 0.0, launch.causal),
                 scale=options.scale,
@@ -70,7 +71,13 @@ class TorchCuda(FlashKernel):
 
 
 def _keywords(launch: Launch, options: Options) -> dict[str, Any]:
-    return {"scale": options.scale, "window_size_left": launch.left, "window_size_right": launch.right}
+    sides = {"window_size_left": launch.left, "window_size_right": launch.right}
+    return {"scale": options.scale} | {name: None if side < 0 else side for name, side in sides.items()}
+
+
+def _like(q: Tensor, x: Tensor) -> Tensor:
+    wanted = torch.empty_like(q)
+    return x if x.stride() == wanted.stride() else wanted.copy_(x)
 
 
 def _swapped(*tensors: Tensor) -> list[Tensor]:

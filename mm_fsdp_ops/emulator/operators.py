@@ -96,6 +96,9 @@ def npu_fusion_attention_grad(
     _check(launch, query, pse, padding_mask, sink)
     if softmax_max is None or softmax_sum is None or attention_in is None:
         raise RuntimeError("npu_fusion_attention_grad (emulated): softmax_max, softmax_sum and attention_in are needed")
+    one_wide = atten_mask is not None and sparse_mode == 4 and pre_tockens + next_tockens == 0
+    require(not (shapes.packed and one_wide), "the TND backward needs pre_tockens + next_tockens > 0")
+    require(not shapes.packed or query.shape[-1] <= 512, "the TND backward takes heads of at most 512")
     expected = shapes.statistics_shape()
     for statistic in softmax_max, softmax_sum:
         require(statistic.dtype == torch.float32 and statistic.shape == expected, f"statistics must be fp32 {expected}")

@@ -56,7 +56,7 @@ def sharded_job(
     route = Route.of(kernel, layout, reason, gap)
 
     schedule = Schedule.of(placement, state.ring_group.rank(), request.band, layout)
-    attention: Attention = RingAttention(regroup(kernel, sizes, mine), schedule, state.ring_group, state.return_group)
+    attention: Attention = RingAttention(regroup(kernel, sizes, mine), schedule, state.ring_group)
     flat = layout is KernelLayout.TND
     per_key = (1 if flat else sizes.batch) * len(mine.kv) * (sizes.head_dim + sizes.value_dim)
     sent = schedule.keys_sent * per_key, (schedule.keys_sent + schedule.keys_received) * per_key
@@ -77,4 +77,6 @@ def sharded_job(
         bytes_sent=sent[0] * sizes.dtype.itemsize,
         backward_bytes_sent=sent[1] * sizes.dtype.itemsize,
     )
-    return Job(attention, options, route, saves_inputs=not ulysses)
+    return Job(
+        attention, options, route, saves_inputs=not ulysses, keepable=not (ring and state.ring_engine == "mindspeed")
+    )

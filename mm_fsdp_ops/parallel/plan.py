@@ -30,6 +30,11 @@ def near_even(total: int, parts: int) -> list[int]:
     return [total // parts + (part < total % parts) for part in range(parts)]
 
 
+def splits(ranks: int) -> list[tuple[int, int]]:
+    """Every `(ulysses_size, ring_size)` with this product."""
+    return [(ulysses, ranks // ulysses) for ulysses in range(1, ranks + 1) if ranks % ulysses == 0]
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     """A ring rank's pieces, in order, are cut near-evenly over Ulysses. Rank `r * U + u` has cut `u`."""

@@ -80,6 +80,9 @@ def presharded_job(module: object, request: Request, inputs: Inputs, split: Spli
     def build() -> Job:
         return _build(request, inputs, total, state, *values_of(arrays))
 
+    # Building is a collective, so ranks must hit or miss the cache together. A shard's shape cannot ensure that.
+    if total is None and not any(arrays):
+        return build()
     return cached(store, (request, inputs.signature(), serials, total, state), build)
 
 

@@ -1,7 +1,7 @@
 """Ring attention. At stage `s` a rank fetches, straight from rank `r - s`, only the keys that its queries read.
 
 Each fetch runs while the stage before it computes, so a rank holds at most two peers' keys. A stage in which a rank
-neither reads nor is read does not exist for it.
+neither reads nor is read costs it no call.
 """
 
 from __future__ import annotations
@@ -31,6 +31,10 @@ class Stage(NamedTuple):
     outgoing: Tokens | None
     """The keys of this rank that the reader reads."""
 
+    @property
+    def idle(self) -> bool:
+        return not self.incoming and self.outgoing is None
+
 
 class Schedule(NamedTuple):
     own: list[Step]
@@ -44,10 +48,9 @@ class Schedule(NamedTuple):
             owner, reader = (rank - shift) % size, (rank + shift) % size
             blocks = placement.blocks(rank, owner, band)
             read, sent = _keys_read(blocks), _keys_read(placement.blocks(reader, rank, band))
-            if read or sent:
-                steps = steps_for(_rebased(blocks, read), band, layout)
-                incoming = sum(stop - start for start, stop in read)
-                stages.append(Stage(owner, incoming, steps, reader, Tokens(sent) if sent else None))
+            steps = steps_for(_rebased(blocks, read), band, layout)
+            incoming = sum(stop - start for start, stop in read)
+            stages.append(Stage(owner, incoming, steps, reader, Tokens(sent) if sent else None))
         return cls(steps_for(placement.blocks(rank, rank, band), band, layout), stages)
 
     @property
@@ -94,7 +97,7 @@ class _Exchange:
         buffer, self._received = self._buffer(count)
         if count:
             self._operations.append(dist.P2POp(dist.irecv, buffer, of, group))
-        self._requests = dist.batch_isend_irecv(self._operations)
+        self._requests = dist.batch_isend_irecv(self._operations) if self._operations else []
 
     def _buffer(self, tokens: int) -> tuple[Tensor, list[Tensor]]:
         rows, _, heads, _ = self._like[0].shape
@@ -112,16 +115,14 @@ class _Exchange:
 
 
 class RingAttention:
-    """Keys travel in `group` and their gradients in `returns`, which has the same ranks.
+    """Messages match by order alone, and NCCL and HCCL run a group's calls one after another.
 
-    Messages between two ranks match by order alone. Ranks skip different stages, so they agree on the order of the
-    fetches and on that of the returns, but not on how the two interleave.
+    So every rank posts its share of one common sequence: fetch 1, fetch 2, return 1, fetch 3, return 2 and so on. The
+    backward pass steps through its idle stages to keep that order. The forward pass has no returns, and may skip them.
     """
 
-    def __init__(
-        self, kernel: Kernel, schedule: Schedule, group: dist.ProcessGroup, returns: dist.ProcessGroup
-    ) -> None:
-        self._kernel, self._own, self._group, self._returns = kernel, schedule.own, group, returns
+    def __init__(self, kernel: Kernel, schedule: Schedule, group: dist.ProcessGroup) -> None:
+        self._kernel, self._own, self._group = kernel, schedule.own, group
         ranks = dist.get_process_group_ranks(group)
         self._stages = [
             stage._replace(owner=ranks[stage.owner], reader=ranks[stage.reader]) for stage in schedule.stages
@@ -129,7 +130,7 @@ class RingAttention:
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tape]:
         running = ForwardPass(self._kernel, q, v.shape[3], options)
-        fetched = self._prefetch(k, v)
+        fetched = self._prefetch(k, v, [stage for stage in self._stages if not stage.idle])
         running.run(self._own, k, v)
         for stage, (keys, values) in fetched:
             running.run(stage.steps, keys, values)
@@ -150,27 +151,29 @@ class RingAttention:
                         total.add(tokens, term)
 
         states = iter(tape.states[len(self._own) :])
-        for stage, (keys, values) in self._prefetch(k, v):
+        for stage, (keys, values) in self._prefetch(k, v, self._stages):
+            if stage.idle:
+                continue
             theirs = GradientSum(keys), GradientSum(values)
             running.run(stage.steps, states, keys, values, *theirs)
             collect()
             # The kernel has rounded these to the input dtype already, so sending them in it loses nothing.
             sent = [grad.total() for grad in theirs if stage.incoming]
             count = stage.outgoing.count if stage.outgoing else 0
-            returning.append((stage.outgoing, _Exchange(self._returns, (k, v), sent, stage.owner, count, stage.reader)))
+            returning.append((stage.outgoing, _Exchange(self._group, (k, v), sent, stage.owner, count, stage.reader)))
         running.run(self._own, iter(tape.states), k, v, dk, dv)
         collect()
         return running.finish(dk, dv)
 
-    def _prefetch(self, k: Tensor, v: Tensor) -> Iterator[tuple[Stage, list[Tensor]]]:
+    def _prefetch(self, k: Tensor, v: Tensor, stages: list[Stage]) -> Iterator[tuple[Stage, list[Tensor]]]:
         """Start the first fetch now, and each later one just before the previous stage's keys are handed out."""
         exchanges = (
             _Exchange(self._group, (k, v), [tokens.take(k), tokens.take(v)] if tokens else [], reader, incoming, owner)
-            for owner, incoming, _, reader, tokens in self._stages
+            for owner, incoming, _, reader, tokens in stages
         )
 
         def arrivals(exchange: _Exchange | None) -> Iterator[tuple[Stage, list[Tensor]]]:
-            for stage in self._stages:
+            for stage in stages:
                 assert exchange is not None
                 received, exchange = exchange.wait(), next(exchanges, None)
                 yield stage, received

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -16,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from mm_fsdp_ops.backends.registry import default_device
 from mm_fsdp_ops.errors import InputError
+from mm_fsdp_ops.parallel.plan import splits
 from mm_fsdp_ops.patches.mindspeed_ring import load_mindspeed_ring
 
 COLLECTIVE_BACKENDS = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}
@@ -36,8 +38,6 @@ class ParallelState:
     dp_size: int
     world_group: ProcessGroup
     ring_group: ProcessGroup
-    return_group: ProcessGroup
-    """The ring's ranks again, for the gradients of fetched keys."""
     ulysses_group: ProcessGroup
     cp_group: ProcessGroup
     cp_order: tuple[int, ...]
@@ -118,34 +118,31 @@ def init_parallel_state(
         grid = ranks.view(-1, ring_size, ulysses_size)
     full = groups.mesh(grid.unflatten(0, (dp_replicate_size, -1)), "dp_replicate", "dp_shard", "ring", "ulysses")
     by_replica = ranks.view(dp_replicate_size, -1)
+    # FSDP2 has groups of its own, or its prefetches would queue in front of attention's exchanges.
+    weights = _Groups(groups.device, timeout)
     dp_rank = int((grid == dist.get_rank()).nonzero()[0, 0])
     members = grid[dp_rank].flatten()
     ring_group = ring_group or full.get_group("ring")
-    return_group = groups.along(grid, 1)
     if ring_size > 1:  # NCCL and HCCL need every rank in a group's first call, and a ring stage may leave some out.
-        for group in ring_group, return_group:
-            dist.all_reduce(torch.zeros(1, device=groups.device), group=group)
+        dist.all_reduce(torch.zeros(1, device=groups.device), group=ring_group)
     _state = ParallelState(
         device=groups.device,
         mesh=full,
-        fsdp_mesh=groups.mesh(by_replica, "replicate", "shard")
-        if dp_replicate_size > 1
-        else groups.mesh(ranks, "shard"),
+        fsdp_mesh=weights.mesh(*(by_replica, "replicate") if dp_replicate_size > 1 else (ranks,), "shard"),
         extra_meshes=tuple(
-            groups.mesh(by_replica.unflatten(1, (-1, size)), "dp_replicate", "extra_shard", "extra")
+            weights.mesh(by_replica.unflatten(1, (-1, size)), "dp_replicate", "extra_shard", "extra")
             for size in extra_parallel_sizes
         ),
         dp_rank=dp_rank,
         dp_size=len(grid),
-        world_group=groups.along(ranks, 0),
+        world_group=weights.along(ranks, 0),
         ring_group=ring_group,
-        return_group=return_group,
         ulysses_group=ulysses_group or full.get_group("ulysses"),
         cp_group=groups.along(grid.flatten(1), 1),
         cp_order=tuple(members.argsort().tolist()),
         presharded=presharded,
         ring_engine=ring_engine,
-        owned_groups=groups.owned,
+        owned_groups=groups.owned + weights.owned,
     )
     return _state
 
@@ -159,6 +156,32 @@ def destroy_parallel_state() -> None:
             dist.destroy_process_group(group)
 
 
+@contextmanager
+def every_split(device_type: str) -> Iterator[list[ParallelState]]:
+    """A state for each U x R of the whole world, side by side, to compare them. None is current until it is `used`."""
+    global _state
+    states: list[ParallelState] = []
+    try:
+        for ulysses, ring in splits(int(os.environ["WORLD_SIZE"])):
+            states.append(init_parallel_state(ulysses, ring, device_type=device_type))
+            _state = None
+        yield states
+    finally:
+        while states:
+            _state = states.pop()
+            destroy_parallel_state()
+
+
+@contextmanager
+def used(state: ParallelState | None) -> Iterator[None]:
+    global _state
+    before, _state = _state, state
+    try:
+        yield
+    finally:
+        _state = before
+
+
 class _Groups:
     """Makes groups itself, because those that a DeviceMesh makes ignore the default group's timeout."""
 
@@ -166,6 +189,7 @@ class _Groups:
         self.device = device
         self._timeout = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
         self.owned: list[ProcessGroup | None] = []
+        self._made: dict[str, ProcessGroup] = {}
         if not dist.is_initialized():
             alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
             backend = COLLECTIVE_BACKENDS[device.type]
@@ -173,10 +197,12 @@ class _Groups:
             self.owned.append(None)
 
     def along(self, grid: torch.Tensor, dim: int) -> ProcessGroup:
-        members = grid.movedim(dim, -1).reshape(-1, grid.shape[dim]).tolist()
-        group, _ = dist.new_subgroups_by_enumeration(members, timeout=self._timeout)
-        self.owned.append(group)
-        return group
+        """The same ranks get the same group, since each one in use holds device memory."""
+        members = sorted(grid.movedim(dim, -1).reshape(-1, grid.shape[dim]).tolist())
+        if (key := str(members)) not in self._made:
+            self._made[key], _ = dist.new_subgroups_by_enumeration(members, timeout=self._timeout)
+            self.owned.append(self._made[key])
+        return self._made[key]
 
     def mesh(self, grid: torch.Tensor, *names: str) -> DeviceMesh:
         groups = [self.along(grid, dim) for dim in range(grid.dim())]

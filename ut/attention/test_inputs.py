@@ -177,3 +177,16 @@ def test_nothing_is_kept_of_a_batch_that_is_gone():
     for _ in range(5):
         call(position_ids=positions_of([3, 5])[None], attention_mask=torch.ones(1, 8))
     assert len(host._copies._entries) == before
+
+
+def test_deterministic_reaches_kernels_that_read_only_the_global_switch(emulated, monkeypatch):
+    seen, grad = [], mm.emulator.npu_fusion_attention_grad
+
+    def spy(*args, **kwargs):
+        seen.append(torch.are_deterministic_algorithms_enabled())
+        return grad(*args, **kwargs)
+
+    monkeypatch.setattr(mm.emulator, "npu_fusion_attention_grad", spy)
+    for deterministic in True, False:
+        Case().check(deterministic=deterministic)
+    assert seen == [True, False]

@@ -128,7 +128,8 @@ def hopper(monkeypatch):
     monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
 
 
-def install(monkeypatch, release):
+def install(monkeypatch, release, beta=43):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: f"4.0.0b{beta}")
     functions = {name: stand_in(parameters) for name, parameters in signatures(release).items()}
     versions = flash_attn.FlashAttn2, flash_attn.FlashAttn4, flash_attn.FlashAttn3
     version = next(version for version in versions if version.packed[0] in functions)
@@ -220,3 +221,12 @@ def test_torchs_operators_take_our_arguments(monkeypatch, call, cudnn):
 def test_gaps(hopper, monkeypatch, release, changes, gap):
     problem = Problem(torch.device("cuda"), torch.bfloat16, 4, 64, 64, 16)
     assert install(monkeypatch, release).gap(problem._replace(**changes)) == gap
+
+
+def test_releases_with_a_backward_that_would_be_wrong_are_passed_over(monkeypatch):
+    with pytest.raises(mm.UnsupportedError, match=r"4\.0\.0b8 has an incomplete backward"):
+        install(monkeypatch, "4", beta=8)
+    paired = {name: names.replace("window_size_left", "window_size") for name, names in SIGNATURES["2"].items()}
+    monkeypatch.setitem(SIGNATURES, "2.6", paired)
+    with pytest.raises(mm.UnsupportedError, match="no argument window_size_left"):
+        install(monkeypatch, "2.6")

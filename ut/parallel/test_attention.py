@@ -167,3 +167,29 @@ def test_ulysses_sends_only_the_kv_heads_that_are_read():
     head = 5 * 8 * 4
     expected = [[(4 + 2 * 2 + 5) * head], [(5 + 2 * 2 + 4) * head]]
     assert run_ranks(2, _traffic, 2, 1, [Case(heads=(9, 3), lengths=(10,))]) == expected
+
+
+def _posted(batches):
+    """For each batch, this rank's groups of point-to-point calls in the order of posting."""
+    mm.apply_transformers_attention_patch()
+    mm.init_parallel_state(ring_size=4)
+    posted, post = [], dist.batch_isend_irecv
+    dist.batch_isend_irecv = lambda ops: posted[-1].append({(x.op is dist.isend, x.peer) for x in ops}) or post(ops)
+    for lengths in batches:
+        posted.append([])
+        through_shard_batch(Case(q_len=sum(lengths), lengths=lengths))
+    return posted
+
+
+def test_the_ring_cannot_deadlock_where_each_call_blocks():
+    """gloo posts every call at once. NCCL and HCCL finish one group of calls before they start the next."""
+    batches = [(8, 24, 24, 16), *(random_lengths(random.Random(seed), 64, 6) for seed in range(30))]
+    for lengths, queues in zip(batches, zip(*run_ranks(4, _posted, batches), strict=True), strict=True):
+        while any(queues):
+            heads = [queue[0] if queue else set() for queue in queues]
+            ready = [(a, b) for a in range(4) for b in range(4) if (True, b) in heads[a] and (False, a) in heads[b]]
+            assert ready, f"{lengths} waits on {heads}"
+            for sender, receiver in ready:
+                heads[sender].remove((True, receiver))
+                heads[receiver].remove((False, sender))
+            queues = [[calls for calls in queue if calls] for queue in queues]

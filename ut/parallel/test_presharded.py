@@ -14,7 +14,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.patches import mindspeed_ring
 from ut import models, oracle
-from ut.cases import Case, compare, positions_of
+from ut.cases import TOLERANCE, Case, compare, positions_of
 from ut.ranks import run_ranks
 
 
@@ -192,3 +192,17 @@ def _mindspeed_engine():
 
 def test_mindspeed_ring_engine():
     run_ranks(2, _mindspeed_engine)
+
+
+def _one_shard_keeps_its_length():
+    mm.apply_transformers_attention_patch()
+    state = mm.init_parallel_state(ulysses_size=2, presharded=True, timeout=20)
+    for length in 10, 9:
+        case = Case(q_len=length)
+        q, k, v = (case.leaves(torch.float32)[name].split(5, 2)[state.cp_rank] for name in "qkv")
+        out, _ = mm.flash_attention_forward(None, q, k, v, None)
+        compare({"out": out}, {"out": case.expected()["out"].split(5, 1)[state.cp_rank]}, TOLERANCE[torch.float32])
+
+
+def test_a_rank_whose_shard_repeats_its_shape_still_hears_from_the_others():
+    run_ranks(2, _one_shard_keeps_its_length)
