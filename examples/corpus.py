@@ -1,0 +1,70 @@
+"""Reads documents from a text or JSONL file, and packs them into rows."""
+
+import json
+import random
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from torch import Tensor
+
+from mm_fsdp_ops import InputError
+
+
+def read_documents(path: Path | None, field: str = "text") -> list[str]:
+    """A `.jsonl` file has one document on each line. In any other, blank lines separate the documents."""
+    if path is None:
+        return [paragraph for topic in sorted(topics) for paragraph in _paragraphs(topics[topic])]
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Pass a text or JSONL file as --data.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 ({error.reason} at byte {error.start}). Save it as UTF-8.") from error
+    if "\0" in text:
+        raise InputError(f"{path} holds NUL bytes, so it is binary or UTF-16. Save it as UTF-8 text.")
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+        lines = enumerate(text.split("\n"), 1)
+        documents = [_field_of(line, field, f"{path}, line {number}") for number, line in lines if line.strip()]
+    else:
+        documents = _paragraphs(text)
+    if not any(map(str.strip, documents)):
+        raise InputError(f"{path} has no text. Pass a file with at least one document.")
+    return [document for document in documents if document.strip()]
+
+
+def _paragraphs(text: str) -> list[str]:
+    return [part.strip("\n").rstrip() for part in re.split(r"\n(?:[^\S\n]*\n)+", text) if part.strip()]
+
+
+def _field_of(line: str, field: str, where: str) -> str:
+    try:
+        record = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{where}: {error.msg} (column {error.colno}). Put one JSON object on each line.") from error
+    if not isinstance(record, dict) or not isinstance(record.get(field), str):
+        raise InputError(f"{where}: no string under {field!r}. Name the field that holds the text with --field.")
+    if re.search("[\ud800-\udfff]", record[field]):
+        raise InputError(f"{where}: the text holds half of a surrogate pair. Remove or complete that \\u escape.")
+    return record[field]
+
+
+def pack(documents: Iterable[list[int]], tokens: int, seed: int) -> Tensor:
+    """`[rows, 2, tokens]`: ids and positions. A document that overflows its row goes on in the next, from position 0.
+
+    The last row is filled up with the first tokens again, so that no token is left out.
+    """
+    shuffled = [torch.tensor(document) for document in documents if document]
+    random.Random(seed).shuffle(shuffled)
+    stream = torch.stack([torch.cat(shuffled), torch.cat([torch.arange(len(document)) for document in shuffled])])
+    rows = -(-stream.shape[1] // tokens)
+    ids, positions = stream[:, torch.arange(rows * tokens) % stream.shape[1]].view(2, rows, tokens)
+    return torch.stack([ids, positions.minimum(torch.arange(tokens))], 1)
+
+
+def batch_of(rows: Tensor) -> dict[str, Tensor]:
+    """Positions mark the documents. `shard_batch` shifts the labels, and lets none cross a boundary."""
+    ids, positions = rows.unbind(1)
+    return {"input_ids": ids, "labels": ids, "position_ids": positions}

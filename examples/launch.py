@@ -1,0 +1,75 @@
+"""The options that the examples share, and the start of their ranks when torchrun has not started them."""
+
+import argparse
+import os
+import socket
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.multiprocessing
+
+import mm_fsdp_ops as mm
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def common_options(description: str | None, steps: int, rate: float) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, usage=argparse.SUPPRESS, allow_abbrev=False)
+    add = parser.add_argument
+    add("--steps", type=positive, default=steps, help="optimiser steps in all (%(default)s)")
+    add("--lr", type=float, default=rate, help="learning rate (%(default)s)")
+    add("--seed", type=int, default=0)
+    add("--backend", default="auto", choices=["auto", "npu", "flash-attn", "torch", "npu-emulated"])
+    add("--ranks", type=positive, help="processes to start, unless torchrun has (2, or ring x ulysses if that is more)")
+    add("--ring", type=positive, default=1, help="ranks in a ring")
+    add("--ulysses", type=positive, default=1, help="ranks in a Ulysses group")
+    add("--recompute", action="store_true", help="activation checkpointing of all but attention")
+    add("--checkpoints", type=Path, metavar="DIR", help="save here, and resume from the newest checkpoint in it")
+    add("--save-every", type=positive, default=10, metavar="STEPS", help="(%(default)s)")
+    add("--export", type=Path, metavar="DIR", help="write the final weights here, for from_pretrained")
+    add("--log", type=Path, metavar="FILE", help="append each step's figures, as JSON lines")
+    return parser
+
+
+def launch(main: Callable[[argparse.Namespace], None], options: argparse.Namespace) -> None:
+    if "WORLD_SIZE" in os.environ:
+        return _run(int(os.environ["RANK"]), main, options)
+    devices = torch.accelerator.device_count() if torch.accelerator.is_available() else 2
+    ranks = options.ranks or max(min(2, devices), options.ring * options.ulysses)
+    if ranks == 1:
+        return _run(0, main, options)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]), WORLD_SIZE=str(ranks))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // ranks, 1)))
+    context: Any = torch.multiprocessing.spawn(_run_spawned, (main, options), ranks, join=False)
+    try:
+        while not context.join(grace_period=10):
+            pass
+    except torch.multiprocessing.ProcessExitedException as error:
+        sys.exit(error.exit_code if error.exit_code > 0 else f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _run_spawned(rank: int, main: Callable[[argparse.Namespace], None], options: argparse.Namespace) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    _run(rank, main, options)
+
+
+def _run(rank: int, main: Callable[[argparse.Namespace], None], options: argparse.Namespace) -> None:
+    try:
+        main(options)
+    except (mm.MMError, OSError) as error:
+        if int(os.environ.get("LOCAL_RANK", rank)) == 0:
+            print("error:", *str(error).split(), file=sys.stderr)
+        sys.exit(1)
+    finally:
+        mm.destroy_parallel_state()

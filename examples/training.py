@@ -1,0 +1,128 @@
+"""The training loop. It is the same for one process, for data parallelism and for every U x R."""
+
+import argparse
+import contextlib
+import json
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import checkpoints
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from tqdm import tqdm
+
+import mm_fsdp_ops as mm
+
+
+def start(options: argparse.Namespace) -> Any:
+    """Patch transformers, start the process groups, and return the parallel state."""
+    transformers.logging.disable_progress_bar()
+    if not options.lr >= 0:
+        raise mm.InputError(f"--lr is {options.lr}. Pass a rate of at least 0.")
+    if options.export and options.export.exists() and (options.export.is_file() or any(options.export.iterdir())):
+        raise mm.InputError(f"{options.export} is not an empty folder. Pass a new one as --export.")
+    mm.apply_transformers_attention_patch(options.backend)
+    device_type = "cpu" if options.backend == "npu-emulated" else None
+    torch.manual_seed(options.seed)
+    return mm.init_parallel_state(options.ulysses, options.ring, device_type=device_type)
+
+
+@contextlib.contextmanager
+def loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise mm.InputError(f"Cannot load {name}. Pass a hub name or a model's folder as --model. {cause}") from error
+
+
+def train(
+    model: Any,
+    batch_at: Callable[[int], dict[str, Any]],
+    state: Any,
+    options: argparse.Namespace,
+    job: dict[str, Any],
+    preprocessor: Any = None,
+) -> None:
+    """`batch_at(step)` is this replica's batch. It depends on the step alone, so resuming needs no loader state."""
+    on_cpu = state.device.type == "cpu"
+    model = mm.parallelize_model(
+        model.train(),
+        param_dtype=None if on_cpu else torch.bfloat16,
+        activation_checkpointing=options.recompute,
+        skip_flash_attn_recompute=options.recompute,
+        reshard_after_forward=not on_cpu,
+    )
+    optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], options.lr, fused=on_cpu or None)
+    job = job | {"seed": options.seed, "lr": options.lr}
+    done = checkpoints.resume(options.checkpoints, model, optimizer, job) if options.checkpoints else 0
+    if options.log:
+        checkpoints.on_first_rank(options.log.touch)
+    _say(f"{state.dp_size} data parallel x {options.ulysses} Ulysses x {options.ring} ring, on {state.device.type}")
+    if done:
+        _say(f"resumed after step {done}")
+
+    taken: Counter[str] = Counter()
+    quiet = True if dist.get_rank() else None
+    for step in tqdm(range(done, options.steps), initial=done, total=options.steps, disable=quiet, leave=False):
+        began = time.perf_counter()
+        torch.manual_seed(options.seed + step * dist.get_world_size() + dist.get_rank())  # For dropout.
+        local = mm.shard_batch(batch_at(step))
+        with mm.record_routes() as routes:
+            loss = model(**local).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+        sent = sum(route.bytes_sent + route.backward_bytes_sent for route in routes)
+        totals = torch.tensor([loss.item() / dist.get_world_size(), local["input_ids"].numel(), sent])
+        dist.all_reduce(totals := totals.to(state.device))
+        _report(step + 1, *totals.tolist(), time.perf_counter() - began, options)
+        taken.update(f"{x.backend}, {x.kernel_layout}, {x.parallel} ({x.reason})" for x in routes)
+        if options.checkpoints and ((step + 1) % options.save_every == 0 or step + 1 == options.steps):
+            checkpoints.save(options.checkpoints, step + 1, model, optimizer, job)
+    for route, calls in taken.most_common():
+        _say(f"route: {route}: {calls} calls")
+    if options.export:
+        export(model, preprocessor, options.export)
+        _say(f"exported to {options.export}")
+
+
+def _report(step: int, loss: float, tokens: float, sent: float, seconds: float, options: argparse.Namespace) -> None:
+    traffic = f"  attention sent {sent / 1e6:.2f} MB" if options.ring * options.ulysses > 1 else ""
+    _say(f"step {step:3}/{options.steps}  loss {loss:.4f}  {tokens / seconds:.0f} tokens/s{traffic}")
+    if options.log and dist.get_rank() == 0:
+        with options.log.open("a", encoding="utf-8") as file:
+            print(json.dumps({"step": step, "loss": loss, "tokens": tokens, "seconds": seconds}), file=file)
+
+
+def _say(line: str) -> None:
+    if dist.get_rank() == 0:
+        with tqdm.external_write_mode():
+            print(line, flush=True)
+
+
+def export(model: Any, preprocessor: Any, folder: Path) -> None:
+    """Write weights that stock transformers loads. The folder appears only when it is whole."""
+    weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+
+    def write() -> None:
+        with torch.device("meta"):  # FSDP2 has changed the model's class, and the class's name is saved.
+            plain = getattr(transformers, type(model).__name__.removeprefix("FSDP"))(model.config)
+        plain.load_state_dict(weights, assign=True)
+        plain.tie_weights()
+        plain.generation_config = model.generation_config
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            for part in filter(None, (plain, preprocessor)):
+                part.save_pretrained(Path(scratch, "model"))
+            Path(scratch, "model").replace(folder)
+
+    checkpoints.on_first_rank(write)
