@@ -1,0 +1,3 @@
+from mm_fsdp_ops.cli import main
+
+main()

@@ -1,0 +1,73 @@
+"""Chooses and runs the races that fit this launch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+import mm_fsdp_ops as mm
+from mm_fsdp_ops.backends.registry import device_for
+from mm_fsdp_ops.bench import parallel, single
+from mm_fsdp_ops.bench.race import OURS, race, ratio
+from mm_fsdp_ops.bench.replay import replay as replay_plan
+from mm_fsdp_ops.bench.workloads import Heads, Workload
+from mm_fsdp_ops.checks.environment import describe_device, versions
+from mm_fsdp_ops.parallel.state import every_split
+
+
+def run(
+    backend: str,
+    workloads: Sequence[str],
+    tokens: int | None,
+    heads: int | None,
+    kv_heads: int | None,
+    head_dim: int | None,
+    dtype: str | None,
+    repeats: int,
+    replay: Sequence[int] = (),
+) -> dict[str, Any]:
+    """A size that is None takes a default that suits the device."""
+    ranks, device = int(os.environ.get("WORLD_SIZE", "1")), device_for(backend)
+    on_cpu = device.type == "cpu"
+    tokens, dtype = tokens or (4096 if on_cpu else 32768), dtype or ("float32" if on_cpu else "bfloat16")
+    shape = Heads(heads or (4 if on_cpu else 32), kv_heads or (2 if on_cpu else 8), head_dim or (64 if on_cpu else 128))
+    if replay and ranks > 1:
+        raise mm.InputError("--replay runs on one device. Start it without torchrun.")
+    if tokens < 2 * max(replay, default=ranks):
+        raise mm.InputError(f"--tokens is {tokens}. Pass at least two for each rank.")
+
+    results = []
+    with ExitStack() as stack:
+        stack.enter_context(mm.apply_transformers_attention_patch(backend))
+        states = stack.enter_context(every_split(device.type)) if ranks > 1 else []
+        device = states[0].device if states else device
+        for name in workloads:
+            workload = Workload.named(name, tokens, shape, getattr(torch, dtype), device, 2 * ranks if states else 1)
+            if replay:
+                results += [row for size in replay for row in replay_plan(workload, size, repeats)]
+            elif states:
+                results += compared(race(workload, parallel.contenders(workload, backend, states), repeats))
+            else:
+                results += compared(race(workload, single.contenders(workload, backend), repeats))
+
+    mode = "replay" if replay else "parallel" if ranks > 1 else "single"
+    where = {"replay": "REPLAY on one device, no traffic", "parallel": f"{ranks} ranks", "single": "one device"}[mode]
+    hardware = describe_device(device, backend)
+    title = f"{hardware}; {where}; {tokens} tokens, {shape} heads, {dtype}"
+    options = {"backend": backend, "ranks": ranks, "tokens": tokens, "heads": str(shape), "dtype": dtype}
+    return {"title": title, "mode": mode, "device": hardware, "versions": versions(), **options, "results": results}
+
+
+def compared(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Add each time as a share of the ideal or, on one device, as a multiple of ours."""
+    samples = {row["contender"]: row["samples"] for row in rows if "samples" in row}
+    for row in (row for row in rows if "samples" in row):
+        if parallel.IDEAL in samples:
+            row["of_ideal"] = ratio(samples[parallel.IDEAL], row["samples"])
+        if OURS in samples:
+            row["over_ours"] = ratio(row["samples"], samples[OURS])
+    return rows

@@ -1,0 +1,80 @@
+"""`mm-fsdp-ops bench`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from mm_fsdp_ops.cli import output
+from mm_fsdp_ops.cli.output import POSITIVE
+
+WORKLOADS = ("one", "equal", "short", "mixed", "long")
+COLUMNS = {
+    "ranks": ("ranks", "{}"),
+    "milliseconds": ("ms", "{:.2f}"),
+    "over_ours": ("x ours", "{:.2f}"),
+    "of_ideal": ("of ideal", "{:.0%}"),
+    "balance": ("busiest / mean", "{:.3f}"),
+    "megabytes": ("MB sent", "{:.2f}"),
+    "error": ("error", "{:.0e}"),
+}
+
+
+@click.command()
+@output.backend_option
+@click.option(
+    "--workload", "workloads", type=click.Choice(WORKLOADS), multiple=True, help="Repeatable.  [default: all]"
+)
+@click.option("--tokens", type=click.IntRange(1, 2**22), help="In the row.  [default: 4096 on a CPU, else 32768]")
+@click.option("--heads", type=POSITIVE, help="Query heads.  [default: 4 on a CPU, else 32]")
+@click.option("--kv-heads", type=POSITIVE, help="[default: 2 on a CPU, else 8]")
+@click.option("--head-dim", type=POSITIVE, help="[default: 64 on a CPU, else 128]")
+@click.option(
+    "--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="[default: float32 on a CPU, else bfloat16]"
+)
+@click.option("--repeats", type=POSITIVE, default=5, help="Timed rounds.")
+@click.option(
+    "--replay",
+    type=click.IntRange(2, 512),
+    multiple=True,
+    metavar="RANKS",
+    help="Replay a ring of this size on one device. Repeatable.",
+)
+@output.output_option("bench", (".json", ".png"), "Write NAME.json and NAME.png.")
+@output.json_option
+def bench(as_json: bool, **options: Any) -> int:
+    """Check, then time, causal attention forward and backward beside its peers.
+
+    Alone it compares kernels. Under torchrun it compares context-parallel schemes.
+    """
+    from mm_fsdp_ops.bench import plots, suite
+
+    paths: list[Path] = options.pop("output")
+    report = output.report_of("bench", **suite.run(workloads=options.pop("workloads") or WORKLOADS, **options))
+    output.say(output.as_text(report) if as_json else f"{report['title']}\n\n{results_table(report['results'])}")
+    if output.is_first_rank():
+        with output.writing(paths):
+            paths[0].write_text(output.as_text(report), encoding="utf-8")
+            plots.plot_times(report["results"], report["title"], paths[1])
+    return int(any(row["status"] == "wrong" for row in report["results"]))
+
+
+def results_table(results: list[dict[str, Any]]) -> str:
+    rows = [dict(row) for row in results]
+    for row in rows:
+        row |= {"milliseconds": row["seconds"] * 1e3} if "seconds" in row else {}
+        row |= {"megabytes": row["bytes_sent"] / 1e6} if "bytes_sent" in row else {}
+    shown = {key: column for key, column in COLUMNS.items() if any(key in row for row in rows)}
+    cells = (
+        [
+            row["workload"],
+            row["contender"],
+            *(form.format(row[key]) if key in row else "" for key, (_, form) in shown.items()),
+            {"ok": "", "wrong": "WRONG, so not timed"}.get(row["status"], f"skipped: {row.get('note')}"),
+        ]
+        for row in rows
+    )
+    numbers = [header for header, _ in shown.values()]
+    return output.table(cells, ["workload", "contender", *numbers, ""], numbers)

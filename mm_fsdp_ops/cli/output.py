@@ -1,0 +1,76 @@
+"""What the commands share: options, tables, and reports that never replace a file."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+import click
+from tabulate import tabulate
+
+from mm_fsdp_ops.errors import InputError
+
+REPORT_FORMAT = 1
+POSITIVE = click.IntRange(1)
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON in place of the table.")
+backend_option = click.option(
+    "--backend", type=click.Choice(["auto", "npu", "flash-attn", "torch", "npu-emulated"]), default="auto"
+)
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(text: str) -> None:
+    if is_first_rank():
+        click.echo(text)
+
+
+def table(rows: Iterable[Sequence[object]], headers: Sequence[str], numbers: Sequence[str] = ()) -> str:
+    """The columns named in `numbers` are aligned to the right. Every cell stays the text that it is."""
+    cells = [[" ".join(str(cell).split()) for cell in row] for row in rows]
+    alignment = ["right" if header in numbers else "left" for header in headers]
+    return tabulate(cells, headers, disable_numparse=True, colalign=alignment if cells else None)
+
+
+def report_of(kind: str, **fields: Any) -> dict[str, Any]:
+    created = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    return {"report": kind, "format": REPORT_FORMAT, "created": created, **fields}
+
+
+def as_text(report: dict[str, Any]) -> str:
+    return json.dumps(report, indent=1)
+
+
+def output_option(kind: str, suffixes: Sequence[str], text: str) -> Callable[[Any], Any]:
+    """Gives the command one path for each suffix. They are checked before the work starts."""
+
+    def paths(context: click.Context, parameter: click.Parameter, given: Path | None) -> list[Path]:
+        stem = given or Path(f"mm-{kind}-{datetime.now():%Y%m%d-%H%M%S}")
+        stem = stem.with_suffix("") if stem.suffix in suffixes else stem
+        found = [Path(f"{stem}{suffix}") for suffix in suffixes]
+        for path in found if is_first_rank() else ():
+            if path.exists():
+                raise InputError(f"{path} exists. Pass another --output, or remove it.")
+            if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+                raise InputError(f"Cannot write in the folder {path.parent}. Pass another --output.")
+        return found
+
+    default = f"  [default: mm-{kind}-DATE-TIME]"
+    return click.option("--output", type=Path, metavar="NAME", callback=paths, help=text + default)
+
+
+@contextmanager
+def writing(paths: Sequence[Path]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise click.ClickException(f"Cannot write {error.filename or paths[0]}: {error.strerror}.") from error
+    click.echo(f"wrote {' and '.join(map(str, paths))}", err=True)
