@@ -8,8 +8,8 @@ import torch
 import transformers
 from torch.nn.functional import cross_entropy
 
-from ut.cases import positions_of
-from ut.oracle import assert_close
+from mm_fsdp_ops.checks.case import positions_of
+from mm_fsdp_ops.checks.oracle import assert_close
 
 VERSION = tuple(int(part) for part in transformers.__version__.split(".")[:2])
 VOCAB = 97
@@ -75,6 +75,70 @@ FAMILIES = {
     "qwen3_5": ("Qwen3_5ForCausalLM", DELTA_NET),
     "qwen3_next": ("Qwen3NextForCausalLM", DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 16}),
 }
+
+
+IMAGE, VIDEO, VISION_START, VISION_END = range(VOCAB - 4, VOCAB)
+TOKENS = {
+    "image_token_id": IMAGE,
+    "video_token_id": VIDEO,
+    "vision_start_token_id": VISION_START,
+    "vision_end_token_id": VISION_END,
+}
+TOWER = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2, "out_hidden_size": 48}
+TOWER |= {"initializer_range": 0.1}
+TOWER_3 = TOWER | {"num_position_embeddings": 16}
+PATCH_VALUES = 3 * 2 * 2 * 2
+SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 16, "num_experts_per_tok": 2}
+
+
+def vision_language(name, text, tower, sections=(2, 1, 1)):
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": list(sections)}
+    text = text | {"rope_scaling" if VERSION < (5, 0) else "rope_parameters": rope}
+    return f"{name}ForConditionalGeneration", TOKENS | {"text_config": text, "vision_config": tower}
+
+
+DEEPSTACK = TOWER_3 | {"deepstack_visual_indexes": [0, 1]}
+WIDE_ROPE = {"partial_rotary_factor": 0.5}
+FAMILIES |= {
+    "qwen3_vl": vision_language("Qwen3VL", GQA, DEEPSTACK),
+    "qwen3_vl_moe": vision_language("Qwen3VLMoe", GQA | EXPERTS | {"num_experts_per_tok": 2}, DEEPSTACK),
+    "qwen2_5_vl": vision_language("Qwen2_5_VL", GQA, TOWER | {"window_size": 8, "fullatt_block_indexes": [1]}),
+    "qwen3_5_vl": vision_language("Qwen3_5", DELTA_NET | WIDE_ROPE, TOWER_3),
+    "qwen3_5_moe_vl": vision_language("Qwen3_5Moe", DELTA_NET | WIDE_ROPE | SHARED_EXPERT, TOWER_3),
+}
+
+
+def available(*families):
+    return [family for family in families if hasattr(transformers, FAMILIES[family][0])]
+
+
+def sample(family, *parts, seed=0):
+    """What a processor would give. A number is text, a pair is an image's sides in patches, and a triple a video."""
+    generator = torch.Generator().manual_seed(seed)
+    ids, grids = [], {"image": [], "video": []}
+    for part in parts:
+        if isinstance(part, int):
+            ids += torch.randint(3, VOCAB - 8, (part,), generator=generator).tolist()
+            continue
+        frames, height, width = grid = (1, *part)[-3:]
+        grids["image" if len(part) == 2 else "video"].append(grid)
+        runs = 1 if family == "qwen2_5_vl" else frames  # Later families put a timestamp before each frame.
+        ids += [
+            VISION_START,
+            *[IMAGE if len(part) == 2 else VIDEO] * (frames * height * width // 4 // runs),
+            VISION_END,
+        ] * runs
+    ids = torch.tensor([ids])
+    result = {"input_ids": ids, "labels": ids.masked_fill((ids == IMAGE) | (ids == VIDEO), -100)}
+    for kind, pixels in ("image", "pixel_values"), ("video", "pixel_values_videos"):
+        if grids[kind]:
+            result[f"{kind}_grid_thw"] = grid = torch.tensor(grids[kind])
+            result[pixels] = torch.randn(int(grid.prod(1).sum()), PATCH_VALUES, generator=generator)
+    if grids["video"] and family == "qwen2_5_vl":
+        result["second_per_grid_ts"] = torch.full((len(grids["video"]),), 1.0 + seed)
+    if VERSION >= (5, 0):
+        result["mm_token_type_ids"] = (ids == IMAGE) + 2 * (ids == VIDEO)
+    return result
 
 
 def model_class(family):

@@ -41,8 +41,9 @@ def run_ranks(world, function, *args, timeout=200):
     try:
         for rank in range(world):
             ours, theirs = _context.Pipe()
-            processes.append(_context.Process(target=_main, args=(theirs, rank, world, port, function, args)))
-            processes[-1].start()
+            process = _context.Process(target=_main, args=(theirs, rank, world, port, function, args))
+            process.start()
+            processes.append(process)
             theirs.close()
             pipes.append(ours)
         results, waiting, deadline = [None] * world, set(pipes), time.monotonic() + timeout

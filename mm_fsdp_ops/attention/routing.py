@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableSequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -66,16 +66,22 @@ class Route:
 
 
 # Not a context variable: on an accelerator, recomputation under checkpointing runs in another thread.
-_recorders: dict[int, list[Route]] = {}
+_recorders: dict[int, MutableSequence[Route]] = {}
 
 
 @contextmanager
 def record_routes() -> Iterator[list[Route]]:
     """Yield a list that gains one `Route` each time attention runs forward, recomputation included."""
     routes: list[Route] = []
+    with recording(routes):
+        yield routes
+
+
+@contextmanager
+def recording(routes: MutableSequence[Route]) -> Iterator[None]:
     _recorders[id(routes)] = routes
     try:
-        yield routes
+        yield
     finally:
         del _recorders[id(routes)]
 

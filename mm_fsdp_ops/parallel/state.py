@@ -157,13 +157,13 @@ def destroy_parallel_state() -> None:
 
 
 @contextmanager
-def every_split(device_type: str) -> Iterator[list[ParallelState]]:
+def every_split(device_type: str, timeout: float = 600) -> Iterator[list[ParallelState]]:
     """A state for each U x R of the whole world, side by side, to compare them. None is current until it is `used`."""
     global _state
     states: list[ParallelState] = []
     try:
         for ulysses, ring in splits(int(os.environ["WORLD_SIZE"])):
-            states.append(init_parallel_state(ulysses, ring, device_type=device_type))
+            states.append(init_parallel_state(ulysses, ring, device_type=device_type, timeout=timeout))
             _state = None
         yield states
     finally:

@@ -4,9 +4,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import mm_fsdp_ops as mm
+from mm_fsdp_ops.checks.case import Case, compare
+from mm_fsdp_ops.checks.cases import CASES
+from mm_fsdp_ops.checks.oracle import assert_close
 from ut import models
-from ut.cases import CASES, Case, compare
-from ut.oracle import assert_close
 from ut.parallel.test_training import assert_matches, step
 from ut.ranks import run_ranks
 

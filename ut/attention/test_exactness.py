@@ -5,7 +5,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import mm_fsdp_ops as mm
-from ut.cases import CASES, TOLERANCE, Case, compare, random_case
+from mm_fsdp_ops.checks.case import TOLERANCE, Case, compare
+from mm_fsdp_ops.checks.cases import CASES, DROPOUT, LARGE
+from ut.random_cases import random_case
 
 TARGETS = [
     pytest.param(("torch", "cpu", torch.float32), id="torch-fp32"),
@@ -34,20 +36,18 @@ def test_case(name, target):
 
 def test_random_cases(target):
     for seed in range(250):
-        random_case(seed).check(*target)
+        print(case := random_case(seed))
+        case.check(*target)
 
 
-def test_more_documents_than_one_npu_call_takes(target):
-    Case(q_len=2300, heads=(2, 1), lengths=(1, 1, 2, 1) * 460, sinks=True).check(*target)
+@pytest.mark.parametrize("name", LARGE)
+def test_large_case(name, target):
+    LARGE[name].check(*target)
 
 
-@pytest.mark.parametrize("lengths", [None, (6, 10)])
-def test_dropout_drops_weights_and_differentiates_what_it_kept(target, lengths):
-    case = Case(q_len=16, heads=(32, 32), dims=(16, 16), lengths=lengths, identity=True)
-    actual = case.actual(*target, dropout=0.25)
-    kept = (actual["out"] != 0).cpu().transpose(1, 2)
-    assert abs(kept[case.seen().expand_as(kept)].double().mean() - 0.75) < 0.04
-    compare(actual, case.expected(target[0], kept=kept.double() / 0.75), TOLERANCE[target[0]])
+@pytest.mark.parametrize("name", DROPOUT)
+def test_dropout_drops_weights_and_differentiates_what_it_kept(name, target):
+    DROPOUT[name].check_dropout(*target)
 
 
 def test_dropout_follows_the_seed_and_survives_recomputation(target):

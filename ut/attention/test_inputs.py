@@ -9,7 +9,7 @@ import torch
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.attention import host
 from mm_fsdp_ops.attention.execute import Attend
-from ut.cases import Case, compare, positions_of
+from mm_fsdp_ops.checks.case import Case, compare, positions_of
 
 T = torch.tensor
 

@@ -19,8 +19,9 @@ import mm_fsdp_ops as mm
 from mm_fsdp_ops.attention import job
 from mm_fsdp_ops.backends import cuda, flash_attn, registry, torch_cuda
 from mm_fsdp_ops.backends.protocol import CAUSAL, Band, Call, KernelLayout, Options, Problem, Segments
-from ut import oracle
-from ut.cases import CASES, random_case
+from mm_fsdp_ops.checks import oracle
+from mm_fsdp_ops.checks.cases import CASES
+from ut.random_cases import random_case
 
 LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
 SIDES = "softmax_scale softcap window_size_left window_size_right"

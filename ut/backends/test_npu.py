@@ -7,7 +7,7 @@ import pytest
 from mm_fsdp_ops import emulator
 from mm_fsdp_ops.attention import job
 from mm_fsdp_ops.backends.npu import Ascend
-from ut.cases import CASES
+from mm_fsdp_ops.checks.cases import CASES
 
 
 def current(*args, **keywords):

@@ -8,10 +8,10 @@ import zipfile
 import pytest
 import torch
 
+from mm_fsdp_ops.checks import oracle
+from mm_fsdp_ops.checks.oracle import assert_close
 from mm_fsdp_ops.emulator import npu_fusion_attention as forward
 from mm_fsdp_ops.emulator import npu_fusion_attention_grad as grad
-from ut import oracle
-from ut.oracle import assert_close
 
 C = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
 I, J = torch.arange(5)[:, None], torch.arange(7)  # noqa: E741

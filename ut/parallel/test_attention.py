@@ -9,24 +9,12 @@ import torch
 import torch.distributed as dist
 
 import mm_fsdp_ops as mm
-from ut.cases import TOLERANCE, Case, compare, positions_of, random_lengths
+from mm_fsdp_ops.checks.case import TOLERANCE, Case, compare, positions_of
+from mm_fsdp_ops.checks.cases import SHARDED
+from ut.random_cases import random_lengths
 from ut.ranks import run_ranks
 
 MESHES = [(2, 1), (1, 2), (1, 3), (4, 1), (2, 2), (1, 4)]
-CASES = [
-    Case(q_len=7),
-    Case(q_len=7, causal=False),
-    Case(q_len=3),
-    Case(q_len=1, sinks=True),
-    Case(q_len=8, window=3),
-    Case(q_len=8, lengths=(1, 2, 5)),
-    Case(q_len=8, lengths=(3, 5), sinks=True),
-    Case(q_len=8, lengths=(3, 5), softcap=1.0, layout="1TND"),
-    Case(batch=3, q_len=5, padding=("11111", "00111", "11000"), window=2),
-    Case(batch=2, q_len=6, padding=("110011", "000000")),
-    Case(q_len=16, layout="BNSD", dims=(12, 8)),
-    *(Case(q_len=11, heads=heads) for heads in [(9, 3), (12, 3), (6, 2), (6, 3), (1, 1), (2, 1)]),
-]
 
 
 def random_case(seed):
@@ -45,35 +33,12 @@ def random_case(seed):
     )
 
 
-def real_tokens(case):
-    return torch.ones(case.batch, case.q_len) if case.padding is None else case.padding_mask()
-
-
-def through_shard_batch(case, dtype=torch.float32, **extra):
-    """The gathered output and the gradients averaged over the ranks, with padded queries zeroed."""
-    x = case.leaves(dtype)
-    keywords = case.keywords(x)
-    batch = {name: keywords.pop(name, None) for name in ("attention_mask", "cu_seq_lens_q", "cu_seq_lens_k")}
-    batch |= {name: x[name].transpose(1, 2) for name in "qkv"}
-    local = mm.shard_batch(batch | {"input_ids": torch.zeros(case.batch, case.q_len, dtype=torch.long)})
-    q, k, v = (local.pop(name).transpose(1, 2 if case.layout in ("1NTD", "BNSD") else 1) for name in "qkv")
-    out, _ = mm.flash_attention_forward(
-        None, q, k, v, None, input_layout=case.layout, output_layout="BSND", **keywords | local | extra
-    )
-    out = mm.gather_sequence(out, local)
-    leaves = {name: leaf for name, leaf in x.items() if leaf.requires_grad}
-    grads = [grad.double().contiguous() for grad in torch.autograd.grad(out, list(leaves.values()), x["dout"])]
-    for grad in grads:
-        dist.all_reduce(grad)
-    return {"out": out} | {name: grad / dist.get_world_size() for name, grad in zip(leaves, grads, strict=True)}
-
-
 def _matches(ulysses, ring, backend):
     mm.apply_transformers_attention_patch(backend)
     mm.init_parallel_state(ulysses, ring, timeout=60)
-    for case in CASES + [random_case(seed + 100 * ulysses + 1000 * ring) for seed in range(25)]:
-        expected = case.expected(only=real_tokens(case))
-        compare(through_shard_batch(case), expected, TOLERANCE[torch.float32], case)
+    for case in *SHARDED.values(), *(random_case(seed + 100 * ulysses + 1000 * ring) for seed in range(25)):
+        expected = case.expected(only=case.real_tokens())
+        compare(case.sharded(), expected, TOLERANCE[torch.float32], case)
 
 
 @pytest.mark.parametrize("backend", ["torch", "npu-emulated"])
@@ -88,14 +53,14 @@ def _bf16_errors(ring):
         case = Case(q_len=256, dims=(64, 64), scale=scale)
         with mm.apply_transformers_attention_patch(backend):
             exact, alone = case.expected(torch.bfloat16), case.actual(torch.bfloat16)
-            spread = through_shard_batch(case, torch.bfloat16)
+            spread = case.sharded(torch.bfloat16)
         for name in "qkv":
             errors = [(grads[name].double() - exact[name]).norm() for grads in (spread, alone)]
             assert errors[0] <= 2 * errors[1], (backend, scale, name, errors)
     if ring == 8:
         case = Case(q_len=2267, heads=(1, 1), lengths=(137, 2041, 89))
         with mm.apply_transformers_attention_patch():
-            compare(through_shard_batch(case), case.actual(), TOLERANCE[torch.float32])
+            compare(case.sharded(), case.actual(), TOLERANCE[torch.float32])
 
 
 @pytest.mark.parametrize("ring", [2, 4, 8])
@@ -108,7 +73,7 @@ def _dropout(ulysses, ring, backend):
     mm.init_parallel_state(ulysses, ring)
     case = Case(q_len=16, heads=(32, 32), dims=(16, 16), causal=False, identity=True)
     torch.manual_seed(0)  # On every rank alike, as training scripts do.
-    actual = through_shard_batch(case, dropout=0.5)
+    actual = case.sharded(dropout=0.5)
     kept = (actual["out"] != 0).transpose(1, 2)
     compare(actual, case.expected(kept=kept * 2.0), TOLERANCE[torch.float32])
     assert abs(kept.double().mean() - 0.5) < 0.03
@@ -177,7 +142,7 @@ def _posted(batches):
     dist.batch_isend_irecv = lambda ops: posted[-1].append({(x.op is dist.isend, x.peer) for x in ops}) or post(ops)
     for lengths in batches:
         posted.append([])
-        through_shard_batch(Case(q_len=sum(lengths), lengths=lengths))
+        Case(q_len=sum(lengths), lengths=lengths).sharded()
     return posted
 
 

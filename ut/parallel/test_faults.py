@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 import mm_fsdp_ops as mm
+from mm_fsdp_ops.checks.oracle import assert_close
 from ut import models
-from ut.oracle import assert_close
 from ut.ranks import KILLED_ON_PURPOSE, run_ranks
 
 

@@ -12,9 +12,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import mm_fsdp_ops as mm
+from mm_fsdp_ops.checks import oracle
+from mm_fsdp_ops.checks.case import TOLERANCE, Case, compare, positions_of
 from mm_fsdp_ops.patches import mindspeed_ring
-from ut import models, oracle
-from ut.cases import TOLERANCE, Case, compare, positions_of
+from ut import models
 from ut.ranks import run_ranks
 
 

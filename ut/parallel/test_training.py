@@ -6,8 +6,8 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 import mm_fsdp_ops as mm
+from mm_fsdp_ops.checks.oracle import assert_close
 from ut import models
-from ut.oracle import assert_close
 from ut.ranks import run_ranks
 
 
@@ -34,7 +34,7 @@ def assert_matches(actual, expected, tolerance=1e-4):
     models.assert_same_gradients(actual[1], expected[1], tolerance)
 
 
-def _train(families, backend, sizes, options):
+def train(families, backend, sizes, options):
     mm.apply_transformers_attention_patch(backend)
     state = mm.init_parallel_state(**sizes, timeout=60)
     for family in families:
@@ -64,24 +64,24 @@ def _train(families, backend, sizes, options):
 def test_meshes(replicas, ulysses, ring, backend):
     sizes = {"ulysses_size": ulysses, "ring_size": ring}
     run_ranks(
-        replicas * ulysses * ring, _train, ["llama", "gpt_oss"], backend, sizes, {"activation_checkpointing": True}
+        replicas * ulysses * ring, train, ["llama", "gpt_oss"], backend, sizes, {"activation_checkpointing": True}
     )
 
 
 def test_more_families_under_hybrid():
     families = ["qwen3", "gemma2", "deepseek_v3", "gpt2", "gpt_bigcode", "persimmon", "qwen3_moe"]
-    run_ranks(4, _train, families, "torch", {"ulysses_size": 2, "ring_size": 2}, {})
+    run_ranks(4, train, families, "torch", {"ulysses_size": 2, "ring_size": 2}, {})
 
 
 @pytest.mark.skipif(models.VERSION < (5, 18), reason="these families joined the attention registry later")
 def test_families_that_drop_keywords_still_get_the_plan():
     options = {"activation_checkpointing": True}
-    run_ranks(2, _train, ["stablelm", "nemotron", "falcon", "phimoe"], "torch", {"ring_size": 2}, options)
+    run_ranks(2, train, ["stablelm", "nemotron", "falcon", "phimoe"], "torch", {"ring_size": 2}, options)
 
 
 @pytest.mark.parametrize("sizes", [{"dp_replicate_size": 2}, {"dp_replicate_size": 2, "ring_size": 2}])
 def test_hsdp_with_tied_weights_named_as_basic_modules(sizes):
-    run_ranks(4, _train, ["qwen3"], "torch", sizes, {"basic_modules": ["Embedding", "Qwen3MLP"]})
+    run_ranks(4, train, ["qwen3"], "torch", sizes, {"basic_modules": ["Embedding", "Qwen3MLP"]})
 
 
 def _few_labels(sizes):

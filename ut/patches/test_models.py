@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import mm_fsdp_ops as mm
+from mm_fsdp_ops.checks.oracle import assert_close
 from ut import models
-from ut.oracle import assert_close
 
 DECODERS = ["llama", "qwen3", "mistral", "gemma2", "gpt_oss", "deepseek_v3", "gpt2"]
 # The first two drop positions on the way down, the next three drop keywords, and the last tells only its mask function

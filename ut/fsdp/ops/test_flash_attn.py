@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 import mm_fsdp_ops as mm
 from mm_fsdp_ops import emulator
 from mm_fsdp_ops.backends import npu
+from mm_fsdp_ops.checks.case import Case
 from ut import models
-from ut.cases import Case
 from ut.ranks import run_ranks
 
 PACKED = {"lengths": (3, 9)}

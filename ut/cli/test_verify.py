@@ -1,0 +1,116 @@
+"""`verify` passes on a sound backend, and fails on each of several broken ones."""
+
+import functools
+import json
+import types
+
+import pytest
+import torch
+
+from mm_fsdp_ops import emulator
+from mm_fsdp_ops.attention import engine
+from mm_fsdp_ops.backends import npu
+from mm_fsdp_ops.checks import ascend, verify
+from ut import models
+from ut.commands import assert_refused, command
+
+CPU = torch.device("cpu")
+
+
+def small():
+    verify.LARGE = {}
+    verify.DTYPES["cpu"] = [torch.float32]
+
+
+def test_a_sound_backend_passes_and_leaves_a_report(tmp_path):
+    models.build("gemma2", "eager").save_pretrained(tmp_path / "model")
+    outcome = command("verify", "--model", "model", "--output", "report", "--json", folder=tmp_path)
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (outcome.status, report["passed"], report["report"], report["format"]) == (0, True, "verify", 1)
+    assert json.loads(outcome.out) == report
+    assert [check["name"] for check in report["checks"] if check["group"] == "model"] == ["tiny Qwen3", "model"]
+    assert_refused(command("verify", "--output", "report", folder=tmp_path), "report.json exists")
+    assert json.loads((tmp_path / "report.json").read_text()) == report
+    assert_refused(command("verify", "--model", "./absent", folder=tmp_path), "Cannot load ./absent")
+
+
+def break_backend(fault):
+    small()
+    if fault == "window":
+        npu.BAND = npu.BOTTOM_RIGHT_CAUSAL
+    elif fault == "statistics":
+        npu._statistics_order = lambda offsets, heads, device: (torch.arange(offsets[-1] * heads),) * 2
+    else:
+        emulator.npu_fusion_attention_grad = None
+
+
+@pytest.mark.parametrize(("fault", "finding"), [("window", "window"), ("statistics", "sinks"), ("crash", "TypeError")])
+def test_a_wrong_backend_fails(tmp_path, fault, finding):
+    prepare = functools.partial(break_backend, fault)
+    outcome = command("verify", "--backend", "npu-emulated", folder=tmp_path, prepare=prepare)
+    assert outcome.status == 1
+    assert any(line.startswith("FAILED") and finding in line for line in outcome.out.splitlines())
+    assert "EMULATOR" in outcome.out
+
+
+def test_under_torchrun_it_adds_collectives_and_every_split(tmp_path):
+    outcome = command("verify", "--backend", "npu-emulated", "--json", folder=tmp_path, ranks=4, prepare=small)
+    checks = json.loads(outcome.out)["checks"]
+    assert outcome.status == 0, [check for check in checks if not check["passed"]]
+    assert {"collectives", "U x R = 1 x 4", "U x R = 2 x 2", "U x R = 4 x 1"} <= {check["group"] for check in checks}
+    layouts = {route.split()[1] for check in checks for route in check["routes"] if route.startswith("npu")}
+    assert layouts == {"BNSD", "BSND", "SBH", "TND"}
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def break_the_merge():
+    small()
+    engine._per_token = lambda x: x.mT[..., None] * 0.9
+
+
+def test_a_wrong_ring_fails_on_every_rank(tmp_path):
+    outcome = command("verify", "--json", folder=tmp_path, ranks=2, prepare=break_the_merge)
+    failed = {(check["group"], check["name"]) for check in json.loads(outcome.out)["checks"] if not check["passed"]}
+    assert outcome.status == 1
+    assert ("U x R = 1 x 2", "7 tokens") in failed
+    assert ("U x R = 2 x 1", "7 tokens") not in failed
+
+
+def device_that(forward=dict, grad=dict):
+    """The emulator, with its keywords changed on the way in."""
+    return types.SimpleNamespace(
+        npu_fusion_attention=lambda *args, **kwargs: emulator.npu_fusion_attention(*args, **forward(kwargs)),
+        npu_fusion_attention_grad=lambda *args, **kwargs: emulator.npu_fusion_attention_grad(*args, **grad(kwargs)),
+    )
+
+
+def token_major(kwargs):
+    return kwargs | ({"softmax_layout": "TND"} if "actual_seq_qlen" in kwargs else {})
+
+
+def top_left(kwargs):
+    return kwargs | ({"sparse_mode": 2} if kwargs.get("sparse_mode") == 3 else {})
+
+
+@pytest.mark.parametrize(
+    ("device", "broken"),
+    [
+        (device_that(), []),
+        (device_that(token_major, token_major), ["TND statistics"]),
+        (device_that(top_left, top_left), ["mode 3 is", "TND mode 3", "the 2048"]),
+        (device_that(grad=lambda kwargs: kwargs | {"seed": 1}), ["the grad repeats"]),
+        (device_that(lambda kwargs: kwargs | {"sink": None}), ["a sink counts"]),
+    ],
+)
+def test_each_assumption_about_the_npu_fails_on_its_own(device, broken):
+    results = [verify._result(verify.Check("", *x)) for x in ascend.assumptions(device, CPU, sinks=True).items()]
+    failed = [result["name"] for result in results if not result["passed"]]
+    assert len(failed) == len(broken), failed
+    assert all(map(str.startswith, failed, broken))
+
+
+@pytest.mark.parametrize(
+    "backend", [pytest.param("npu", marks=pytest.mark.npu), pytest.param("auto", marks=pytest.mark.cuda)]
+)
+def test_on_an_accelerator(backend):
+    assert [check for check in verify.run(backend)["checks"] if not check["passed"]] == []
