@@ -24,7 +24,9 @@ if TYPE_CHECKING:
     from mm_fsdp_ops.parallel.plan import plan_sequence as plan_sequence
     from mm_fsdp_ops.parallel.state import destroy_parallel_state as destroy_parallel_state
     from mm_fsdp_ops.parallel.state import init_parallel_state as init_parallel_state
+    from mm_fsdp_ops.patches.qwen_vl_inputs import pack_samples as pack_samples
     from mm_fsdp_ops.patches.transformers_names import resolve_attn_implementation as resolve_attn_implementation
+    from mm_fsdp_ops.patches.transformers_trainer import parallelize_trainer as parallelize_trainer
     from mm_fsdp_ops.patching import patch_status as patch_status
     from mm_fsdp_ops.startup import apply_transformers_attention_patch as apply_transformers_attention_patch
 
@@ -43,7 +45,9 @@ _MODULE_OF = {
     "gather_sequence": "parallel.gather",
     "init_parallel_state": "parallel.state",
     "keep_attention": "attention.keep",
+    "pack_samples": "patches.qwen_vl_inputs",
     "parallelize_model": "parallel.fsdp",
+    "parallelize_trainer": "patches.transformers_trainer",
     "patch_status": "patching",
     "plan_sequence": "parallel.plan",
     "prepare_flash_attention_kwargs": "attention.boundaries",

@@ -29,6 +29,12 @@ def locate(path: str) -> Any:
     return found
 
 
+def names_used_by(function: Any) -> tuple[str, ...]:
+    """The globals and attributes that its code names, under any decorators. Nothing, if it is not Python code."""
+    function = inspect.unwrap(function)
+    return function.__code__.co_names if inspect.isfunction(function) else ()
+
+
 @dataclass
 class _Edit:
     """One replaced attribute or dictionary entry."""
@@ -71,7 +77,7 @@ class Editor:
         self._edits: list[_Edit] = []
         self.active = True
 
-    def set(self, owner: Any, name: str, value: Any, label: str | None = None, watched: bool = True) -> None:
+    def set(self, owner: Any, name: Any, value: Any, label: str | None = None, watched: bool = True) -> None:
         """Set an attribute or, if `owner` is a dictionary, an entry.
 
         A target that is not `watched` may be replaced by others, because the patch will set it again.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from mm_fsdp_ops.attention.boundaries import mark_length_dynamic
 from mm_fsdp_ops.attention.host import announce
 from mm_fsdp_ops.attention.scope import OFFSET_KEYS, SCOPE, SHARD_KEY, BatchFacts, Scope
 from mm_fsdp_ops.patches import transformers_checkpointing, transformers_loss
+from mm_fsdp_ops.patches.transformers_hooks import RECURRENT_HOOKS, VISION_HOOKS, hook_of
 from mm_fsdp_ops.patches.transformers_limits import check_batch, check_result
 from mm_fsdp_ops.patches.transformers_names import is_ours
 from mm_fsdp_ops.patches.transformers_registry import LOAD_CHECK
@@ -76,7 +78,10 @@ def _scoped(forward: Callable[..., Any], editor: Editor) -> Callable[..., Any]:
             with (
                 transformers_checkpointing.keeping_attention(self, arguments),
                 transformers_loss.supplied(self, arguments) as with_exact_loss,
+                _family_hook(self, scope, arguments) as changes,
             ):
+                if changes:
+                    args, kwargs = (), dict(zip(positional, args, strict=False)) | kwargs | changes
                 output = with_exact_loss(forward(self, *args, **kwargs))
         finally:
             SCOPE.reset(token)
@@ -85,6 +90,11 @@ def _scoped(forward: Callable[..., Any], editor: Editor) -> Callable[..., Any]:
         return output
 
     return scoped_forward
+
+
+def _family_hook(model: Any, scope: Scope, arguments: dict[str, Any]) -> AbstractContextManager[dict[str, Any]]:
+    hook = hook_of(model, VISION_HOOKS) or hook_of(model, RECURRENT_HOOKS)
+    return hook(model, scope, arguments) if hook else nullcontext({})
 
 
 def _reads_text(arguments: dict[str, Any], names: set[str]) -> bool:

@@ -15,6 +15,8 @@ from transformers import PreTrainedModel
 from mm_fsdp_ops.attention.scope import Scope
 from mm_fsdp_ops.attention.watch import is_packed
 from mm_fsdp_ops.errors import InputError, UnsupportedError
+from mm_fsdp_ops.patches.peer_trainers import require_unsliced
+from mm_fsdp_ops.patches.transformers_hooks import RECURRENT_HOOKS, VISION_HOOKS, hook_of, tokens_of
 from mm_fsdp_ops.patches.transformers_models import submodels
 from mm_fsdp_ops.patches.transformers_names import is_ours, is_presharded
 
@@ -27,18 +29,20 @@ _UNSHARDED = "Train it without context parallelism."
 def check_shardable(model: nn.Module) -> None:
     """The part of `check_batch` that needs no batch."""
     for submodel in submodels(model):
-        if "input_ids" in inspect.signature(submodel.forward).parameters and (mixer := _token_mixer(submodel)):
+        if "input_ids" in inspect.signature(submodel.forward).parameters and (mixer := _unhandled_mixer(submodel)):
             _refuse_sharding(type(submodel).__name__, f"has {mixer}", _UNSHARDED)
 
 
 @torch.compiler.disable
 def check_batch(model: Any, scope: Scope, arguments: dict[str, Any], parameters: set[str]) -> None:
     """Depends on nothing that differs between the ranks of a group, so all refuse or none does."""
-    tokens = arguments.get("input_ids") if arguments.get("input_ids") is not None else arguments.get("inputs_embeds")
+    tokens = tokens_of(arguments)
     if tokens is None:
         return
-    obstacle = _CROSS_ATTENTION if arguments.get("encoder_hidden_states") is not None else _token_mixer(model)
     name = model.config._attn_implementation
+    # A family's hooks need the plan, which a caller that shards for itself does not give.
+    mixer = _token_mixer(model) if scope.facts.shard is None and is_presharded(name) else _unhandled_mixer(model)
+    obstacle = _CROSS_ATTENTION if arguments.get("encoder_hidden_states") is not None else mixer
     if scope.facts.shard is not None or is_presharded(name):
         if obstacle:
             _refuse_sharding(scope.model, f"has {obstacle}", _UNSHARDED)
@@ -48,6 +52,7 @@ def check_batch(model: Any, scope: Scope, arguments: dict[str, Any], parameters:
             _refuse_sharding(scope.model, problem, remedy)
         _check_first_position(model, scope, len(tokens))
     elif is_ours(name):
+        require_unsliced(scope.model)
         if "position_ids" not in parameters and len(list(submodels(model))) == 1:
             obstacle = obstacle or "no position_ids argument, and counts positions from the start of the row"
         if obstacle and is_packed(scope, len(tokens)):
@@ -93,7 +98,12 @@ def _sharding_problems(
         return
     if any(arguments.get(name) is not None for name in ("past_key_values", "cache")):
         yield "was given a KV cache", "Generate from an unsharded batch."
-    if any(name.startswith(("pixel_values", "input_features")) and x is not None for name, x in arguments.items()):
+    if any(hook_of(submodel, VISION_HOOKS) for submodel in submodels(model)):
+        scope.shared["sees media"] = True
+    unseen = shard.media and not scope.shared.get("sees media")
+    if unseen or any(
+        name.startswith(("pixel_values", "input_features")) and x is not None for name, x in arguments.items()
+    ):
         yield "merges images or audio into the whole sequence", _UNSHARDED
     for kind, limit in _length_dependent_ropes(config):
         if shard.positions.stop > limit:
@@ -112,6 +122,10 @@ def _length_dependent_ropes(config: Any) -> Iterator[tuple[str, int]]:
         )
         if kind == "longrope" or "dynamic" in kind:
             yield kind, original if kind == "longrope" and original else config.max_position_embeddings
+
+
+def _unhandled_mixer(model: nn.Module) -> str | None:
+    return None if hook_of(model, RECURRENT_HOOKS) else _token_mixer(model)
 
 
 def _token_mixer(model: nn.Module) -> str | None:

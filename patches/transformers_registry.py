@@ -19,7 +19,7 @@ from mm_fsdp_ops.patches.transformers_names import (
     attention_with_sp,
     is_ours,
 )
-from mm_fsdp_ops.patching import Editor, locate
+from mm_fsdp_ops.patching import Editor, locate, names_used_by
 
 MASK_FUNCTIONS = "transformers.masking_utils:ALL_MASK_ATTENTION_FUNCTIONS"
 LOAD_CHECK = "transformers.modeling_utils:PreTrainedModel._check_and_adjust_attn_implementation"
@@ -79,4 +79,4 @@ def _calls_flash_attn_itself(module_name: str) -> bool:
     own = (x for x in members if (isinstance(x, type) or inspect.isfunction(x)) and x.__module__ == module_name)
     forwards = (vars(x).get("forward", x) for x in own)
     kernels = {"_flash_attention_forward", *(f"flash_attn{x}_func" for x in ("", "_varlen", "_varlen_qkvpacked"))}
-    return any(kernels.intersection(inspect.unwrap(x).__code__.co_names) for x in forwards if inspect.isfunction(x))
+    return any(kernels.intersection(names_used_by(x)) for x in forwards)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,15 +13,16 @@ from torch import Tensor
 
 from mm_fsdp_ops import settings
 from mm_fsdp_ops.attention.scope import OFFSET_KEYS, SHARD_KEY
-from mm_fsdp_ops.errors import InputError, MMError, UnsupportedError
+from mm_fsdp_ops.errors import InputError, UnsupportedError
+from mm_fsdp_ops.parallel.agree import on_every_rank
 from mm_fsdp_ops.parallel.documents import IGNORED, Documents, read_documents
 from mm_fsdp_ops.parallel.plan import plan_sequence
 from mm_fsdp_ops.parallel.shard import Shard
-from mm_fsdp_ops.parallel.state import COLLECTIVE_BACKENDS, ParallelState, current_state
+from mm_fsdp_ops.parallel.state import ParallelState, current_state
 
 T = TypeVar("T")
 # Image and video inputs. Their shapes can match a batch's by chance, but they have nothing for each token.
-WHOLE_SUFFIXES = ("pixel_values", "pixel_values_videos", "grid_thw", "image_sizes")
+MEDIA_SUFFIXES = ("pixel_values", "pixel_values_videos", "grid_thw", "image_sizes", "second_per_grid_ts")
 SAMPLED_VALUES = 2**16
 
 
@@ -50,7 +51,7 @@ def shard_batch(
             _check_shardable(batch)
         return documents, documents.target_count, _checksum(batch) if sharded and check else 0
 
-    documents, count = _on_every_rank(read, state)
+    documents, count = _counted(read, state)
     local = {name: value for name, value in batch.items() if name != "num_items_in_batch"}
     if documents.targets is not None:
         local["shift_labels"] = documents.targets
@@ -74,34 +75,17 @@ def shard_batch(
 
 def count_targets(batches: Iterable[Mapping[str, Any]]) -> int:
     """The predicted tokens in these unsharded batches, over all data-parallel ranks. Every rank calls this."""
-    return _on_every_rank(lambda: (None, sum(read_documents(x).target_count for x in batches), 0), current_state())[1]
+    return _counted(lambda: (None, sum(read_documents(x).target_count for x in batches), 0), current_state())[1]
 
 
-def _on_every_rank(read: Callable[[], tuple[T, int, int]], state: ParallelState | None) -> tuple[T, int]:
-    """Run `read`, which gives a result, a count and a checksum. Return the result and the count over the replicas.
+def _counted(read: Callable[[], tuple[T, int, int]], state: ParallelState | None) -> tuple[T, int]:
+    """Run `read`, which gives a result, a count and a checksum. Return the result and the count over the replicas."""
 
-    One small collective also spreads any rank's error to all, so that none is left waiting.
-    """
-    if not dist.is_initialized() or dist.get_world_size() == 1:
-        return read()[:2]
-    failure, count, checksum = None, 0, 0
-    try:
+    def work() -> tuple[T, Sequence[int]]:
         result, count, checksum = read()
-    except MMError as error:
-        failure = error
-    world = dist.get_world_size()
-    mine = [failure is not None, state.dp_rank if state else dist.get_rank(), count, checksum]
-    table = torch.zeros(world, len(mine), dtype=torch.int64)
-    table[dist.get_rank()] = torch.tensor(mine)
-    dist.all_reduce(
-        table := table.to(state.device if state else _collective_device()), group=state and state.world_group
-    )
-    failed, replicas, counts, checksums = table.cpu().numpy().T
-    if failed.any():
-        failures: list[Any] = [None] * world
-        dist.all_gather_object(failures, failure, group=state and state.world_group)
-        culprit = int(failed.argmax())
-        raise failure or type(failures[culprit])(f"On rank {culprit}: {failures[culprit]}")
+        return result, (state.dp_rank if state else dist.get_rank() if dist.is_initialized() else 0, count, checksum)
+
+    result, (replicas, counts, checksums) = on_every_rank(work, 3)
     _, leaders = np.unique(replicas, return_index=True)
     if len(strays := np.flatnonzero(checksums != checksums[leaders[replicas]])):
         raise InputError(
@@ -109,11 +93,6 @@ def _on_every_rank(read: Callable[[], tuple[T, int, int]], state: ParallelState 
             "and seed the data by state.dp_rank and state.dp_size, not by the global rank."
         )
     return result, int(counts[leaders].sum())
-
-
-def _collective_device() -> str:
-    served = dist.get_backend_config()
-    return next((device for device, name in COLLECTIVE_BACKENDS.items() if f"{device}:{name}" in served), "cpu")
 
 
 def _checksum(batch: Mapping[str, Any]) -> int:
@@ -153,14 +132,16 @@ def _take_shard(batch: dict[str, Any], documents: Documents, state: ParallelStat
     plan = plan_sequence(lengths, state.ring_size, state.ulysses_size, causal)
     low, high = map(int, documents.positions.flatten(-2)[..., kept].aminmax())
     shard = Shard(plan, state, documents.shape, torch.from_numpy(kept), documents.holes, range(low, high + 1))
+    shard.input_ids = batch.get("input_ids")
+    shard.media = {name: x for name, x in batch.items() if name.endswith(MEDIA_SUFFIXES) and x is not None}
     index = shard.tokens_of(state.cp_rank) if shard.count else shard.kept[:1]
     local: dict[str, Any] = {}
     for name, value in batch.items():
-        if name in ("attention_mask", *OFFSET_KEYS):
+        if name in ("attention_mask", *OFFSET_KEYS, *shard.media):
             continue
         if name == "position_ids":
             value = value.flatten(-2)[..., None, index.to(value.device)]
-        elif isinstance(value, Tensor) and value.shape[:2] == documents.shape and not name.endswith(WHOLE_SUFFIXES):
+        elif isinstance(value, Tensor) and value.shape[:2] == documents.shape:
             value = value.flatten(0, 1)[None, index.to(value.device)]
             if name in ("labels", "shift_labels") and not shard.count:
                 value = torch.full_like(value, IGNORED)

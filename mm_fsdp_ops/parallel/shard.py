@@ -36,6 +36,9 @@ class Shard:
         """From the lowest position in the whole batch to the highest."""
         self.count = plan.token_counts[state.cp_rank]
         """Real tokens. A rank with none runs one filler token, which nothing reads."""
+        self.input_ids: Tensor | None = None
+        self.media: dict[str, Any] = {}
+        """The whole batch's tokens and image inputs. They stay where they are; a tower moves only its own share."""
         self.memo: dict[Hashable, Any] = {}
 
     def __repr__(self) -> str:
