@@ -34,7 +34,7 @@ def common_options(description: str | None, steps: int, rate: float) -> argparse
     add("--checkpoints", type=Path, metavar="DIR", help="save here, and resume from the newest checkpoint in it")
     add("--save-every", type=positive, default=10, metavar="STEPS", help="(%(default)s)")
     add("--export", type=Path, metavar="DIR", help="write the final weights here, for from_pretrained")
-    add("--log", type=Path, metavar="FILE", help="append each step's figures, as JSON lines")
+    add("--metrics", type=Path, metavar="FILE", help="append each step's figures, as JSON lines")
     return parser
 
 

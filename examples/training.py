@@ -62,8 +62,8 @@ def train(
     optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], options.lr, fused=on_cpu or None)
     job = job | {"seed": options.seed, "lr": options.lr}
     done = checkpoints.resume(options.checkpoints, model, optimizer, job) if options.checkpoints else 0
-    if options.log:
-        checkpoints.on_first_rank(options.log.touch)
+    if options.metrics:
+        checkpoints.on_first_rank(options.metrics.touch)
     _say(f"{state.dp_size} data parallel x {options.ulysses} Ulysses x {options.ring} ring, on {state.device.type}")
     if done:
         _say(f"resumed after step {done}")
@@ -98,8 +98,8 @@ def train(
 def _report(step: int, loss: float, tokens: float, sent: float, seconds: float, options: argparse.Namespace) -> None:
     traffic = f"  attention sent {sent / 1e6:.2f} MB" if options.ring * options.ulysses > 1 else ""
     _say(f"step {step:3}/{options.steps}  loss {loss:.4f}  {tokens / seconds:.0f} tokens/s{traffic}")
-    if options.log and dist.get_rank() == 0:
-        with options.log.open("a", encoding="utf-8") as file:
+    if options.metrics and dist.get_rank() == 0:
+        with options.metrics.open("a", encoding="utf-8") as file:
             print(json.dumps({"step": step, "loss": loss, "tokens": tokens, "seconds": seconds}), file=file)
 
 

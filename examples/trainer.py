@@ -1,0 +1,50 @@
+"""An ordinary Trainer script, with the three lines that give it packing and a ring marked by `# +`.
+
+torchrun --nproc-per-node 2 examples/trainer.py --ring 2 --output-dir out
+
+Run it again after a kill, and it resumes.
+"""
+
+import argparse
+import os
+
+import corpus
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorWithFlattening, Trainer, TrainingArguments
+from transformers.trainer_utils import get_last_checkpoint
+
+import mm_fsdp_ops as mm  # +
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--output-dir", required=True)
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+parser.add_argument("--ring", type=int, default=1)
+parser.add_argument("--ulysses", type=int, default=1)
+parser.add_argument("--steps", type=int, default=8)
+options = parser.parse_args()
+
+mm.apply_transformers_attention_patch()  # +
+model = AutoModelForCausalLM.from_pretrained(
+    options.model, attn_implementation="flash_attention_2", dtype=torch.float32
+)
+tokenizer = AutoTokenizer.from_pretrained(options.model)
+texts = tokenizer(corpus.read_documents(None), truncation=True, max_length=128)["input_ids"]
+data = [{"input_ids": ids} for ids in texts]
+
+on_cpu = not torch.accelerator.is_available()
+arguments = TrainingArguments(
+    options.output_dir,
+    max_steps=options.steps,
+    per_device_train_batch_size=4,
+    per_device_eval_batch_size=4,
+    logging_steps=1,
+    save_steps=4,
+    save_total_limit=2,
+    use_cpu=on_cpu,
+    bf16=not on_cpu,
+    report_to="none",
+)
+trainer = Trainer(model, arguments, DataCollatorWithFlattening(), train_dataset=data[8:], eval_dataset=data[:8])
+mm.parallelize_trainer(trainer, ulysses_size=options.ulysses, ring_size=options.ring)  # +
+trainer.train(get_last_checkpoint(options.output_dir) if os.path.isdir(options.output_dir) else None)
+trainer.evaluate()

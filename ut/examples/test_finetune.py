@@ -1,0 +1,174 @@
+"""The training examples: the same losses on any mesh, across a kill, and from files as people save them."""
+
+import functools
+import json
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+import transformers
+
+import mm_fsdp_ops as mm
+from ut import models
+from ut.commands import EXAMPLES, assert_refused, run
+from ut.examples.conftest import save_with_tokenizer
+from ut.ranks import KILLED_ON_PURPOSE, free_port
+
+corpus = runpy.run_path(str(EXAMPLES / "corpus.py"))
+TEXT = (
+    "One fish, two fish.\nRed fish.\n\nA second document, which is a good deal longer than the first one.\n\nThird.\n"
+)
+
+
+@pytest.fixture
+def finetune(small_model, tmp_path):
+    (tmp_path / "data.txt").write_text(TEXT)
+
+    def call(*arguments, **options):
+        common = "--model", small_model, "--data", "data.txt", "--tokens", 32, "--lr", 3e-3, "--steps", 6, "--ranks", 1
+        return run("finetune.py", *common, *arguments, folder=tmp_path, **options)
+
+    return call
+
+
+def losses(path):
+    return {row["step"]: row["loss"] for row in map(json.loads, path.read_text().splitlines())}
+
+
+def test_every_mesh_and_backend_follows_one_process(finetune, tmp_path):
+    outcome = finetune("--metrics", "alone")
+    expected = losses(tmp_path / "alone")
+    assert expected[6] < expected[1] - 0.5
+    assert "tokens/s" in outcome.out
+    assert "route: torch, TND, local" in outcome.out
+    for index, arguments in enumerate(
+        [[], ["--backend", "npu-emulated"], ["--ring", 2, "--recompute"], ["--ulysses", 2]]
+    ):
+        assert finetune(*arguments, "--metrics", index, ranks=2).status == 0
+        assert losses(tmp_path / str(index)) == pytest.approx(expected, abs=1e-4)
+
+
+def die_in_the_second_save():
+    save = dcp.save
+
+    def dying(state, checkpoint_id):
+        save(state, checkpoint_id=checkpoint_id)
+        if checkpoint_id.name.startswith("step-4"):
+            (checkpoint_id / f"__{os.environ['RANK']}_0.distcp").write_bytes(b"half")
+            os._exit(KILLED_ON_PURPOSE)
+
+    dcp.save = dying
+
+
+def test_a_run_killed_in_a_save_resumes_on_other_meshes_and_exports(finetune, tmp_path):
+    finetune("--metrics", "whole", "--export", "expected")
+    saving = "--checkpoints", "saved", "--save-every", 2, "--metrics", "parts"
+    assert finetune(*saving, "--ring", 2, ranks=2, prepare=die_in_the_second_save) is None
+    assert sorted(path.name for path in (tmp_path / "saved").iterdir()) == ["step-2", "step-4.partial"]
+    assert "resumed after step 2" in finetune(*saving, "--ulysses", 3, "--steps", 4, ranks=3).out
+    assert "resumed after step 4" in finetune(*saving, "--export", "actual", ranks=2).out
+    assert losses(tmp_path / "parts") == pytest.approx(losses(tmp_path / "whole"), abs=1e-4)
+    expected, actual = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path / x) for x in ("expected", "actual"))
+    assert actual.config.architectures == ["LlamaForCausalLM"]
+    assert actual.lm_head.weight is actual.model.embed_tokens.weight
+    ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "actual")("One fish", return_tensors="pt")["input_ids"]
+    torch.testing.assert_close(actual(ids).logits, expected(ids).logits, atol=1e-3, rtol=0)
+    assert not torch.allclose(
+        actual(ids).logits, models.build("llama", "eager", tie_word_embeddings=True)(ids).logits, atol=0.1
+    )
+
+
+def flip_a_byte(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def test_a_damaged_or_foreign_checkpoint_is_refused_and_left_alone(finetune, tmp_path):
+    finetune("--checkpoints", "sound", "--steps", 1)
+    for name, damage in [("__0_0.distcp", flip_a_byte), (".metadata", Path.unlink), ("checkpoint.json", Path.unlink)]:
+        damage(shutil.copytree(tmp_path / "sound", folder := tmp_path / f"bad{name}") / "step-1" / name)
+        assert_refused(finetune("--checkpoints", folder, ranks=2), "is corrupt")
+        assert [path.name for path in folder.iterdir()] == ["step-1"]
+    assert_refused(finetune("--checkpoints", "sound", "--tokens", 16), "tokens=32")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--data", "absent.txt"], "Cannot read absent.txt"),
+        (["--model", "./absent"], "Cannot load ./absent"),
+        (["--bogus"], "--bogus"),
+        (["--steps", 0], "positive"),
+        (["--ring", 2], "does not divide"),
+        (["--export", "."], "not an empty folder"),
+    ],
+)
+def test_bad_input_gets_one_line(finetune, arguments, cause):
+    assert_refused(finetune(*arguments), cause)
+
+
+@pytest.mark.parametrize("name", ["data.txt", "data.jsonl"])
+def test_files_as_people_save_them(tmp_path, name):
+    documents = ["caf\xe9 one\n  two", "line\u2028separator", "three"]
+    lines = [json.dumps({"text": x}, ensure_ascii=False) for x in documents] if "json" in name else documents
+    for encoding, newline, gap in ("utf-8", "\n", "\n\n"), ("utf-8-sig", "\r\n", "\n \n\n"):
+        (tmp_path / name).write_text(gap + gap.join(lines) + gap, encoding=encoding, newline=newline)
+        assert corpus["read_documents"](tmp_path / name) == documents
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'{"text": "a"}\n\n{"text": "b"\n', "line 3: Expecting"),
+        (b'{"body": "a"}', "line 1: no string under 'text'"),
+        (b'["a"]', "line 1: no string"),
+        ('{"text": "a"}'.encode("utf-16"), "not UTF-8"),
+        ('{"text": "a"}'.encode("utf-16-le"), "UTF-16"),
+        (b"\n", "has no text"),
+    ],
+)
+def test_bad_files_are_named_with_their_line(tmp_path, content, message):
+    (tmp_path / "data.jsonl").write_bytes(content)
+    with pytest.raises(mm.InputError, match=message):
+        corpus["read_documents"](tmp_path / "data.jsonl")
+
+
+def test_packing_loses_no_token_and_restarts_positions():
+    ids, positions = corpus["pack"]([[5, 6, 7, 8, 9]], 3, seed=0).unbind(1)
+    assert (ids.tolist(), positions.tolist()) == ([[5, 6, 7], [8, 9, 5]], [[0, 1, 2], [0, 1, 0]])
+
+
+def test_two_nodes_on_loopback(finetune, small_model, tmp_path):
+    finetune("--metrics", "alone")
+    environment = os.environ | {"NNODES": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    environment |= {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
+    environment |= {"PYTHONPATH": os.pathsep.join(map(str, [EXAMPLES.parent, *sys.path])), "GLOO_SOCKET_IFNAME": "lo"}
+    options = f"--model {small_model} --data data.txt --tokens 32 --lr 3e-3 --steps 6 --ring 2 --metrics nodes".split()
+    start = functools.partial(subprocess.Popen, [EXAMPLES / "multinode.sh", "cpu", *options], cwd=tmp_path)
+    nodes = [start(env=environment | {"NODE_RANK": str(rank)}) for rank in range(2)]
+    try:
+        assert [node.wait(200) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.terminate()
+    assert losses(tmp_path / "nodes") == pytest.approx(losses(tmp_path / "alone"), abs=1e-4)
+
+
+@pytest.mark.parametrize("model", ["qwen3_vl", *models.available("qwen3_5"), "a checkpoint"])
+def test_the_vision_example(tmp_path, model):
+    choice = "--family", model
+    if model == "a checkpoint":
+        choice = "--model", save_with_tokenizer(models.build("qwen2_5_vl", "eager"), tmp_path / "model")
+    train = functools.partial(run, "finetune_vl.py", *choice, "--steps", 4, "--ranks", 1, folder=tmp_path)
+    assert train("--metrics", "alone").status == 0
+    assert train("--metrics", "ring", "--ring", 2, "--export", "out", ranks=2).status == 0
+    assert losses(tmp_path / "ring") == pytest.approx(losses(tmp_path / "alone"), abs=1e-4)
+    _, info = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(info.values())

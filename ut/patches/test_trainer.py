@@ -1,0 +1,91 @@
+"""Trainer and TRL's SFTTrainer across ranks, against the same trainer in one process with stock eager attention."""
+
+import os
+
+import pytest
+import torch
+import transformers
+
+import mm_fsdp_ops as mm
+from ut import models
+from ut.ranks import run_ranks
+
+LENGTHS = [9, 3, 17, 5, 2, 11, 4, 6] * 3
+DATA = [{"input_ids": doc.tolist()} for doc in models.documents(LENGTHS)]
+
+
+def _padded(rows):
+    batch = models.padded([torch.tensor(row["input_ids"]) for row in rows])
+    return batch | {"labels": batch["labels"].masked_fill(batch["attention_mask"] == 0, -100)}
+
+
+def _trainer(kind, folder, stock, replicas=1, **changes):
+    options = {"output_dir": folder, "use_cpu": True, "report_to": "none", "disable_tqdm": True, "bf16": False}
+    options |= {"per_device_train_batch_size": 4 // replicas, "per_device_eval_batch_size": 2, "optim": "sgd"}
+    options |= {"gradient_accumulation_steps": 2, "max_steps": 5, "learning_rate": 0.1, "logging_steps": 1}
+    options |= {"save_steps": 2, "gradient_checkpointing": not stock, "dataloader_pin_memory": False} | changes
+    model = models.build("llama", "eager" if stock else "flash_attention_2")
+    if kind == "trl":
+        import datasets
+        import trl
+
+        tokenizer = transformers.ByT5Tokenizer()
+        data = datasets.Dataset.from_list(DATA)
+        arguments = trl.SFTConfig(**options, padding_free=not stock, max_length=None)
+        return trl.SFTTrainer(
+            model, arguments, train_dataset=data, eval_dataset=data.take(8), processing_class=tokenizer
+        )
+    collator = _padded if stock or kind == "padded" else transformers.DataCollatorWithFlattening()
+    data = [row | {"labels": row["input_ids"]} for row in DATA]
+    return transformers.Trainer(model, transformers.TrainingArguments(**options), collator, data, data[:8])
+
+
+def _train(kind, folder, sizes=None, resume=None):
+    if os.environ["WORLD_SIZE"] == "1":
+        del os.environ["WORLD_SIZE"], os.environ["RANK"], os.environ["LOCAL_RANK"]
+    if sizes is not None:
+        mm.apply_transformers_attention_patch()
+    replicas = int(os.environ.get("WORLD_SIZE", 1)) // (sizes[0] * sizes[1]) if sizes else 1
+    trainer = _trainer(kind, folder, sizes is None, replicas)
+    if sizes is not None:
+        mm.parallelize_trainer(trainer, *sizes)
+    trainer.train(resume)
+    history = [row["loss"] for row in trainer.state.log_history if "loss" in row]
+    weights = torch.cat([x.detach().flatten() for x in trainer.model.parameters()])
+    return weights.numpy(), history, trainer.evaluate()["eval_loss"]
+
+
+def assert_same_run(actual, expected):
+    assert abs(actual[0] - expected[0]).max() < 1e-5
+    assert actual[1] == pytest.approx(expected[1], abs=2e-4)  # transformers 4 logs four decimals.
+    assert actual[2] == pytest.approx(expected[2], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "ranks", "sizes"),
+    [("packed", 1, (1, 1)), ("packed", 2, (1, 2)), ("padded", 2, (2, 1)), ("packed", 4, (1, 2)), ("trl", 2, (1, 2))],
+)
+def test_training_evaluation_saving_and_resuming(tmp_path, kind, ranks, sizes):
+    if kind == "trl":
+        pytest.importorskip("trl.trainer.sft_trainer")
+    (expected,) = run_ranks(1, _train, kind, tmp_path / "stock")
+    for resume in None, str(tmp_path / "ours/checkpoint-2"):
+        for actual in run_ranks(ranks, _train, kind, tmp_path / "ours", sizes, resume):
+            assert_same_run(actual, expected)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours/checkpoint-5")
+    assert abs(torch.cat([x.detach().flatten() for x in saved.parameters()]).numpy() - expected[0]).max() < 1e-5
+
+
+def _refusals(folder):
+    mm.apply_transformers_attention_patch()
+    for trainer, message in [
+        (_trainer("packed", folder, stock=True), "eager attention"),
+        (_trainer("packed", folder, stock=False, label_smoothing_factor=0.1), "label smoothing"),
+        (object(), "Pass a transformers Trainer"),
+    ]:
+        with pytest.raises(mm.MMError, match=message):
+            mm.parallelize_trainer(trainer, ring_size=2)
+
+
+def test_what_would_be_inexact_is_refused(tmp_path):
+    run_ranks(2, _refusals, tmp_path)
