@@ -189,6 +189,8 @@ def reference(eager, samples):
     for sample in samples:
         sample = dict(sample) if isinstance(sample, dict) else {"input_ids": sample[None]}
         targets = sample.pop("labels", sample["input_ids"])[0, 1:]
+        # With no mask, transformers 4 takes an image's repeated positions for document boundaries.
+        sample["attention_mask"] = torch.ones_like(sample["input_ids"])
         total = total + cross_entropy(eager(**sample, use_cache=False).logits[0, :-1], targets, reduction="sum")
         count += int((targets != -100).sum())
     loss = total / max(count, 1)

@@ -1,0 +1,126 @@
+"""200 AdamW steps on four ranks, beside one stock eager process that sees each sample alone.
+
+torchrun --nproc-per-node 4 benchmarks/convergence.py [FOLDER_FOR_PLOTS]
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import transformers
+from matplotlib.figure import Figure
+from targets import Target, conclude
+from torch.nn.functional import cross_entropy
+from tqdm import trange
+
+import mm_fsdp_ops as mm
+from mm_fsdp_ops.checks.environment import describe_device
+from mm_fsdp_ops.parallel.state import every_split, used
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+import corpus
+import finetune_vl
+
+STEPS, SAMPLES, RATE = 200, 4, 1e-3
+Batch = dict[str, torch.Tensor]
+
+
+class Task(NamedTuple):
+    build: Callable[..., Any]
+    sample: Callable[[int], Batch]
+    pack: Callable[[list[Batch]], Batch]
+    splits: tuple[str, ...]
+
+
+def llama() -> Task:
+    sizes = {"hidden_size": 72, "intermediate_size": 144, "num_attention_heads": 9, "num_key_value_heads": 3}
+    config = transformers.LlamaConfig(vocab_size=256, num_hidden_layers=2, **sizes)
+    texts = corpus.read_documents(None)
+
+    def pack(samples: list[Batch]) -> Batch:
+        return transformers.DataCollatorWithFlattening()([{"input_ids": x["input_ids"][0].tolist()} for x in samples])
+
+    return Task(
+        functools.partial(transformers.AutoModelForCausalLM.from_config, config),
+        lambda index: {"input_ids": torch.tensor([list(texts[7 * index % len(texts)].encode()[:160])])},
+        pack,
+        ("1 x 4", "2 x 2", "4 x 1"),
+    )
+
+
+def qwen(family: str) -> Task:
+    config = finetune_vl.small_config(family)
+    return Task(
+        functools.partial(transformers.AutoModelForImageTextToText.from_config, config),
+        lambda index: finetune_vl.sample(index, config, lambda text: list(text.encode())),
+        lambda samples: mm.pack_samples(samples, config),
+        ("2 x 2",),
+    )
+
+
+def curve(task: Task, parallel: bool) -> np.ndarray:
+    torch.manual_seed(0)
+    model = task.build(attn_implementation="flash_attention_2" if parallel else "eager").train()
+    model = mm.parallelize_model(model) if parallel else model
+    optimizer, losses = torch.optim.AdamW(model.parameters(), RATE), []
+    for step in trange(STEPS, leave=False, disable=True if dist.get_rank() else None):
+        samples = [task.sample(step * SAMPLES + index) for index in range(SAMPLES)]
+        loss = model(**mm.shard_batch(task.pack(samples))).loss if parallel else loss_alone(model, samples)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.detach())
+    if parallel:
+        dist.all_reduce(mean := torch.stack(losses) / dist.get_world_size())
+        return mean.numpy()
+    return torch.stack(losses).numpy()
+
+
+def loss_alone(model: Any, samples: list[Batch]) -> torch.Tensor:
+    logits, targets = [], []
+    for sample in samples:
+        image = sample["input_ids"] == getattr(model.config, "image_token_id", -1)
+        types = {"mm_token_type_ids": image.long()} if image.any() else {}
+        logits.append(model(**sample, **types, attention_mask=torch.ones_like(image).long(), use_cache=False).logits[0, :-1])
+        targets.append(sample["input_ids"].masked_fill(image, -100)[0, 1:])
+    return cross_entropy(torch.cat(logits), torch.cat(targets))
+
+
+def plot(name: str, expected: np.ndarray, curves: dict[str, np.ndarray], folder: Path) -> None:
+    figure, steps = Figure(figsize=(9, 2.8), layout="constrained"), range(1, STEPS + 1)
+    loss, gap = figure.subplots(1, 2)
+    loss.plot(steps, expected, color="0.75", linewidth=4, label="one eager process")
+    for split, losses in curves.items():
+        loss.plot(steps, losses, linewidth=1, label=f"U x R = {split}")
+        gap.plot(steps, abs(losses - expected), ".", markersize=3)
+    loss.set(title=f"{name}: loss (CPU, fp32)", xlabel="step")
+    gap.set(title="difference from the eager process", xlabel="step", ylim=(0, 1e-3))
+    gap.set_yscale("symlog", linthresh=1e-7)
+    loss.legend()
+    figure.savefig(folder / f"convergence-{name.lower()}.png", dpi=90)
+
+
+if __name__ == "__main__":
+    tasks, targets = {"Llama": llama(), "Qwen3-VL": qwen("qwen3_vl"), "Qwen3.5": qwen("qwen3_5")}, []
+    with every_split("cpu") as states:
+        # Each of the first ranks trains one reference, before the patch is applied.
+        references: list[Any] = [None] * dist.get_world_size()
+        mine = list(tasks.values())[dist.get_rank() :][:1]
+        dist.all_gather_object(references, curve(mine[0], parallel=False) if mine else None)
+        mm.apply_transformers_attention_patch()
+        by_split = {f"{state.ulysses_size} x {state.ring_size}": state for state in states}
+        for (name, task), expected in zip(tasks.items(), references, strict=False):
+            curves = {}
+            for split in task.splits:
+                with used(by_split[split]):
+                    curves[split] = curve(task, parallel=True)
+                gap = float(abs(curves[split] - expected).max())
+                targets.append(Target(f"{name}, U x R = {split}: largest loss difference", gap, most=1e-3))
+            if sys.argv[1:] and dist.get_rank() == 0:
+                plot(name, expected, curves, Path(sys.argv[1]))
+    conclude(describe_device(torch.device("cpu")), targets)
