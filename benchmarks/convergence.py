@@ -86,7 +86,9 @@ def loss_alone(model: Any, samples: list[Batch]) -> torch.Tensor:
     for sample in samples:
         image = sample["input_ids"] == getattr(model.config, "image_token_id", -1)
         types = {"mm_token_type_ids": image.long()} if image.any() else {}
-        logits.append(model(**sample, **types, attention_mask=torch.ones_like(image).long(), use_cache=False).logits[0, :-1])
+        logits.append(
+            model(**sample, **types, attention_mask=torch.ones_like(image).long(), use_cache=False).logits[0, :-1]
+        )
         targets.append(sample["input_ids"].masked_fill(image, -100)[0, 1:])
     return cross_entropy(torch.cat(logits), torch.cat(targets))
 

@@ -77,7 +77,12 @@ def resume(folder: Path, model: torch.nn.Module, optimizer: torch.optim.Optimize
     if damaged := [name for name, checksum in _checksums(newest, list(files)).items() if checksum != files[name]]:
         raise InputError(f"The checkpoint {newest} is corrupt: {damaged[0]} is missing or altered. {remedy}")
     state = _state(model, optimizer)
-    dcp.load(state, checkpoint_id=newest)
+    dcp.load({"model": state["model"]}, checkpoint_id=newest)
+    # A weight that has had no gradient yet, such as an unused tower's, has no saved moments. It starts afresh.
+    for moments in state["optimizer"]["state"].values():
+        moments["step"].zero_()
+    partly = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    dcp.load({"optimizer": state["optimizer"]}, checkpoint_id=newest, planner=partly)
     set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
     return step
 

@@ -69,7 +69,7 @@ def main(options: argparse.Namespace) -> None:
 
     def batch_at(step: int) -> dict[str, torch.Tensor]:
         seeds = range(step * options.samples, (step + 1) * options.samples)[state.dp_rank :: state.dp_size]
-        return mm.pack_samples([sample(seed, model.config, encode) for seed in seeds], model.config)
+        return mm.pack_samples([sample(options.seed + seed, model.config, encode) for seed in seeds], model.config)
 
     job = {"model": options.model or options.family, "samples": options.samples}
     training.train(model, batch_at, state, options, job, tokenizer)

@@ -27,6 +27,7 @@ def common_options(description: str | None, steps: int, rate: float) -> argparse
     add("--lr", type=float, default=rate, help="learning rate (%(default)s)")
     add("--seed", type=int, default=0)
     add("--backend", default="auto", choices=["auto", "npu", "flash-attn", "torch", "npu-emulated"])
+    add("--device", choices=["npu", "cuda", "cpu"], help="(the first of these that is present)")
     add("--ranks", type=positive, help="processes to start, unless torchrun has (2, or ring x ulysses if that is more)")
     add("--ring", type=positive, default=1, help="ranks in a ring")
     add("--ulysses", type=positive, default=1, help="ranks in a Ulysses group")
@@ -39,10 +40,14 @@ def common_options(description: str | None, steps: int, rate: float) -> argparse
 
 
 def launch(main: Callable[[argparse.Namespace], None], options: argparse.Namespace) -> None:
+    if options.backend == "npu-emulated":
+        options.device = "cpu"
     if "WORLD_SIZE" in os.environ:
         return _run(int(os.environ["RANK"]), main, options)
-    devices = torch.accelerator.device_count() if torch.accelerator.is_available() else 2
-    ranks = options.ranks or max(min(2, devices), options.ring * options.ulysses)
+    devices = torch.accelerator.device_count() if options.device != "cpu" and torch.accelerator.is_available() else 0
+    ranks = options.ranks or max(min(2, devices or 2), options.ring * options.ulysses)
+    if 0 < devices < ranks:
+        sys.exit(f"error: {ranks} ranks need as many devices, and there are {devices}. Use fewer, or --device cpu.")
     if ranks == 1:
         return _run(0, main, options)
     with socket.socket() as probe:

@@ -12,10 +12,10 @@ ascend)
     [ -n "${ASCEND_HOME_PATH:-}" ] || source "${CANN_SET_ENV:-/usr/local/Ascend/ascend-toolkit/set_env.sh}"
     set -u
     export HCCL_CONNECT_TIMEOUT=${HCCL_CONNECT_TIMEOUT:-600} # Ranks that load a large model arrive late.
-    ranks=${NPROC_PER_NODE:-8} backend=npu
+    ranks=${NPROC_PER_NODE:-8} device=npu
     ;;
-cuda) ranks=${NPROC_PER_NODE:-gpu} backend=auto ;;
-cpu) ranks=${NPROC_PER_NODE:-1} backend=torch ;;
+cuda) ranks=${NPROC_PER_NODE:-gpu} device=cuda ;;
+cpu) ranks=${NPROC_PER_NODE:-1} device=cpu ;;
 *)
     echo "error: the first argument is the platform: ascend, cuda or cpu." >&2
     exit 2
@@ -28,4 +28,4 @@ exec python -m torch.distributed.run --nproc-per-node "$ranks" \
     --node-rank "${NODE_RANK:?set it to the index of this node}" \
     --master-addr "${MASTER_ADDR:?set it to the address of node 0}" \
     --master-port "${MASTER_PORT:-29500}" \
-    "$(dirname "$0")/finetune.py" --backend "$backend" "$@"
+    "$(dirname "$0")/finetune.py" --device "$device" "$@"

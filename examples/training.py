@@ -28,9 +28,8 @@ def start(options: argparse.Namespace) -> Any:
     if options.export and options.export.exists() and (options.export.is_file() or any(options.export.iterdir())):
         raise mm.InputError(f"{options.export} is not an empty folder. Pass a new one as --export.")
     mm.apply_transformers_attention_patch(options.backend)
-    device_type = "cpu" if options.backend == "npu-emulated" else None
     torch.manual_seed(options.seed)
-    return mm.init_parallel_state(options.ulysses, options.ring, device_type=device_type)
+    return mm.init_parallel_state(options.ulysses, options.ring, device_type=options.device)
 
 
 @contextlib.contextmanager

@@ -6,22 +6,28 @@ import sys
 from collections.abc import Iterator
 
 from mm_fsdp_ops.errors import UnsupportedError
+from mm_fsdp_ops.parallel.state import current_state
 
 
-def require_unsliced(model: str) -> None:
-    """For a forward that takes its input as whole. If a peer sliced it, each rank would attend to its slice alone."""
-    for peer, ranks, remedy in _sequence_groups():
-        if ranks > 1:
-            raise UnsupportedError(
-                f"{peer} slices sequences over {ranks} ranks, but the attention of {model} has not been told. Call "
-                f"mm_fsdp_ops.init_parallel_state({remedy}, presharded=True), or leave the patch out."
-            )
+def require_same_slicing(model: str, presharded: bool) -> None:
+    """If attention joins other ranks than those that share a sequence, it is wrong in silence.
+
+    This runs for each forward, because verl changes its group from one engine to the next.
+    """
+    state = current_state()
+    ours = state.cp_size if state and presharded else 1
+    peer, theirs, group = max(_sequence_groups(), key=lambda found: found[1], default=("", ours, ""))
+    if theirs != ours:
+        raise UnsupportedError(
+            f"{peer} slices sequences over {theirs} ranks, but the attention of {model} joins {ours}. Give every model "
+            f"one Ulysses size and call mm_fsdp_ops.init_parallel_state(ulysses_group={group}, presharded=True), or "
+            "leave the patch out."
+        )
 
 
 def _sequence_groups() -> Iterator[tuple[str, int, str]]:
     if verl := sys.modules.get("verl.utils.ulysses"):
-        group = "ulysses_group=get_ulysses_sequence_parallel_group()"
-        yield "verl", verl.get_ulysses_sequence_parallel_world_size(), group
+        yield "verl", verl.get_ulysses_sequence_parallel_world_size(), "get_ulysses_sequence_parallel_group()"
     # get_parallel_state() would warn while there is none.
     if state := getattr(sys.modules.get("veomni.distributed.parallel_state"), "_PARALLEL_STATE", None):
-        yield "VeOmni", state.sp_size, "ulysses_group=get_parallel_state().ulysses_group"
+        yield "VeOmni", state.sp_size, "get_parallel_state().ulysses_group"

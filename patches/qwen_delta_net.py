@@ -19,7 +19,7 @@ from mm_fsdp_ops.attention.watch import is_packed
 from mm_fsdp_ops.errors import UnsupportedError
 from mm_fsdp_ops.parallel.recurrence import Recurrence
 from mm_fsdp_ops.parallel.spread import Spread
-from mm_fsdp_ops.patches.transformers_hooks import RECURRENT_HOOKS, Family, documents_of, tokens_of
+from mm_fsdp_ops.patches.transformers_hooks import CACHE_KEYS, RECURRENT_HOOKS, Family, documents_of, tokens_of
 from mm_fsdp_ops.patching import Editor, Patch, locate, names_used_by
 
 TEXT_MODELS = {
@@ -61,7 +61,7 @@ def _planned(model: Any, scope: Scope, arguments: dict[str, Any]) -> Iterator[di
         yield {}
         return
     source = shard or documents_of(scope, arguments)
-    if source.holes or any(arguments.get(name) is not None for name in ("past_key_values", "cache")):
+    if source.holes or any(arguments.get(name) is not None for name in CACHE_KEYS):
         cause = "a mask that hides tokens inside a document" if source.holes else "a cache"
         raise UnsupportedError(
             f"The recurrent layers of {scope.model} cannot take {cause} with a packed or sharded batch. Leave it out."
@@ -79,6 +79,11 @@ def _planned(model: Any, scope: Scope, arguments: dict[str, Any]) -> Iterator[di
 def _with_recurrence(forward: Callable[..., Any]) -> Callable[..., Any]:
     @torch.compiler.disable
     def run(layer: Any, recurrence: Recurrence, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(layer.linear_attn, "_checkpoint_wrapped_module"):
+            raise UnsupportedError(
+                f"{type(layer).__name__}.linear_attn is checkpointed on its own, and its recomputation would not know "
+                "the documents. Checkpoint whole layers, as gradient_checkpointing=True does."
+            )
         token = _running.set(_Layer(recurrence, layer.linear_attn.num_k_heads))
         try:
             with _instance_kernels(layer.linear_attn):
@@ -158,7 +163,8 @@ def _restarts_at_offsets(kernel: object, rule: Callable[..., Tensor], like: tupl
     if key not in _restarts:
         # Outside selective checkpointing's view, since a recomputation will not probe again.
         with torch.no_grad(), torch.utils._python_dispatch._disable_current_modes():
-            q, k, v, g, beta = (x.new_ones(1, 2, *x.shape[2:]) for x in like)
+            # One more head, or Triton would keep for real batches what it tunes on these two tokens.
+            q, k, v, g, beta = (x.new_ones(1, 2, x.shape[2] + 1, *x.shape[3:]) for x in like)
             try:
                 out = rule(q, k, v, g * 0, beta / 2, cu_seqlens=torch.arange(3, device=q.device))
                 _restarts[key] = torch.allclose(out[:, 0], out[:, 1], rtol=0.05)  # A kept state adds half again.

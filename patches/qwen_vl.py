@@ -23,7 +23,14 @@ from mm_fsdp_ops.parallel.agree import on_every_rank
 from mm_fsdp_ops.parallel.spread import Fetch, Spread
 from mm_fsdp_ops.parallel.state import current_state
 from mm_fsdp_ops.patches.qwen_vl_inputs import KINDS, SECONDS, Media, four_row_positions, read_media
-from mm_fsdp_ops.patches.transformers_hooks import VISION_HOOKS, Family, documents_of, require_arguments, tokens_of
+from mm_fsdp_ops.patches.transformers_hooks import (
+    CACHE_KEYS,
+    VISION_HOOKS,
+    Family,
+    documents_of,
+    require_arguments,
+    tokens_of,
+)
 from mm_fsdp_ops.patching import Editor, Patch, locate
 
 DEEPSTACK = Family("qwen3_vl", "Qwen3VL"), Family("qwen3_vl_moe", "Qwen3VLMoe")
@@ -69,10 +76,11 @@ def _with_shared_tower(model: Any, scope: Scope, arguments: dict[str, Any]) -> I
         batch = _read(model, scope, arguments)
         return batch, [bool(batch and batch.media)]
 
-    # FSDP2 gathers the tower's weights from every rank, so all run it or none does.
-    in_step = (
-        state is not None and not state.presharded and any(isinstance(x, FSDPModule) for x in model.visual.modules())
+    # Ranks reduce the tower's gradients together, and FSDP2 gathers its weights, so all run it or none does.
+    together = (model.training and torch.is_grad_enabled()) or any(
+        isinstance(x, FSDPModule) for x in model.visual.modules()
     )
+    in_step = state is not None and not state.presharded and together
     batch, anywhere = on_every_rank(read, 1) if in_step else read()
     if not np.any(anywhere):
         yield {}
@@ -125,7 +133,9 @@ def _read(model: Any, scope: Scope, arguments: dict[str, Any]) -> _Batch | None:
         ids = arguments["input_ids"].flatten().cpu().numpy()[spread.places]
     media = read_media(model.config, ids, spread.offsets, inputs)
     shape = arguments["input_ids"].shape
-    if not media or (positions is not None and positions.dim() == 3) or not (shard or is_packed(scope, shape[0])):
+    # The model finds rotary positions only for whole rows, and only if it is given no positions at all.
+    cached = any(x is not None and x.get_seq_length() for x in map(arguments.get, CACHE_KEYS))
+    if not media or cached or (positions.dim() == 3 if positions is not None else not is_packed(scope, shape[0])):
         return _Batch(spread, media, None)
     mine = torch.zeros(4, shape.numel(), dtype=torch.long)
     whole = four_row_positions(model, ids, spread.offsets, media, inputs.get(SECONDS))

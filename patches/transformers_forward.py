@@ -62,7 +62,7 @@ def _scoped(forward: Callable[..., Any], editor: Editor) -> Callable[..., Any]:
 
     @functools.wraps(forward)
     def scoped_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        arguments = dict(zip(positional, args, strict=False)) | kwargs
+        arguments = _by_name(positional, args, kwargs)
         scope = _open(self, arguments, names) if editor.active else None
         if scope is None:
             return forward(self, *args, **kwargs)
@@ -81,7 +81,7 @@ def _scoped(forward: Callable[..., Any], editor: Editor) -> Callable[..., Any]:
                 _family_hook(self, scope, arguments) as changes,
             ):
                 if changes:
-                    args, kwargs = (), dict(zip(positional, args, strict=False)) | kwargs | changes
+                    args, kwargs = (), _by_name(positional, args, kwargs | changes)
                 output = with_exact_loss(forward(self, *args, **kwargs))
         finally:
             SCOPE.reset(token)
@@ -90,6 +90,11 @@ def _scoped(forward: Callable[..., Any], editor: Editor) -> Callable[..., Any]:
         return output
 
     return scoped_forward
+
+
+@torch.compiler.disable
+def _by_name(positional: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(positional, args, strict=False)) | kwargs
 
 
 def _family_hook(model: Any, scope: Scope, arguments: dict[str, Any]) -> AbstractContextManager[dict[str, Any]]:

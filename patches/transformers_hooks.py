@@ -18,6 +18,7 @@ from mm_fsdp_ops.patching import Editor, Patch
 Hook = Callable[[Any, Scope, dict[str, Any]], AbstractContextManager[dict[str, Any]]]
 """Runs round a model's forward. Given the model, its scope and its arguments, it yields the arguments to change."""
 
+CACHE_KEYS = ("past_key_values", "cache")
 VISION_HOOKS: dict[type, Hook] = {}
 RECURRENT_HOOKS: dict[type, Hook] = {}
 """By model class. A model with one may be packed and sharded although it has a tower, or recurrent layers."""

@@ -15,8 +15,8 @@ from transformers import PreTrainedModel
 from mm_fsdp_ops.attention.scope import Scope
 from mm_fsdp_ops.attention.watch import is_packed
 from mm_fsdp_ops.errors import InputError, UnsupportedError
-from mm_fsdp_ops.patches.peer_trainers import require_unsliced
-from mm_fsdp_ops.patches.transformers_hooks import RECURRENT_HOOKS, VISION_HOOKS, hook_of, tokens_of
+from mm_fsdp_ops.patches.peer_trainers import require_same_slicing
+from mm_fsdp_ops.patches.transformers_hooks import CACHE_KEYS, RECURRENT_HOOKS, VISION_HOOKS, hook_of, tokens_of
 from mm_fsdp_ops.patches.transformers_models import submodels
 from mm_fsdp_ops.patches.transformers_names import is_ours, is_presharded
 
@@ -40,6 +40,8 @@ def check_batch(model: Any, scope: Scope, arguments: dict[str, Any], parameters:
     if tokens is None:
         return
     name = model.config._attn_implementation
+    if is_ours(name) and scope.facts.shard is None:
+        require_same_slicing(scope.model, is_presharded(name))
     # A family's hooks need the plan, which a caller that shards for itself does not give.
     mixer = _token_mixer(model) if scope.facts.shard is None and is_presharded(name) else _unhandled_mixer(model)
     obstacle = _CROSS_ATTENTION if arguments.get("encoder_hidden_states") is not None else mixer
@@ -52,7 +54,6 @@ def check_batch(model: Any, scope: Scope, arguments: dict[str, Any], parameters:
             _refuse_sharding(scope.model, problem, remedy)
         _check_first_position(model, scope, len(tokens))
     elif is_ours(name):
-        require_unsliced(scope.model)
         if "position_ids" not in parameters and len(list(submodels(model))) == 1:
             obstacle = obstacle or "no position_ids argument, and counts positions from the start of the row"
         if obstacle and is_packed(scope, len(tokens)):
@@ -93,10 +94,11 @@ def _sharding_problems(
         yield "scales its queries by their index in the shard", _UNSHARDED
     balancing = arguments.get("output_router_logits")
     if getattr(config, "output_router_logits", False) if balancing is None else balancing:
-        yield "adds a load-balancing loss, which is not a sum over tokens", "Set output_router_logits=False."
+        remedy = "Set output_router_logits=False, or in TRL router_aux_loss_coef=0."
+        yield "adds a load-balancing loss, which is not a sum over tokens", remedy
     if shard is None:
         return
-    if any(arguments.get(name) is not None for name in ("past_key_values", "cache")):
+    if any(arguments.get(name) is not None for name in CACHE_KEYS):
         yield "was given a KV cache", "Generate from an unsharded batch."
     if any(hook_of(submodel, VISION_HOOKS) for submodel in submodels(model)):
         scope.shared["sees media"] = True

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
+from torch.utils.data import IterableDataset
 
 from mm_fsdp_ops.errors import InputError, UnsupportedError
 from mm_fsdp_ops.parallel.batch import count_targets, shard_batch
@@ -21,6 +22,7 @@ from mm_fsdp_ops.patches.transformers_names import is_ours
 from mm_fsdp_ops.patching import locate
 
 T = TypeVar("T")
+CAUSAL_LOSSES = ("transformers", "Trainer"), ("trl", "SFTTrainer")
 
 
 def parallelize_trainer(trainer: T, ulysses_size: int = 1, ring_size: int = 1) -> T:
@@ -49,7 +51,7 @@ def parallelize_trainer(trainer: T, ulysses_size: int = 1, ring_size: int = 1) -
         )
     host.__class__ = type(type(host).__name__, (_Sharding, type(host)), {})
     host._parallel_state = state
-    # The patch makes every head take the divisor, and compute_loss below does the scaling.
+    # The patch makes every head take the divisor. See compute_loss for the averaging.
     host.model_accepts_loss_kwargs, host.args.average_tokens_across_devices = True, False
     return trainer
 
@@ -60,6 +62,11 @@ def _obstacles(trainer: Any) -> Iterator[str]:
         yield f"{name} attention. Apply the patch, then load the model with attn_implementation='flash_attention_2'."
     if trainer.label_smoother is not None or trainer.compute_loss_func is not None:
         yield "label smoothing or a compute_loss_func, which shift labels inside a shard. Leave them out."
+    owner = next(parent for parent in type(trainer).__mro__ if "compute_loss" in vars(parent))
+    if (owner.__module__.partition(".")[0], owner.__name__) not in CAUSAL_LOSSES:
+        yield f"{owner.__name__}'s own compute_loss, which may not be a sum over tokens. Remove it, or use shard_batch."
+    if trainer.model.config.is_encoder_decoder or not trainer.model.can_generate():
+        yield f"{type(trainer.model).__name__}, whose loss is not the causal-LM one. Use the patch alone."
     if isinstance(trainer.model, FSDPModule):
         yield "a model that is sharded already. Leave out parallelize_model, and set fsdp in TrainingArguments."
     if args.n_gpu > 1:
@@ -72,21 +79,38 @@ def _obstacles(trainer: Any) -> Iterator[str]:
         yield "the batch_rebalance sampler, which deals by global rank. Choose another train_sampling_strategy."
 
 
+class _Stream(IterableDataset):
+    """Hides a streamed dataset's files from accelerate, which would deal those and leave the replicas uneven."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def set_epoch(self, epoch: int) -> None:
+        self._dataset.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._dataset)
+
+
 class _Sharding:
     """Goes in front of the trainer's class."""
 
     _parallel_state: ParallelState
     accelerator: Any
     args: Any
+    train_dataset: Any
 
     def _stock(self) -> Any:
         return super()
 
     def get_train_dataloader(self) -> Any:
+        dataset = self.train_dataset
+        self.train_dataset = _Stream(dataset) if hasattr(dataset, "n_shards") else dataset
         self.accelerator.prepare_data_loader = self._dealt_by_replica
         try:
             return self._stock().get_train_dataloader()
         finally:
+            self.train_dataset = dataset
             del self.accelerator.prepare_data_loader
 
     def _dealt_by_replica(self, loader: Any, **_: Any) -> Any:
@@ -113,15 +137,17 @@ class _Sharding:
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        result = self._stock().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        # Gradients are averaged over the ranks, and the divisor counts the targets of them all.
-        scale = self.args.world_size if model.training and num_items_in_batch is not None else 1
-        return (result[0] * scale, result[1]) if return_outputs else result * scale
+        """In training the divisor counts the targets of all ranks, whose gradients are then averaged."""
+        self.args.average_tokens_across_devices = model.training
+        try:
+            return self._stock().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        finally:
+            self.args.average_tokens_across_devices = False
 
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
         """Evaluation deals a batch to every rank. For a loss alone, a group shards its ranks' batches in turn."""
         state = self._parallel_state
-        if not prediction_loss_only or inputs.get("labels") is None:
+        if state.cp_size == 1 or not prediction_loss_only or inputs.get("labels") is None:
             return self._stock().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
         batches: list[Any] = [None] * state.cp_size
         on_host = {name: x.cpu() if isinstance(x, Tensor) else x for name, x in inputs.items()}

@@ -3,6 +3,7 @@
 import copy
 import itertools
 
+import peft
 import pytest
 import torch
 import transformers
@@ -180,6 +181,26 @@ def padded(docs, side="right"):
         for rows in (docs, [torch.ones_like(doc) for doc in docs])
     )
     return {"input_ids": ids, "labels": ids, "attention_mask": mask}
+
+
+def collated(samples):
+    """Padded, as by a processor."""
+
+    def joined(name):
+        parts = [x[name] for x in samples if name in x]
+        if name in ("input_ids", "labels", "mm_token_type_ids"):
+            return torch.nn.utils.rnn.pad_sequence([x[0] for x in parts], True, -100 * (name == "labels"))
+        return torch.cat(parts)
+
+    batch = {name: joined(name) for name in sorted({name for x in samples for name in x})}
+    return batch | {"attention_mask": (batch["input_ids"] != 0).long()}
+
+
+def with_lora(model):
+    torch.manual_seed(1)
+    targets = ["q_proj", "q_b_proj", "v_proj", "qkv", "c_attn", "out_proj", "in_proj_qkv", "in_proj_qkvz"]
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=targets, init_lora_weights=False)
+    return peft.get_peft_model(model, config)
 
 
 def reference(eager, samples):

@@ -1,6 +1,5 @@
 """What the fork server imports once, so that each rank starts in milliseconds."""
 
-import peft  # noqa: F401
 import torch.distributed.checkpoint  # noqa: F401
 import transformers.trainer  # noqa: F401
 

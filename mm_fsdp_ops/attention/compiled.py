@@ -26,11 +26,12 @@ _TENSORS = len(Inputs._fields) + 1
 
 
 def compiled_attention(request: Request, inputs: Inputs) -> Tensor:
-    offsets = (x if x is None or isinstance(x, Tensor) else torch.tensor(x) for x in inputs[7:])
+    """Traced code unpacks named tuples and never slices them, which torch 2.7 cannot trace."""
+    *tensors, q_offsets, k_offsets = inputs
+    layout, band, *middle, settings = request
+    offsets = (x if x is None or isinstance(x, Tensor) else torch.tensor(x) for x in (q_offsets, k_offsets))
     seed = draw_seed() if request.dropout else None
-    return torch.ops.mm_fsdp_ops.attention(
-        *inputs[:7], *offsets, seed, request.layout.value, *request.band, *request[2:8], *request.settings
-    )[0]
+    return torch.ops.mm_fsdp_ops.attention(*tensors, *offsets, seed, layout.value, *band, *middle, *settings)[0]
 
 
 def _unpack(arguments: tuple[Any, ...]) -> tuple[Job, Inputs, bool, Tensor | None]:

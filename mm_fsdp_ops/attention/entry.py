@@ -128,8 +128,9 @@ def _attend_across_ranks(module: object, request: Request, inputs: Inputs, facts
 
 def _autocast(inputs: Inputs, dtype: torch.dtype) -> Inputs:
     """As for SDPA. Under autocast, RoPE often leaves q and k in fp32 beside a bf16 v."""
-    q, k, v = (x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in inputs[:3])
-    return inputs._replace(query=q, key=k, value=v)
+    q, k, v, *rest = inputs
+    q, k, v = (x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in (q, k, v))
+    return Inputs(q, k, v, *rest)  # type: ignore[arg-type]
 
 
 def _check_keywords(kwargs: dict[str, Any]) -> None:

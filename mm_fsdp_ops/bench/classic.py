@@ -95,7 +95,8 @@ class Zigzag:
             x: self._differentiate(backward, i, kv)
             for i, (x, kv) in enumerate(zip(self._owners, self._gathered(), strict=True))
         }
-        dist.reduce_scatter(mine := torch.empty_like(self._kv), [grads[owner] for owner in range(self._ranks)])
+        in_order = torch.cat([grads[owner] for owner in range(self._ranks)])
+        dist.reduce_scatter_tensor(mine := torch.empty_like(self._kv), in_order)
         return self._results(out, backward, mine)
 
     def _gathered(self) -> list[Tensor]:

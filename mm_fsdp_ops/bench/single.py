@@ -63,7 +63,7 @@ def bare(workload: Workload, backend: str) -> Attend:
     """The platform's own kernel under autograd, with all its arguments made beforehand."""
     if backend == "npu-emulated" or workload.device.type == "npu":
         return _ascend(workload, backend, "TND" if len(workload.lengths) > 1 else "BNSD")
-    if workload.device.type == "cpu" or len(workload.lengths) == 1:
+    if workload.device.type == "cpu" or len(workload.lengths) == 1 or workload.dtype == torch.float32:
         return _per_document(workload)
     lengths = _varlen(workload)
     kernel = torch.ops.aten._flash_attention_forward

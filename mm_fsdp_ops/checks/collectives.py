@@ -5,16 +5,19 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from mm_fsdp_ops.checks.oracle import require
 from mm_fsdp_ops.parallel.agree import on_every_rank
+from mm_fsdp_ops.parallel.spread import Fetch
 from mm_fsdp_ops.parallel.state import ParallelState
 
 
 def checks(state: ParallelState, dtypes: list[torch.dtype]) -> dict[str, Callable[[], None]]:
     found: dict[str, Callable[[], None]] = {"all_reduce of int64": _counts}
+    found["all_to_all and indexing with nothing to move"] = functools.partial(_nothing, state)
     for dtype in dtypes:
         for name, check in ("uneven all_to_all with empty splits", _all_to_all), ("one-sided send and receive", _send):
             found[f"{name}, {str(dtype).removeprefix('torch.')}"] = functools.partial(check, state, dtype)
@@ -24,6 +27,15 @@ def checks(state: ParallelState, dtypes: list[torch.dtype]) -> dict[str, Callabl
 def _counts() -> None:
     _, (shared,) = on_every_rank(lambda: (None, [2**40 + dist.get_rank()]), 1)
     require(shared.tolist() == [2**40 + rank for rank in range(dist.get_world_size())], f"got {shared}")
+
+
+def _nothing(state: ParallelState) -> None:
+    """As when no image or convolution crosses a rank's edge."""
+    none, x = np.zeros(0, np.int64), torch.ones(1, 4, device=state.device, requires_grad=True)
+    held = [np.array([rank]) for rank in range(state.cp_size)]
+    fetched = Fetch(held, [none] * len(held), state.cp_group, state.device)(x)
+    x.index_copy(0, torch.from_numpy(none).to(state.device), fetched).sum().backward()
+    require(x.grad is not None and bool((x.grad == 1).all()), f"the gradient is {x.grad}, not ones")
 
 
 def _all_to_all(state: ParallelState, dtype: torch.dtype) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import os
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -106,6 +107,9 @@ def _result(check: Check) -> dict[str, Any]:
         except Exception as error:  # Whatever a kernel raises is a finding, and the other checks still run.
             problem = str(error) if isinstance(error, AssertionError) else f"{type(error).__name__}: {error}"
             result.update(passed=False, problem=problem, traceback=traceback.format_exc())
+            if check.state and not isinstance(error, AssertionError):
+                # The others are left waiting, and NCCL's or HCCL's watchdog may end the job before there is a report.
+                tqdm.write(f"rank {dist.get_rank()}: {check.group}: {check.name}: {problem}", sys.stderr)
     return result | {"routes": sorted({f"{route.kernel} {route.kernel_layout}" for route in routes})}
 
 

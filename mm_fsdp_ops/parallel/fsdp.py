@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint, noop_context_fn
@@ -54,7 +55,10 @@ def parallelize_model(
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, context_fn=context)
     touch_unused_experts(model)
 
-    policy = MixedPrecisionPolicy(param_dtype, reduce_dtype if param_dtype else None)
+    reduced_in = reduce_dtype if param_dtype else None
+    if state.device.type == "cpu" and not _averages(state.world_group):
+        reduced_in = torch.float64  # For this dtype, FSDP2 asks for a sum and divides it itself.
+    policy = MixedPrecisionPolicy(param_dtype, reduced_in)
     options: dict[str, Any] = {"mesh": state.fsdp_mesh, "mp_policy": policy}
     units = _untied(model, {*layers, *_odd_dtypes(model)})
     for module in reversed(list(model.modules())[1:]):  # Children before their parents.
@@ -62,6 +66,15 @@ def parallelize_model(
             fully_shard(module, reshard_after_forward=reshard_after_forward, **options)
     fully_shard(model, **options)
     return model
+
+
+def _averages(group: dist.ProcessGroup) -> bool:
+    """In torch 2.7, gloo's reduce-scatter sums in silence when it is asked for the mean."""
+    try:
+        dist.reduce_scatter_tensor(mean := torch.zeros(1), torch.ones(group.size()), dist.ReduceOp.AVG, group)
+    except RuntimeError:
+        return False
+    return mean.item() < 1.5
 
 
 def _layers(model: nn.Module, basic_modules: Iterable[str | type[nn.Module]]) -> list[nn.Module]:

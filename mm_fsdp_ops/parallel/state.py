@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from mm_fsdp_ops.backends.registry import default_device
-from mm_fsdp_ops.errors import InputError
+from mm_fsdp_ops.errors import InputError, UnsupportedError
 from mm_fsdp_ops.parallel.plan import splits
 from mm_fsdp_ops.patches.mindspeed_ring import load_mindspeed_ring
 
@@ -152,6 +153,9 @@ def destroy_parallel_state() -> None:
     global _state
     state, _state = _state, None
     if state is not None and dist.is_initialized():
+        if state.device.type == "cpu":
+            # torch 2.7 joins gloo's threads while it holds the GIL, which they need to free the last call's tensors.
+            time.sleep(0.1)
         for group in reversed(state.owned_groups):
             dist.destroy_process_group(group)
 
@@ -219,7 +223,9 @@ def _device(device_type: str | None) -> torch.device:
         raise InputError(f"device_type is {device_type!r}. Choose one of {', '.join(COLLECTIVE_BACKENDS)}.")
     if device_type == "cpu":
         return torch.device("cpu")
-    module = torch.get_device_module(device_type)
+    module = getattr(torch, device_type, None)
+    if module is None or not module.is_available():
+        raise UnsupportedError(f"device_type is {device_type!r}, but torch finds none. See `mm-fsdp-ops doctor`.")
     # A launcher such as Ray shows each rank one device, and may still set LOCAL_RANK.
     if "LOCAL_RANK" in os.environ and module.device_count() > 1:
         module.set_device(int(os.environ["LOCAL_RANK"]))

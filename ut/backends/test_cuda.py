@@ -195,6 +195,7 @@ def test_torchs_flash_kernel(hopper, monkeypatch):
 def test_torchs_operators_take_our_arguments(monkeypatch, call, cudnn):
     """Fake tensors check schemas and shapes, and compute nothing."""
     monkeypatch.setattr(torch_cuda, "_prefers_cudnn", lambda *_: cudnn)
+    monkeypatch.setattr(torch_cuda, "_like", lambda q, x: x)  # Even a fake copy_ wants a driver, in a CUDA build.
     kernel, options = torch_cuda.TorchCuda(), Options(0.1)
     with FakeTensorMode():
         shapes = [(16, heads, 64) if call.segments else (2, 16, heads, 64) for heads in (4, 2, 2)]

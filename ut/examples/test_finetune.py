@@ -172,3 +172,14 @@ def test_the_vision_example(tmp_path, model):
     assert losses(tmp_path / "ring") == pytest.approx(losses(tmp_path / "alone"), abs=1e-4)
     _, info = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(info.values())
+
+
+def test_a_tower_that_had_no_gradient_before_the_save_resumes(tmp_path):
+    """With one sample in a step, seed 1 starts with text alone."""
+    train = functools.partial(run, "finetune_vl.py", "--samples", 1, "--ranks", 1, "--seed", 1, folder=tmp_path)
+    train("--steps", 4, "--metrics", "whole")
+    for steps in 1, 4:
+        assert train("--steps", steps, "--metrics", "parts", "--checkpoints", "saved").status == 0
+    saved = dcp.FileSystemReader(tmp_path / "saved/step-1").read_metadata().state_dict_metadata
+    assert not any(name.startswith("optimizer.state.model.visual") for name in saved)
+    assert losses(tmp_path / "parts") == pytest.approx(losses(tmp_path / "whole"), abs=1e-6)

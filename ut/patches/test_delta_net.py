@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.checks.oracle import assert_close
@@ -72,6 +73,13 @@ def test_a_layer_whose_kernels_are_out_of_reach_is_refused(patched):
     ours = models.build("qwen3_next")
     ours.model.layers[0].linear_attn.forward = lambda hidden_states, **rest: hidden_states
     with pytest.raises(mm.UnsupportedError, match="did not call"):
+        ours(**models.packed(models.documents([3, 5])))
+
+
+def test_a_delta_net_that_is_checkpointed_apart_from_its_layer_is_refused(patched):
+    ours = models.build("qwen3_next")
+    ours.model.layers[0].linear_attn = checkpoint_wrapper(ours.model.layers[0].linear_attn)
+    with pytest.raises(mm.UnsupportedError, match="Checkpoint whole layers"):
         ours(**models.packed(models.documents([3, 5])))
 
 

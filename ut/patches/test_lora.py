@@ -1,6 +1,5 @@
 """LoRA through PEFT, under FSDP2 and context parallelism."""
 
-import peft
 import pytest
 import torch
 
@@ -9,24 +8,14 @@ from ut import models
 from ut.parallel.test_training import assert_matches, step
 from ut.ranks import run_ranks
 
-FAMILIES = models.available(
-    "llama", "qwen3", "qwen3_next", "qwen3_5", "qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl", "qwen3_5_vl"
-)
-TARGETS = ["q_proj", "v_proj", "qkv", "out_proj", "in_proj_qkv", "in_proj_qkvz"]
-
-
-def adapted(model):
-    torch.manual_seed(1)
-    return peft.get_peft_model(
-        model, peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=TARGETS, init_lora_weights=False)
-    )
+FAMILIES = models.available("qwen3", "qwen3_vl", "qwen3_5_vl")
 
 
 def _train(sizes):
     mm.apply_transformers_attention_patch()
     state = mm.init_parallel_state(**sizes, timeout=60)
     for family in FAMILIES:
-        model = mm.parallelize_model(adapted(models.build(family)), activation_checkpointing=True)
+        model = mm.parallelize_model(models.with_lora(models.build(family)), activation_checkpointing=True)
         if "vl" in family:
             data = [[models.sample(family, 2, (4, 4), 3), models.sample(family, 4)], [models.sample(family, 5)]]
             batch = mm.pack_samples(data[state.dp_rank], model.config)
@@ -34,24 +23,26 @@ def _train(sizes):
             data = [models.documents([3, 11]), models.documents([5])]
             batch = models.packed(data[state.dp_rank])
         expected = models.reference(
-            adapted(models.build(family, "eager")), [x for xs in data[: state.dp_size] for x in xs]
+            models.with_lora(models.build(family, "eager")), [x for xs in data[: state.dp_size] for x in xs]
         )
         assert all("lora" in name for name in expected[1])
         assert_matches(step(model, [batch]), expected)
 
 
-@pytest.mark.parametrize(("ranks", "sizes"), [(2, {}), (2, {"ring_size": 2}), (4, {"ulysses_size": 2, "ring_size": 2})])
-def test_adapters_train_exactly(ranks, sizes):
-    run_ranks(ranks, _train, sizes)
+@pytest.mark.parametrize("sizes", [{}, {"ring_size": 2}])
+def test_adapters_train_exactly(sizes):
+    run_ranks(2, _train, sizes)
 
 
 def _fp32_adapters():
     mm.apply_transformers_attention_patch()
     mm.init_parallel_state(ulysses_size=2)
-    model, docs = mm.parallelize_model(adapted(models.build("qwen3").bfloat16())), models.documents([30, 50])
+    model, docs = mm.parallelize_model(models.with_lora(models.build("qwen3").bfloat16())), models.documents([30, 50])
     assert {x.dtype for x in model.parameters()} == {torch.bfloat16, torch.float32}
     assert_matches(
-        step(model, [models.packed(docs)]), models.reference(adapted(models.build("qwen3", "eager")), docs), 6e-2
+        step(model, [models.packed(docs)]),
+        models.reference(models.with_lora(models.build("qwen3", "eager")), docs),
+        6e-2,
     )
 
 

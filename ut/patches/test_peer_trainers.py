@@ -63,6 +63,9 @@ def _verl(folder):
     mm.init_parallel_state(ulysses_group=ulysses.get_ulysses_sequence_parallel_group(), presharded=True)
     logits = model(ids, position_ids=positions, use_cache=False).logits
     assert_trains_like_eager(model, ulysses.gather_outputs_and_unpad(logits, 1, 1, padding))
+    ulysses.set_ulysses_sequence_parallel_group(None)  # As for a reference model with a size of its own.
+    with pytest.raises(mm.UnsupportedError, match=r"over 1 ranks, but the attention of .* joins 2"):
+        model(ids, position_ids=positions, use_cache=False)
 
 
 def test_verl(tmp_path):

@@ -16,13 +16,16 @@ DATA = [{"input_ids": doc.tolist()} for doc in models.documents(LENGTHS)]
 
 def _padded(rows):
     batch = models.padded([torch.tensor(row["input_ids"]) for row in rows])
-    return batch | {"labels": batch["labels"].masked_fill(batch["attention_mask"] == 0, -100)}
+    labels = batch["labels"].masked_fill(batch["attention_mask"] == 0, -100)
+    labels[:, 0] = -100  # Nothing predicts it, but transformers 4 would count it.
+    return batch | {"labels": labels}
 
 
 def _trainer(kind, folder, stock, replicas=1, **changes):
     options = {"output_dir": folder, "use_cpu": True, "report_to": "none", "disable_tqdm": True, "bf16": False}
     options |= {"per_device_train_batch_size": 4 // replicas, "per_device_eval_batch_size": 2, "optim": "sgd"}
     options |= {"gradient_accumulation_steps": 2, "max_steps": 5, "learning_rate": 0.1, "logging_steps": 1}
+    options |= {"max_grad_norm": 1e9}  # Clipping would hide a wrong scale.
     options |= {"save_steps": 2, "gradient_checkpointing": not stock, "dataloader_pin_memory": False} | changes
     model = models.build("llama", "eager" if stock else "flash_attention_2")
     if kind == "trl":
@@ -76,11 +79,34 @@ def test_training_evaluation_saving_and_resuming(tmp_path, kind, ranks, sizes):
     assert abs(torch.cat([x.detach().flatten() for x in saved.parameters()]).numpy() - expected[0]).max() < 1e-5
 
 
+def _streamed(folder):
+    import datasets
+
+    mm.apply_transformers_attention_patch()
+    trainer = _trainer("packed", folder, stock=False, replicas=2, max_steps=3)
+    trainer.train_dataset = datasets.IterableDataset.from_generator(
+        lambda files: (row for file in files for row in file), gen_kwargs={"files": [DATA[:12], DATA[12:16]]}
+    )
+    batches = list(mm.parallelize_trainer(trainer).get_train_dataloader())
+    trainer.train()
+    return len(batches), [token for batch in batches for token in batch["input_ids"][0].tolist()]
+
+
+def test_a_stream_of_uneven_files_keeps_the_replicas_in_step_and_loses_nothing(tmp_path):
+    pytest.importorskip("datasets")
+    counts, tokens = zip(*run_ranks(2, _streamed, tmp_path), strict=True)
+    assert counts == (4, 4)
+    assert sorted(tokens[0] + tokens[1]) == sorted(token for row in DATA[:16] for token in row["input_ids"])
+
+
 def _refusals(folder):
     mm.apply_transformers_attention_patch()
+    own_loss = _trainer("packed", folder, stock=False)
+    own_loss.__class__ = type("OwnLoss", (transformers.Trainer,), {"compute_loss": lambda *_, **__: 0})
     for trainer, message in [
         (_trainer("packed", folder, stock=True), "eager attention"),
         (_trainer("packed", folder, stock=False, label_smoothing_factor=0.1), "label smoothing"),
+        (own_loss, "OwnLoss's own compute_loss"),
         (object(), "Pass a transformers Trainer"),
     ]:
         with pytest.raises(mm.MMError, match=message):

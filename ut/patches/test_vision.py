@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.checks.oracle import assert_close
 from mm_fsdp_ops.patches.qwen_vl import share_frames
 from ut import models
 from ut.parallel.test_training import assert_matches, step
@@ -50,23 +50,12 @@ def test_packed_samples(backend, family, form):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_generation_from_an_image(patched, family):
-    inputs = models.sample(family, 2, (4, 4), 2)
-    del inputs["labels"]
-    options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    ours, eager = (models.build(family, x).eval().generate(**inputs, **options) for x in ("flash_attention_2", "eager"))
-    assert_close(torch.stack(ours.logits), torch.stack(eager.logits), 2e-5)
-
-
-def padded_by_a_processor(samples):
-    def joined(name):
-        parts = [x[name] for x in samples if name in x]
-        if name in ("input_ids", "labels", "mm_token_type_ids"):
-            return torch.nn.utils.rnn.pad_sequence([x[0] for x in parts], True, -100 * (name == "labels"))
-        return torch.cat(parts)
-
-    batch = {name: joined(name) for name in sorted({name for x in samples for name in x})}
-    return batch | {"attention_mask": (batch["input_ids"] != 0).long()}
+def test_a_row_with_one_sample_and_text_positions_keeps_its_rotary_positions(patched, family):
+    ours, samples = models.build(family), samples_of(family, [(2, (4, 6), 3)])
+    batch = mm.pack_samples(samples, ours.config)
+    loss = ours(**batch | {"position_ids": batch["position_ids"][0]}).loss
+    loss.backward()
+    assert_matches((loss, models.gradients(ours)), models.reference(models.build(family, "eager"), samples))
 
 
 def _train(families, backend, sizes):
@@ -87,7 +76,7 @@ def _train(families, backend, sizes):
             assert_matches(actual, expected)
             assert any("visual" in x for x in actual[1]) == (name != "no image anywhere")
             if name == "images, video and text":
-                assert_matches(step(model, [padded_by_a_processor(data[state.dp_rank])]), expected)
+                assert_matches(step(model, [models.collated(data[state.dp_rank])]), expected)
 
 
 @pytest.mark.parametrize("backend", ["torch", "npu-emulated"])
@@ -95,6 +84,21 @@ def _train(families, backend, sizes):
 def test_meshes(replicas, ulysses, ring, backend):
     families = FAMILIES if backend == "torch" or ulysses == ring else [x for x in FAMILIES if "moe" not in x]
     run_ranks(replicas * ulysses * ring, _train, families, backend, {"ulysses_size": ulysses, "ring_size": ring})
+
+
+def _tower_in_the_root_unit():
+    mm.apply_transformers_attention_patch()
+    state = mm.init_parallel_state(timeout=20)
+    model = fully_shard(
+        models.build("qwen3_vl"), mesh=state.fsdp_mesh, mp_policy=MixedPrecisionPolicy(None, torch.float64)
+    )
+    samples = samples_of("qwen3_vl", [(1, (4, 4), 1), (5,)])
+    actual = step(model, [mm.pack_samples([samples[state.dp_rank]], model.config)])
+    assert_matches(actual, models.reference(models.build("qwen3_vl", "eager"), samples))
+
+
+def test_a_text_only_replica_keeps_step_however_the_model_is_wrapped():
+    run_ranks(2, _tower_in_the_root_unit)
 
 
 def _tower_work():

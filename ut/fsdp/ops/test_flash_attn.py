@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops import emulator
-from mm_fsdp_ops.backends import npu
+from mm_fsdp_ops.backends import npu, torch_cpu
 from mm_fsdp_ops.checks.case import Case
 from ut import models
 from ut.ranks import run_ranks
@@ -153,7 +153,8 @@ class Copies(TorchDispatchMode):
 @pytest.mark.parametrize("name", ["npu-emulated", "torch"])
 def test_no_layout_copies(monkeypatch, name, layout, documents):
     spy_on_operators(monkeypatch.setattr)
-    case = Case(layout=layout, dims=(16, 16), **documents)
+    grouped = name != "torch" or torch_cpu._reads_grouped_heads()  # Otherwise keys must be repeated.
+    case = Case(layout=layout, dims=(16, 16), heads=(4, 2 if grouped else 4), **documents)
     x = case.leaves(torch.float32)
     q, k, v = (x[name].transpose(1, 2).contiguous() for name in "qkv")  # As a projection leaves them.
     q, k, v = (t.transpose(1, 2) if layout in ("1NTD", "BNSD") else t for t in (q, k, v))
