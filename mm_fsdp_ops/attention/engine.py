@@ -136,10 +136,14 @@ class BackwardPass:
 
 
 class LocalAttention:
-    def __init__(self, kernel: Kernel, steps: Sequence[Step]) -> None:
-        self._kernel, self._steps = kernel, steps
+    def __init__(self, kernel: Kernel, steps: Sequence[Step], direct: bool = False) -> None:
+        """`direct` says that one step takes q, k and v as they are, so there is nothing to select, pad or merge."""
+        self._kernel, self._steps, self._direct = kernel, steps, direct
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tape]:
+        if self._direct and options.sinks is None:
+            out, lse, state = self._kernel.forward(q, k, v, self._steps[0].call, options)
+            return out, Tape((out, lse), [state])
         running = ForwardPass(self._kernel, q, v.shape[3], options)
         running.run(self._steps, k, v)
         out, lse = running.finish()

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from mm_fsdp_ops import settings
+from mm_fsdp_ops.attention import execute
 from mm_fsdp_ops.attention.compiled import compiled_attention
 from mm_fsdp_ops.attention.dense_mask import hidden_by
-from mm_fsdp_ops.attention.execute import Attend
 from mm_fsdp_ops.attention.job import Inputs, local_job
 from mm_fsdp_ops.attention.keep import warn_if_recomputing
 from mm_fsdp_ops.attention.layouts import HEADS_FIRST, Layout, parse_layout
@@ -111,7 +111,7 @@ def _attend(module: object, request: Request, inputs: Inputs, facts: BatchFacts,
     if torch.compiler.is_compiling():
         return compiled_attention(request, inputs)
     check_delivery(inputs, facts)
-    return Attend.apply(local_job(request, inputs), request.layout in HEADS_FIRST, *inputs[:5])
+    return execute.attend(local_job(request, inputs), request.layout in HEADS_FIRST, *inputs[:5])
 
 
 @torch.compiler.disable
@@ -123,7 +123,7 @@ def _attend_across_ranks(module: object, request: Request, inputs: Inputs, facts
         job = facts.shard.job(request, inputs)
     else:
         job = presharded_job(module, request, inputs, split)
-    return Attend.apply(job, request.layout in HEADS_FIRST, *inputs[:5])
+    return execute.attend(job, request.layout in HEADS_FIRST, *inputs[:5])
 
 
 def _autocast(inputs: Inputs, dtype: torch.dtype) -> Inputs:
@@ -134,14 +134,15 @@ def _autocast(inputs: Inputs, dtype: torch.dtype) -> Inputs:
 
 
 def _check_keywords(kwargs: dict[str, Any]) -> None:
-    for name in kwargs:
-        if name in REFUSED_KEYWORDS and kwargs[name] is not None:
+    for name, value in kwargs.items():
+        if value is None:
+            continue
+        if name in REFUSED_KEYWORDS:
             raise UnsupportedError(f"The attention argument {name} is not supported. {REFUSED_KEYWORDS[name]}")
-    for name in "position_ids", "position_bias", "s_aux":
-        if kwargs.get(name) is not None and not isinstance(kwargs[name], Tensor):
-            raise InputError(f"{name} must be a tensor, not a {type(kwargs[name]).__name__}.")
-    if kwargs.get("output_attentions") and not torch.compiler.is_compiling():
-        warn_once(f"Fused attention has no weights to return for output_attentions. {_EAGER}")
+        if name in ("position_ids", "position_bias", "s_aux") and not isinstance(value, Tensor):
+            raise InputError(f"{name} must be a tensor, not a {type(value).__name__}.")
+        if name == "output_attentions" and value and not torch.compiler.is_compiling():
+            warn_once(f"Fused attention has no weights to return for output_attentions. {_EAGER}")
 
 
 def _band(module: object, mask: object, causal: bool | None, window: Any) -> Band:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -77,7 +78,12 @@ def run_backward(
     return Gradients(dq, dk, dv, dbias, dsinks)
 
 
-class Attend(torch.autograd.Function):
+def _recorded_forward(job: Job, *arguments: Any) -> tuple[Tensor, Tape]:
+    record(job.route)
+    return run_forward(job, *arguments)
+
+
+class _Attend(torch.autograd.Function):
     """Takes q, k and v in the caller's layout, and returns `[B, S, N, Dv]`."""
 
     @staticmethod
@@ -88,15 +94,10 @@ class Attend(torch.autograd.Function):
         if heads_first:
             q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         options, seed = options_with(job, bias, sinks), draw_seed() if job.options.dropout else None
-
-        def attend() -> tuple[Tensor, Tape]:
-            record(job.route)
-            return run_forward(job, q, k, v, options, seed)
-
         if not is_keeping():
-            out, tape = attend()
+            out, tape = _recorded_forward(job, q, k, v, options, seed)
         elif job.keepable:
-            out, tape = run_once(attend, q)
+            out, tape = run_once(functools.partial(_recorded_forward, job, q, k, v, options, seed), q)
         else:
             raise UnsupportedError(f"{job.route.kernel} cannot run under skip_flash_attn_recompute. Turn that off.")
         ctx.save_for_backward(
@@ -112,3 +113,8 @@ class Attend(torch.autograd.Function):
         bias, sinks, q, k, v, *tensors = ctx.saved_tensors
         grads = run_backward(job, heads_first, dout, q, k, v, Tape(tensors, states), options_with(job, bias, sinks))
         return None, None, *grads
+
+
+# Function.apply is a Python wrapper for functorch, which this function does not serve. It costs as much as the rest of
+# the dispatch.
+attend = super(torch.autograd.Function, _Attend).apply

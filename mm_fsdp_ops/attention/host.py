@@ -64,9 +64,9 @@ def announce(*tensors: object) -> None:
 def to_host(*sources: Tensor | Sequence[int] | None) -> list[HostArray | None]:
     """Integer copies of the sources. None stays None."""
     arrays = [None if x is None else _copies.get(x) if isinstance(x, Tensor) else _from_list(x) for x in sources]
-    missing = {id(x): x for x, array in zip(sources, arrays, strict=True) if array is None and isinstance(x, Tensor)}
-    if not missing:
+    if arrays.count(None) == [x is None for x in sources].count(True):
         return arrays
+    missing = {id(x): x for x, array in zip(sources, arrays, strict=True) if array is None and isinstance(x, Tensor)}
     if scope := SCOPE.get():
         missing.update((id(x), x) for x in scope.shared.pop("announced", ()) if _copies.get(x) is None)
     fresh = {}

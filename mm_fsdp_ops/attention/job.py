@@ -140,8 +140,11 @@ def job_for(request: Request, sizes: Sizes, geometry: Geometry, biased: bool = F
         if geometry.visible is not None:
             options = options._replace(mask=torch.from_numpy(geometry.visible).to(sizes.device)[:, None, None])
     else:
-        attention = LocalAttention(kernel, steps_for(geometry.blocks(request.band), request.band, layout))
-        if sizes.batch > 1 and not geometry.dense:
+        steps = steps_for(geometry.blocks(request.band), request.band, layout)
+        rows, dims = 1 if geometry.dense else sizes.batch, (sizes.head_dim, sizes.value_dim)
+        whole = [x.queries.are_all(rows * sizes.q_len) and x.keys.are_all(rows * sizes.k_len) for x in steps] == [True]
+        attention = LocalAttention(kernel, steps, direct=whole and kernel.head_dims(*dims) == dims)
+        if rows > 1:
             attention = Flattened(attention)
     return Job(attention, options, Route.of(kernel, layout, reason, gap))
 

@@ -27,8 +27,11 @@ class Tokens:
         self._first = int(self._starts[0]) if (self._starts[1:] == stops[:-1]).all() else None
         self._indices: dict[torch.device, Tensor] = {}
 
-    def covers(self, x: Tensor, dim: int = 1) -> bool:
-        return self._first == 0 and self.count == x.shape[dim]
+    def are_all(self, count: int) -> bool:
+        return self._first == 0 and self.count == count
+
+    def covers(self, x: Tensor) -> bool:
+        return self.are_all(x.shape[1])
 
     def take(self, x: Tensor, dim: int = 1) -> Tensor:
         if self._first is None:

@@ -21,6 +21,7 @@ from mm_fsdp_ops.backends.protocol import CAUSAL, Kernel, KernelLayout, Options,
 from mm_fsdp_ops.backends.registry import choose_kernel
 from mm_fsdp_ops.bench.race import Attend, Contender
 from mm_fsdp_ops.bench.workloads import Workload
+from mm_fsdp_ops.parallel.fsdp import reduce_scatter
 from mm_fsdp_ops.parallel.gather import all_to_all
 from mm_fsdp_ops.parallel.placement import Placement
 from mm_fsdp_ops.parallel.plan import Piece, Plan
@@ -96,7 +97,7 @@ class Zigzag:
             for i, (x, kv) in enumerate(zip(self._owners, self._gathered(), strict=True))
         }
         in_order = torch.cat([grads[owner] for owner in range(self._ranks)])
-        dist.reduce_scatter_tensor(mine := torch.empty_like(self._kv), in_order)
+        reduce_scatter(mine := torch.empty_like(self._kv), in_order)
         return self._results(out, backward, mine)
 
     def _gathered(self) -> list[Tensor]:

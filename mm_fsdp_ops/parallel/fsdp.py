@@ -21,6 +21,7 @@ from mm_fsdp_ops.patches.transformers_limits import check_shardable
 from mm_fsdp_ops.patches.transformers_models import touch_unused_experts
 
 Model = TypeVar("Model", bound=nn.Module)
+reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor  # Renamed in torch 2.13.
 
 
 def parallelize_model(
@@ -71,7 +72,7 @@ def parallelize_model(
 def _averages(group: dist.ProcessGroup) -> bool:
     """In torch 2.7, gloo's reduce-scatter sums in silence when it is asked for the mean."""
     try:
-        dist.reduce_scatter_tensor(mean := torch.zeros(1), torch.ones(group.size()), dist.ReduceOp.AVG, group)
+        reduce_scatter(mean := torch.zeros(1), torch.ones(group.size()), dist.ReduceOp.AVG, group)
     except RuntimeError:
         return False
     return mean.item() < 1.5

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.attention import host
-from mm_fsdp_ops.attention.execute import Attend
+from mm_fsdp_ops.attention import execute, host
 from mm_fsdp_ops.checks.case import Case, compare, positions_of
 
 T = torch.tensor
@@ -76,7 +75,7 @@ BAD = [
 
 @pytest.mark.parametrize(("changes", "message"), BAD, ids=[message for _, message in BAD])
 def test_bad_input_raises_before_any_kernel(backend, monkeypatch, changes, message):
-    monkeypatch.setattr(Attend, "apply", None)
+    monkeypatch.setattr(execute, "attend", None)
     with pytest.raises(mm.InputError, match=message):
         call(**changes)
 
