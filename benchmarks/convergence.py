@@ -26,7 +26,9 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import corpus
 import finetune_vl
 
-STEPS, SAMPLES, RATE = 200, 4, 1e-3
+STEPS, SAMPLES = 200, 4
+# At 1e-3 the small Qwen3-VL is chaotic: eager differs from itself by 0.04 when it adds the samples in another order.
+RATE = 3e-4
 Batch = dict[str, torch.Tensor]
 
 

@@ -9,10 +9,17 @@ from targets import Target, conclude, peak_bytes
 
 from mm_fsdp_ops.backends.registry import device_for
 from mm_fsdp_ops.bench import parallel, single
-from mm_fsdp_ops.bench.race import Contender
+from mm_fsdp_ops.bench.race import Attend, Contender
 from mm_fsdp_ops.bench.workloads import Heads, Workload
 from mm_fsdp_ops.checks.environment import describe_device
 from mm_fsdp_ops.parallel.state import every_split
+
+
+def peak(workload: Workload, attend: Attend, tokens: torch.Tensor | slice) -> int:
+    """As in a layer, q, k and v are made afresh, and last only as long as attention keeps them."""
+    run = Contender.of(lambda *qkv: attend(*map(torch.clone, qkv)), workload.tensors, tokens).run
+    return workload.tensors[3][:, tokens].nbytes + peak_bytes(run, workload.device)
+
 
 if __name__ == "__main__":
     targets = []
@@ -21,10 +28,9 @@ if __name__ == "__main__":
         for name in "one", "mixed":
             dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
             workload = Workload.named(name, 2048 if device.type == "cpu" else 65536, Heads(16, 4, 128), dtype, device)
-            inputs = sum(x.nbytes for x in workload.tensors)
-            alone = inputs + peak_bytes(Contender.of(single.ours(workload), workload.tensors).run, device)
+            alone = peak(workload, single.ours(workload), slice(None))
             for state in states:
-                share = (inputs / ranks + peak_bytes(parallel.ours(workload, state).run, device)) / alone
+                share = peak(workload, *parallel.sharded(workload, state)) / alone
                 dist.all_reduce(worst := torch.tensor(share, device=device), dist.ReduceOp.MAX)
                 measure = f"{name}, U x R = {state.ulysses_size} x {state.ring_size}"
                 targets.append(Target(measure, worst.item(), most=0.45 if ranks >= 4 else None))

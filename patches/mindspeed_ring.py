@@ -69,7 +69,7 @@ class MindSpeedRing:
             sbh = (x.transpose(0, 1).flatten(2).contiguous() for x in leaves)
             out = self._ring(*sbh, q.shape[2], softmax_scale=options.scale, dropout_p=options.dropout)
             out = out.reshape(q.shape[1], len(q), q.shape[2], -1).transpose(0, 1)
-        return out.detach(), Tape((), [out, leaves])
+        return out.detach(), Tape([], [out, leaves])
 
     def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, tape: Tape, options: Options) -> Gradients:
         out, leaves = tape.states

@@ -67,7 +67,7 @@ def _attention_backward(dout: Tensor, out: Tensor, lse: Tensor, *arguments: Any)
         tape = _forward(job, inputs, heads_first, seed)[1]
     else:
         out = out.flatten(0, 1)[None] if isinstance(job.attention, Flattened) else out
-        tape = Tape((out, lse.view(len(out), out.shape[2], -1)), [])
+        tape = Tape([out, lse.view(len(out), out.shape[2], -1)], [])
     options = options_with(job, inputs.bias, inputs.sinks)
     grads = run_backward(job, heads_first, dout, inputs.query, inputs.key, inputs.value, tape, options)
     return [_strided_like(grad, x) for grad, x in zip(grads, arguments, strict=False) if grad is not None]

@@ -16,7 +16,8 @@ from mm_fsdp_ops.backends.protocol import Gradients, Kernel, Options, Partial, a
 class Tape(NamedTuple):
     """What a forward pass leaves for its backward, beside its inputs."""
 
-    tensors: Sequence[Tensor]
+    tensors: list[Tensor]
+    """A backward pass may empty this list, to free them early."""
     states: list[Any]
     """The kernel's, one for each step."""
 
@@ -143,11 +144,11 @@ class LocalAttention:
     def forward(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tape]:
         if self._direct and options.sinks is None:
             out, lse, state = self._kernel.forward(q, k, v, self._steps[0].call, options)
-            return out, Tape((out, lse), [state])
+            return out, Tape([out, lse], [state])
         running = ForwardPass(self._kernel, q, v.shape[3], options)
         running.run(self._steps, k, v)
         out, lse = running.finish()
-        return out, Tape((out, lse), running.states)
+        return out, Tape([out, lse], running.states)
 
     def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, tape: Tape, options: Options) -> Gradients:
         running = BackwardPass(self._kernel, dout, q, tape, options)

@@ -35,6 +35,7 @@ REFUSED_KEYWORDS = {
     "block_table": "Use a dynamic or a static cache, not a paged one.",
     "ring_fa_layout": "Pass ring_in_bnsd=True for BNSD. The choice between SBH and TND follows from the input.",
 }
+_TENSOR_KEYWORDS = ("position_ids", "position_bias", "s_aux")
 
 
 def flash_attention_forward(
@@ -134,14 +135,12 @@ def _autocast(inputs: Inputs, dtype: torch.dtype) -> Inputs:
 
 
 def _check_keywords(kwargs: dict[str, Any]) -> None:
-    for name, value in kwargs.items():
-        if value is None:
-            continue
-        if name in REFUSED_KEYWORDS:
+    for name in kwargs:  # Not items(): torch.compile would guard on every value that a host leaks.
+        if name in REFUSED_KEYWORDS and kwargs[name] is not None:
             raise UnsupportedError(f"The attention argument {name} is not supported. {REFUSED_KEYWORDS[name]}")
-        if name in ("position_ids", "position_bias", "s_aux") and not isinstance(value, Tensor):
-            raise InputError(f"{name} must be a tensor, not a {type(value).__name__}.")
-        if name == "output_attentions" and value and not torch.compiler.is_compiling():
+        if name in _TENSOR_KEYWORDS and kwargs[name] is not None and not isinstance(kwargs[name], Tensor):
+            raise InputError(f"{name} must be a tensor, not a {type(kwargs[name]).__name__}.")
+        if name == "output_attentions" and kwargs[name] and not torch.compiler.is_compiling():
             warn_once(f"Fused attention has no weights to return for output_attentions. {_EAGER}")
 
 

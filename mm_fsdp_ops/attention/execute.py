@@ -111,6 +111,7 @@ class _Attend(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor) -> Any:
         job, heads_first, states = ctx.rest
         bias, sinks, q, k, v, *tensors = ctx.saved_tensors
+        ctx.maybe_clear_saved_tensors()  # Unless the graph is retained, the tape now has the only references.
         grads = run_backward(job, heads_first, dout, q, k, v, Tape(tensors, states), options_with(job, bias, sinks))
         return None, None, *grads
 

@@ -107,7 +107,7 @@ class Zigzag:
     def _turn(self, forward: ForwardPass) -> tuple[Tensor, BackwardPass]:
         out, lse = forward.finish()
         self._states = iter(forward.states)
-        return out, BackwardPass(self._kernel, self._dout, self._q, Tape((out, lse), []), self._options)
+        return out, BackwardPass(self._kernel, self._dout, self._q, Tape([out, lse], []), self._options)
 
     def _differentiate(self, backward: BackwardPass, stage: int, kv: Tensor) -> Tensor:
         k, v = kv

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.attention.scope import SHARD_KEY
 from mm_fsdp_ops.bench import classic, single
-from mm_fsdp_ops.bench.race import OURS, Contender
+from mm_fsdp_ops.bench.race import OURS, Attend, Contender
 from mm_fsdp_ops.bench.workloads import Heads, Workload
 from mm_fsdp_ops.parallel.plan import plan_sequence
 from mm_fsdp_ops.parallel.shard import Shard
@@ -33,12 +34,18 @@ def contenders(workload: Workload, backend: str, states: Sequence[ParallelState]
     return entries | {"Ulysses": classic.ulysses(workload, single.bare(workload, backend))}
 
 
-def ours(workload: Workload, state: ParallelState, **keywords: Any) -> Contender:
+def sharded(workload: Workload, state: ParallelState, **keywords: Any) -> tuple[Attend, Tensor]:
+    """Attention on this rank's tokens, and which those are."""
     tokens = sum(workload.lengths)
     plan = plan_sequence(workload.lengths, state.ring_size, state.ulysses_size)
     shard = Shard(plan, state, (1, tokens), torch.arange(tokens), False, range(plan.longest))
     attend = single.ours(workload, **keywords, **{SHARD_KEY: shard})
-    contender = Contender.of(attend, workload.tensors, plan.token_indices(state.cp_rank).to(workload.device))
+    return attend, plan.token_indices(state.cp_rank).to(workload.device)
+
+
+def ours(workload: Workload, state: ParallelState, **keywords: Any) -> Contender:
+    attend, tokens = sharded(workload, state, **keywords)
+    contender = Contender.of(attend, workload.tensors, tokens)
     with mm.record_routes() as routes:
         contender.run()
     return contender._replace(bytes_sent=routes[0].bytes_sent + routes[0].backward_bytes_sent)

@@ -48,7 +48,10 @@ def _ranks(workload: Workload, plan: Plan) -> list[Callable[[], None]]:
             forward = ForwardPass(kernel, q, v.shape[3], options)
             for steps, keys in stages:
                 forward.run(steps, k[:, :keys], v[:, :keys])
-            backward, states = BackwardPass(kernel, dout, q, Tape(forward.finish(), []), options), iter(forward.states)
+            backward, states = (
+                BackwardPass(kernel, dout, q, Tape([*forward.finish()], []), options),
+                iter(forward.states),
+            )
             for steps, keys in stages:
                 held = k[:, :keys], v[:, :keys]
                 backward.run(steps, states, *held, GradientSum(held[0]), GradientSum(held[1]))

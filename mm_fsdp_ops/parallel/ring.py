@@ -135,7 +135,7 @@ class RingAttention:
         for stage, (keys, values) in fetched:
             running.run(stage.steps, keys, values)
         out, lse = running.finish()
-        return out, Tape((out, lse), running.states)
+        return out, Tape([out, lse], running.states)
 
     def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, tape: Tape, options: Options) -> Gradients:
         """The rank's own keys come last, so that their compute hides the return of the last gradients."""
@@ -150,17 +150,19 @@ class RingAttention:
                     if tokens is not None:
                         total.add(tokens, term)
 
-        states = iter(tape.states[len(self._own) :])
-        for stage, (keys, values) in self._prefetch(k, v, self._stages):
-            if stage.idle:
-                continue
-            theirs = GradientSum(keys), GradientSum(values)
-            running.run(stage.steps, states, keys, values, *theirs)
+        def differentiate(stage: Stage, fetched: list[Tensor]) -> None:
+            theirs = GradientSum(fetched[0]), GradientSum(fetched[1])
+            running.run(stage.steps, states, fetched.pop(0), fetched.pop(), *theirs)  # They end with this stage.
             collect()
             # The kernel has rounded these to the input dtype already, so sending them in it loses nothing.
             sent = [grad.total() for grad in theirs if stage.incoming]
             count = stage.outgoing.count if stage.outgoing else 0
             returning.append((stage.outgoing, _Exchange(self._group, (k, v), sent, stage.owner, count, stage.reader)))
+
+        states = iter(tape.states[len(self._own) :])
+        for stage, fetched in self._prefetch(k, v, self._stages):
+            if not stage.idle:
+                differentiate(stage, fetched)
         running.run(self._own, iter(tape.states), k, v, dk, dv)
         collect()
         return running.finish(dk, dv)

@@ -109,24 +109,28 @@ class UlyssesAttention:
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tape]:
         q, k, v = self._to_heads([q, k, v], self._inputs)
-        out, tape = v.new_empty(*q.shape[:3], v.shape[3]), Tape((), [])
+        out, tape = v.new_empty(*q.shape[:3], v.shape[3]), Tape([], [])
         if q.shape[2]:  # With more ranks than heads, some get none.
             out, tape = self._inner.forward(q, k, v, self._local(options))
-        return self._to_tokens([out], self._output)[0], Tape((q, k, v, *tape.tensors), tape.states)
+        return self._to_tokens([out], self._output)[0], Tape([q, k, v, *tape.tensors], tape.states)
 
     def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, tape: Tape, options: Options) -> Gradients:
         """The tape has the exchanged q, k and v; the arguments are not read."""
-        q, k, v, *tensors = tape.tensors
-        (dout,) = self._to_heads([dout], self._output)
-        grads, dsinks = Gradients(q, k, v), None
-        if q.shape[2]:
-            grads = self._inner.backward(dout, q, k, v, Tape(tensors, tape.states), self._local(options))
-        if options.sinks is not None:
-            dsinks = torch.zeros_like(options.sinks)
-            if grads.sinks is not None:
-                dsinks[self._heads] = grads.sinks
-        dq, dk, dv = self._to_tokens(grads[:3], self._inputs)
+        *grads, _, my_dsinks = self._inner_backward(dout, tape, options)
+        dsinks = None if options.sinks is None else torch.zeros_like(options.sinks)
+        if dsinks is not None and my_dsinks is not None:
+            dsinks[self._heads] = my_dsinks
+        dq, dk, dv = self._to_tokens(grads, self._inputs)
         return Gradients(dq, dk, dv, sinks=dsinks)
+
+    def _inner_backward(self, dout: Tensor, tape: Tape, options: Options) -> Gradients:
+        """The exchanged tensors end with this call, before the gradients need their buffers."""
+        q, k, v, *tensors = tape.tensors
+        tape.tensors.clear()
+        (dout,) = self._to_heads([dout], self._output)
+        if not q.shape[2]:
+            return Gradients(q, k, v)
+        return self._inner.backward(dout, q, k, v, Tape(tensors, tape.states), self._local(options))
 
     def _local(self, options: Options) -> Options:
         return options if options.sinks is None else options._replace(sinks=options.sinks[self._heads])
@@ -155,16 +159,20 @@ class UlyssesAttention:
         dist.all_to_all_single(received, sent, incoming, outgoing, group=self._group)
         return self._fields(received, sum(self._tokens), cuts, self._rank)
 
-    def _to_tokens(self, tensors: Sequence[Tensor], cuts: list[_Cut]) -> list[Tensor]:
+    def _to_tokens(self, tensors: list[Tensor], cuts: list[_Cut]) -> list[Tensor]:
+        """Empties `tensors`, so that at most two copies of them exist at a time."""
         incoming, outgoing = self._splits(cuts)
         if len(tensors) == 1:
             sent = tensors[0].transpose(0, 1).contiguous().view(-1)
         else:
             sent = tensors[0].new_empty(sum(outgoing))
-            for field, x in zip(self._fields(sent, sum(self._tokens), cuts, self._rank), tensors, strict=True):
-                field.copy_(x)
+            for field in self._fields(sent, sum(self._tokens), cuts, self._rank):
+                field.copy_(tensors.pop(0))
+            del field
+        tensors.clear()
         received = sent.new_empty(sum(incoming))
         dist.all_to_all_single(received, sent, incoming, outgoing, group=self._group)
+        del sent
         by_tensor = zip(*self._by_rank(received, cuts), strict=True)
         return [_joined(parts, cut) for parts, cut in zip(by_tensor, cuts, strict=True)]
 
