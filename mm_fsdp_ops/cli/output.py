@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timezone
@@ -16,6 +17,7 @@ from tabulate import tabulate
 from mm_fsdp_ops.errors import InputError
 
 REPORT_FORMAT = 1
+CELL_WIDTH = 64
 POSITIVE = click.IntRange(1)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON in place of the table.")
@@ -35,7 +37,7 @@ def say(text: str) -> None:
 
 def table(rows: Iterable[Sequence[object]], headers: Sequence[str], numbers: Sequence[str] = ()) -> str:
     """The columns named in `numbers` are aligned to the right. Every cell stays the text that it is."""
-    cells = [[" ".join(str(cell).split()) for cell in row] for row in rows]
+    cells = [[textwrap.fill(" ".join(str(cell).split()), CELL_WIDTH) for cell in row] for row in rows]
     alignment = ["right" if header in numbers else "left" for header in headers]
     return tabulate(cells, headers, disable_numparse=True, colalign=alignment if cells else None)
 
