@@ -7,11 +7,13 @@ read -ra pins <<<"${MM_PINS:-}"
 wanted=$(cat "$root/pyproject.toml" && echo "${MM_PINS:-}")
 if [ "$wanted" != "$(cat "$venv/installed.txt" 2>/dev/null)" ]; then
     echo "Setting up $venv, which takes a minute or two" >&2
-    base=$(command -v "${PYTHON:-python3}")
-    [ -x "$venv/bin/python" ] || "$base" -m venv "$venv"
-    # --system-site-packages would miss the packages of an active venv.
-    "$base" -c 'import site; print(*(f"import site; site.addsitedir({x!r})" for x in site.getsitepackages()), sep="\n")' \
-        >"$(echo "$venv"/lib/python*/site-packages)/base.pth"
+    if [ ! -x "$venv/bin/python" ]; then
+        "${PYTHON:-python3}" -m venv "$venv"
+        # --system-site-packages would miss the packages of an active venv.
+        "${PYTHON:-python3}" -c 'import site
+for folder in site.getsitepackages(): print(f"import site; site.addsitedir({folder!r})")' \
+            >"$(echo "$venv"/lib/python*/site-packages)/base.pth"
+    fi
     # With no torch at hand, take the newest one that the suite has run on.
     [[ ${MM_PINS:-} == *torch==* ]] || "$venv/bin/python" -m pip show -qq torch || pins+=(torch==2.13.0)
     "$venv/bin/python" -m pip install -qq -e "$root[dev]" "${pins[@]}"
