@@ -73,7 +73,7 @@ def resume(folder: Path, model: torch.nn.Module, optimizer: torch.optim.Optimize
     if version != FORMAT:
         raise InputError(f"The checkpoint {newest} has format {version}, not {FORMAT}. Use a newer mm_fsdp_ops.")
     if changed := [f"{name}={saved[name]}" for name in saved if saved[name] != job.get(name)]:
-        raise InputError(f"{newest} belongs to a run with {', '.join(changed)}. Use those, or another folder.")
+        raise InputError(f"{newest} belongs to a run with {changed[0]}. Use its settings and data, or another folder.")
     if damaged := [name for name, checksum in _checksums(newest, list(files)).items() if checksum != files[name]]:
         raise InputError(f"The checkpoint {newest} is corrupt: {damaged[0]} is missing or altered. {remedy}")
     state = _state(model, optimizer)

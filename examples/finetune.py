@@ -8,13 +8,17 @@ import corpus
 import torch
 import training
 from launch import common_options, launch, positive
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 import mm_fsdp_ops as mm
 
 
 def main(options: argparse.Namespace) -> None:
     texts = corpus.read_documents(options.data, options.field)
+    if options.tokens < 2:
+        raise mm.InputError("--tokens is 1, which leaves nothing to predict. Pass at least 2.")
+    if options.data and options.metrics and options.data.resolve() == options.metrics.resolve():
+        raise mm.InputError(f"--metrics would append to the data, {options.data}. Pass another file.")
     state = training.start(options)
     if options.rows % state.dp_size:
         raise mm.InputError(f"--rows is {options.rows}. Pass a multiple of the {state.dp_size} data-parallel replicas.")
@@ -22,11 +26,13 @@ def main(options: argparse.Namespace) -> None:
         model = AutoModelForCausalLM.from_pretrained(
             options.model, attn_implementation="flash_attention_2", dtype=torch.float32
         )
-        tokenizer = AutoTokenizer.from_pretrained(options.model)
+    tokenizer = training.tokenizer_of(options.model)
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     rows = corpus.pack(
         (ids + end for ids in tokenizer(texts, verbose=False)["input_ids"]), options.tokens, options.seed
     )
+    if (highest := int(rows[:, 0].max())) >= (size := model.get_input_embeddings().num_embeddings):
+        raise mm.InputError(f"The tokenizer gives token {highest}, but the model has {size} embeddings. Resize them.")
 
     def batch_at(step: int) -> dict[str, torch.Tensor]:
         chosen = torch.arange(step * options.rows, (step + 1) * options.rows) % len(rows)

@@ -60,7 +60,7 @@ def main(options: argparse.Namespace) -> None:
     if options.model:
         with training.loading(options.model):
             model = auto.from_pretrained(options.model, attn_implementation="flash_attention_2", dtype=torch.float32)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+        tokenizer = training.tokenizer_of(options.model)
     else:
         model = auto.from_config(small_config(options.family), attn_implementation="flash_attention_2")
 

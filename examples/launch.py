@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import socket
 import sys
 from collections.abc import Callable
@@ -65,6 +66,8 @@ def launch(main: Callable[[argparse.Namespace], None], options: argparse.Namespa
 
 
 def _run_spawned(rank: int, main: Callable[[argparse.Namespace], None], options: argparse.Namespace) -> None:
+    # spawn ends a rank with SIGINT when its parent dies, and a script's background jobs start out ignoring that.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     _run(rank, main, options)
 

@@ -37,8 +37,16 @@ def loading(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = str(error) if Path(name).exists() else f"There is no such folder, and the hub says: {error}"
         raise mm.InputError(f"Cannot load {name}. Pass a hub name or a model's folder as --model. {cause}") from error
+
+
+def tokenizer_of(name: str) -> Any:
+    with loading(name):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    if not tokenizer.encode("text", add_special_tokens=False):  # With no files, some releases make an empty one.
+        raise mm.InputError(f"{name} has no tokenizer. Save the model's own beside its weights.")
+    return tokenizer
 
 
 def train(
@@ -62,7 +70,10 @@ def train(
     job = job | {"seed": options.seed, "lr": options.lr}
     done = checkpoints.resume(options.checkpoints, model, optimizer, job) if options.checkpoints else 0
     if options.metrics:
-        checkpoints.on_first_rank(options.metrics.touch)
+        try:
+            checkpoints.on_first_rank(options.metrics.touch)
+        except OSError as error:
+            raise mm.InputError(f"Cannot write {options.metrics}: {error.strerror}. Pass another --metrics.") from error
     _say(f"{state.dp_size} data parallel x {options.ulysses} Ulysses x {options.ring} ring, on {state.device.type}")
     if done:
         _say(f"resumed after step {done}")

@@ -98,6 +98,7 @@ class _Sharding:
     _parallel_state: ParallelState
     accelerator: Any
     args: Any
+    compute_metrics: Any
     train_dataset: Any
 
     def _stock(self) -> Any:
@@ -125,6 +126,22 @@ class _Sharding:
             rng_types=accelerator.rng_types.copy(),
             **{name: getattr(accelerator.dataloader_config, name) for name in names},
         )
+
+    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        """accelerate fills the last round with repeated rows, which would enter a loss. Repeat whole batches."""
+        loader = self._stock().get_eval_dataloader(*args, **kwargs)
+        dealer: Any = getattr(loader, "batch_sampler", None)
+        if (
+            self.compute_metrics is None
+            and hasattr(dealer, "even_batches")
+            and not (dealer.split_batches or dealer.drop_last)
+        ):
+            batches = list(dealer.batch_sampler)
+            dealer.batch_sampler, dealer.even_batches = (
+                batches + batches[:1] * (-len(batches) % dealer.num_processes),
+                False,
+            )
+        return loader
 
     def get_total_train_batch_size(self, args: Any) -> int:
         return self._stock().get_total_train_batch_size(args) // self._parallel_state.cp_size

@@ -40,7 +40,10 @@ def gather_sequence(tensor: Tensor, local_batch: Mapping[str, Any]) -> Tensor:
     """
     shard: Shard | None = local_batch.get(SHARD_KEY)
     if shard is None:
-        return tensor
+        mask = local_batch.get("attention_mask")
+        if mask is None or mask.shape != tensor.shape[:2]:
+            return tensor
+        return tensor.masked_fill((mask == 0).view(*mask.shape, *[1] * (tensor.dim() - 2)), 0)
     if tensor.shape[:2] != (1, max(shard.count, 1)):
         raise InputError(
             f"The tensor is {tuple(tensor.shape)}, but this rank's shard is 1 x {max(shard.count, 1)} tokens. "

@@ -104,6 +104,9 @@ def test_a_damaged_or_foreign_checkpoint_is_refused_and_left_alone(finetune, tmp
     [
         (["--data", "absent.txt"], "Cannot read absent.txt"),
         (["--model", "./absent"], "Cannot load ./absent"),
+        (["--metrics", "data.txt"], "would append to the data"),
+        (["--metrics", "data.txt/x"], "another --metrics"),
+        (["--tokens", 1], "nothing to predict"),
         (["--bogus"], "--bogus"),
         (["--steps", 0], "positive"),
         (["--ring", 2], "does not divide"),
@@ -112,6 +115,13 @@ def test_a_damaged_or_foreign_checkpoint_is_refused_and_left_alone(finetune, tmp
 )
 def test_bad_input_gets_one_line(finetune, arguments, cause):
     assert_refused(finetune(*arguments), cause)
+
+
+def test_a_tokenizer_that_is_missing_or_too_large_gets_one_line(finetune, tmp_path):
+    model = models.build("llama", "eager", vocab_size=20)
+    model.save_pretrained(tmp_path / "bare")
+    assert finetune("--model", "bare").err.startswith("error: ")
+    assert_refused(finetune("--model", save_with_tokenizer(model, tmp_path / "small")), "has 20 embeddings")
 
 
 @pytest.mark.parametrize("name", ["data.txt", "data.jsonl"])

@@ -115,6 +115,11 @@ def _refusals():
     return state.dp_rank, dist.is_initialized()
 
 
+def test_gather_sequence_zeroes_padding_without_context_parallelism_too():
+    local = mm.shard_batch({"input_ids": IDS, "attention_mask": torch.tensor([[1, 1, 0, 0]])})
+    assert mm.gather_sequence(IDS[..., None], local).flatten().tolist() == [5, 6, 0, 0]
+
+
 def test_every_rank_refuses():
     assert run_ranks(4, _refusals) == [(0, False), (0, False), (1, False), (1, False)]
 

@@ -11,14 +11,12 @@ from ut import models
 from ut.ranks import run_ranks
 
 LENGTHS = [9, 3, 17, 5, 2, 11, 4, 6] * 3
-DATA = [{"input_ids": doc.tolist()} for doc in models.documents(LENGTHS)]
+# Nothing predicts a first token, but the stock trainer of transformers 4 would count its label.
+DATA = [{"input_ids": doc.tolist(), "labels": [-100, *doc.tolist()[1:]]} for doc in models.documents(LENGTHS)]
 
 
 def _padded(rows):
-    batch = models.padded([torch.tensor(row["input_ids"]) for row in rows])
-    labels = batch["labels"].masked_fill(batch["attention_mask"] == 0, -100)
-    labels[:, 0] = -100  # Nothing predicts it, but transformers 4 would count it.
-    return batch | {"labels": labels}
+    return models.collated([{name: torch.tensor([x]) for name, x in row.items()} for row in rows])
 
 
 def _trainer(kind, folder, stock, replicas=1, **changes):
@@ -36,11 +34,10 @@ def _trainer(kind, folder, stock, replicas=1, **changes):
         data = datasets.Dataset.from_list(DATA)
         arguments = trl.SFTConfig(**options, padding_free=not stock, max_length=None)
         return trl.SFTTrainer(
-            model, arguments, train_dataset=data, eval_dataset=data.take(8), processing_class=tokenizer
+            model, arguments, train_dataset=data, eval_dataset=data.take(7), processing_class=tokenizer
         )
     collator = _padded if stock or kind == "padded" else transformers.DataCollatorWithFlattening()
-    data = [row | {"labels": row["input_ids"]} for row in DATA]
-    return transformers.Trainer(model, transformers.TrainingArguments(**options), collator, data, data[:8])
+    return transformers.Trainer(model, transformers.TrainingArguments(**options), collator, DATA, DATA[:9])
 
 
 def _train(kind, folder, sizes=None, resume=None):
