@@ -23,7 +23,7 @@ def _trainer(kind, folder, stock, replicas=1, **changes):
     options = {"output_dir": folder, "use_cpu": True, "report_to": "none", "disable_tqdm": True, "bf16": False}
     options |= {"per_device_train_batch_size": 4 // replicas, "per_device_eval_batch_size": 2, "optim": "sgd"}
     options |= {"gradient_accumulation_steps": 2, "max_steps": 5, "learning_rate": 0.1, "logging_steps": 1}
-    options |= {"max_grad_norm": 1e9}  # Clipping would hide a wrong scale.
+    options |= {"max_grad_norm": 1e9, "optim_args": "momentum=0.5"}  # Clipping, or Adam, would hide a wrong scale.
     options |= {"save_steps": 2, "gradient_checkpointing": not stock, "dataloader_pin_memory": False} | changes
     model = models.build("llama", "eager" if stock else "flash_attention_2")
     if kind == "trl":
@@ -40,19 +40,38 @@ def _trainer(kind, folder, stock, replicas=1, **changes):
     return transformers.Trainer(model, transformers.TrainingArguments(**options), collator, DATA, DATA[:9])
 
 
+def _let_accelerate_use_fsdp_on_cpus():
+    """It takes up the FSDP plugin only on a list of accelerators. FSDP2 itself runs on gloo."""
+    from accelerate import DistributedType, PartialState
+    from accelerate.state import AcceleratorState
+
+    stock = AcceleratorState.__init__
+
+    def init(self, *args, fsdp_plugin=None, **kwargs):
+        stock(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None:
+            self.fsdp_plugin = fsdp_plugin
+            self.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+
+    AcceleratorState.__init__ = init
+    config = {"version": 2, "activation_checkpointing": True}
+    return {"fsdp": True, "fsdp_config": config, "gradient_checkpointing": False}
+
+
 def _train(kind, folder, sizes=None, resume=None):
     if os.environ["WORLD_SIZE"] == "1":
         del os.environ["WORLD_SIZE"], os.environ["RANK"], os.environ["LOCAL_RANK"]
     if sizes is not None:
         mm.apply_transformers_attention_patch()
     replicas = int(os.environ.get("WORLD_SIZE", 1)) // (sizes[0] * sizes[1]) if sizes else 1
-    trainer = _trainer(kind, folder, sizes is None, replicas)
+    wrapping = _let_accelerate_use_fsdp_on_cpus() if kind == "fsdp" and sizes else {}
+    trainer = _trainer(kind, folder, sizes is None, replicas, **wrapping)
     if sizes is not None:
         mm.parallelize_trainer(trainer, *sizes)
     trainer.train(resume)
     history = [row["loss"] for row in trainer.state.log_history if "loss" in row]
-    weights = torch.cat([x.detach().flatten() for x in trainer.model.parameters()])
-    return weights.numpy(), history, trainer.evaluate()["eval_loss"]
+    weights = [x.full_tensor() if wrapping else x for x in trainer.model.parameters()]
+    return torch.cat([x.detach().flatten() for x in weights]).numpy(), history, trainer.evaluate()["eval_loss"]
 
 
 def assert_same_run(actual, expected):
@@ -63,11 +82,20 @@ def assert_same_run(actual, expected):
 
 @pytest.mark.parametrize(
     ("kind", "ranks", "sizes"),
-    [("packed", 1, (1, 1)), ("packed", 2, (1, 2)), ("padded", 2, (2, 1)), ("packed", 4, (1, 2)), ("trl", 2, (1, 2))],
+    [
+        ("packed", 1, (1, 1)),
+        ("packed", 2, (1, 2)),
+        ("padded", 2, (2, 1)),
+        ("packed", 4, (1, 2)),
+        ("trl", 2, (1, 2)),
+        ("fsdp", 4, (1, 2)),
+    ],
 )
 def test_training_evaluation_saving_and_resuming(tmp_path, kind, ranks, sizes):
     if kind == "trl":
         pytest.importorskip("trl.trainer.sft_trainer")
+    if kind == "fsdp" and transformers.__version__.startswith("4."):
+        pytest.skip("transformers 4 gives SGD no momentum, and torch cannot resume a stateless optimiser under FSDP2")
     (expected,) = run_ranks(1, _train, kind, tmp_path / "stock")
     for resume in None, str(tmp_path / "ours/checkpoint-2"):
         for actual in run_ranks(ranks, _train, kind, tmp_path / "ours", sizes, resume):
