@@ -33,19 +33,21 @@ def start(options: argparse.Namespace) -> Any:
 
 
 @contextlib.contextmanager
-def loading(name: str) -> Iterator[None]:
+def loading(name: str, remedy: str = "Pass a hub name or a model's folder as --model.") -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError) as error:
+    except mm.MMError:
+        raise
+    except Exception as error:  # For a missing or damaged file, the type depends on the file and on the release.
         cause = str(error) if Path(name).exists() else f"There is no such folder, and the hub says: {error}"
-        raise mm.InputError(f"Cannot load {name}. Pass a hub name or a model's folder as --model. {cause}") from error
+        raise mm.InputError(f"Cannot load {name}. {remedy} {cause}") from error
 
 
 def tokenizer_of(name: str) -> Any:
-    with loading(name):
+    with loading(name, "Save the model's own tokenizer beside its weights."):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    if not tokenizer.encode("text", add_special_tokens=False):  # With no files, some releases make an empty one.
-        raise mm.InputError(f"{name} has no tokenizer. Save the model's own beside its weights.")
+        if not tokenizer.encode("text", add_special_tokens=False):  # With no files, some releases make an empty one.
+            raise ValueError("It has none.")
     return tokenizer
 
 

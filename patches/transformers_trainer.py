@@ -49,6 +49,9 @@ def parallelize_trainer(trainer: T, ulysses_size: int = 1, ring_size: int = 1) -
             f"The parallel state has ulysses_size={state.ulysses_size} and ring_size={state.ring_size}. Pass those, or "
             "leave init_parallel_state to parallelize_trainer."
         )
+    if host.args.device.type == "cpu":
+        # Ranks get "cpu:0", which transformers 5.17 and older hand to torch.load on resuming, and which it refuses.
+        host.args._setup_devices = torch.device("cpu")
     host.__class__ = type(type(host).__name__, (_Sharding, type(host)), {})
     host._parallel_state = state
     # The patch makes every head take the divisor. See compute_loss for the averaging.

@@ -120,8 +120,16 @@ def test_bad_input_gets_one_line(finetune, arguments, cause):
 def test_a_tokenizer_that_is_missing_or_too_large_gets_one_line(finetune, tmp_path):
     model = models.build("llama", "eager", vocab_size=20)
     model.save_pretrained(tmp_path / "bare")
-    assert finetune("--model", "bare").err.startswith("error: ")
+    outcome = finetune("--model", "bare")
+    assert outcome.status == 1
+    assert outcome.err.splitlines()[-1].startswith("error: Cannot load bare. Save the model's own tokenizer")
     assert_refused(finetune("--model", save_with_tokenizer(model, tmp_path / "small")), "has 20 embeddings")
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+def test_a_model_with_a_truncated_file_gets_one_line(finetune, small_model, tmp_path, name):
+    os.truncate(shutil.copytree(small_model, tmp_path / "cut") / name, 100)
+    assert_refused(finetune("--model", "cut"), "Cannot load cut")
 
 
 @pytest.mark.parametrize("name", ["data.txt", "data.jsonl"])

@@ -21,9 +21,10 @@ def _padded(rows):
 
 def _trainer(kind, folder, stock, replicas=1, **changes):
     options = {"output_dir": folder, "use_cpu": True, "report_to": "none", "disable_tqdm": True, "bf16": False}
-    options |= {"per_device_train_batch_size": 4 // replicas, "per_device_eval_batch_size": 2, "optim": "sgd"}
+    options |= {"per_device_train_batch_size": 4 // replicas, "per_device_eval_batch_size": 2}
     options |= {"gradient_accumulation_steps": 2, "max_steps": 5, "learning_rate": 0.1, "logging_steps": 1}
-    options |= {"max_grad_norm": 1e9, "optim_args": "momentum=0.5"}  # Clipping, or Adam, would hide a wrong scale.
+    options |= {"max_grad_norm": 1e9}  # Clipping, or Adam, would hide a wrong scale.
+    sgd = {"optimizer_cls_and_kwargs": (torch.optim.SGD, {"lr": 0.1, "momentum": 0.5})}  # It has state to resume.
     options |= {"save_steps": 2, "gradient_checkpointing": not stock, "dataloader_pin_memory": False} | changes
     model = models.build("llama", "eager" if stock else "flash_attention_2")
     if kind == "trl":
@@ -34,10 +35,10 @@ def _trainer(kind, folder, stock, replicas=1, **changes):
         data = datasets.Dataset.from_list(DATA)
         arguments = trl.SFTConfig(**options, padding_free=not stock, max_length=None)
         return trl.SFTTrainer(
-            model, arguments, train_dataset=data, eval_dataset=data.take(7), processing_class=tokenizer
+            model, arguments, train_dataset=data, eval_dataset=data.take(7), processing_class=tokenizer, **sgd
         )
     collator = _padded if stock or kind == "padded" else transformers.DataCollatorWithFlattening()
-    return transformers.Trainer(model, transformers.TrainingArguments(**options), collator, DATA, DATA[:9])
+    return transformers.Trainer(model, transformers.TrainingArguments(**options), collator, DATA, DATA[:9], **sgd)
 
 
 def _let_accelerate_use_fsdp_on_cpus():
@@ -54,8 +55,11 @@ def _let_accelerate_use_fsdp_on_cpus():
             self.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
 
     AcceleratorState.__init__ = init
+    wrap = True
+    if transformers.__version__.startswith("4."):  # It learns the version from the launcher alone.
+        wrap, os.environ["FSDP_VERSION"] = "full_shard auto_wrap", "2"
     config = {"version": 2, "activation_checkpointing": True}
-    return {"fsdp": True, "fsdp_config": config, "gradient_checkpointing": False}
+    return {"fsdp": wrap, "fsdp_config": config, "gradient_checkpointing": False}
 
 
 def _train(kind, folder, sizes=None, resume=None):
@@ -94,8 +98,6 @@ def assert_same_run(actual, expected):
 def test_training_evaluation_saving_and_resuming(tmp_path, kind, ranks, sizes):
     if kind == "trl":
         pytest.importorskip("trl.trainer.sft_trainer")
-    if kind == "fsdp" and transformers.__version__.startswith("4."):
-        pytest.skip("transformers 4 gives SGD no momentum, and torch cannot resume a stateless optimiser under FSDP2")
     (expected,) = run_ranks(1, _train, kind, tmp_path / "stock")
     for resume in None, str(tmp_path / "ours/checkpoint-2"):
         for actual in run_ranks(ranks, _train, kind, tmp_path / "ours", sizes, resume):
