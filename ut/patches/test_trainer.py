@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 import transformers
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import mm_fsdp_ops as mm
 from ut import models
@@ -51,13 +52,16 @@ def _let_accelerate_use_fsdp_on_cpus():
     def init(self, *args, fsdp_plugin=None, **kwargs):
         stock(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
         if fsdp_plugin is not None:
+            # In torch 2.7, gloo sums when FSDP2 asks for the mean. For this dtype, FSDP2 divides a sum itself.
+            fsdp_plugin.mixed_precision_policy = MixedPrecisionPolicy(reduce_dtype=torch.float64)
             self.fsdp_plugin = fsdp_plugin
             self.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
 
     AcceleratorState.__init__ = init
     wrap = True
-    if transformers.__version__.startswith("4."):  # It learns the version from the launcher alone.
-        wrap, os.environ["FSDP_VERSION"] = "full_shard auto_wrap", "2"
+    if transformers.__version__.startswith("4."):  # It learns these from the launcher alone.
+        wrap = "full_shard auto_wrap"
+        os.environ.update(FSDP_VERSION="2", FSDP_STATE_DICT_TYPE="FULL_STATE_DICT")
     config = {"version": 2, "activation_checkpointing": True}
     return {"fsdp": wrap, "fsdp_config": config, "gradient_checkpointing": False}
 
