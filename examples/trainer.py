@@ -47,4 +47,6 @@ arguments = TrainingArguments(
 trainer = Trainer(model, arguments, DataCollatorWithFlattening(), train_dataset=data[8:], eval_dataset=data[:8])
 mm.parallelize_trainer(trainer, ulysses_size=options.ulysses, ring_size=options.ring)  # +
 trainer.train(get_last_checkpoint(options.output_dir) if os.path.isdir(options.output_dir) else None)
-trainer.evaluate()
+loss = trainer.evaluate()["eval_loss"]
+if trainer.is_world_process_zero():
+    print(f"evaluation loss {loss:.4f}")
