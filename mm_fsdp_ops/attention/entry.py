@@ -32,6 +32,13 @@ REFUSED_KEYWORDS = {
     "learnable_sink": "Pass it as s_aux.",
     "alibi_slopes": "Pass the bias itself as position_bias.",
     "window_size": "Pass it as sliding_window.",
+    "scale": "Pass it as scaling.",
+    "softmax_scale": "Pass it as scaling.",
+    "causal": "Pass it as is_causal.",
+    "dropout_p": "Pass it as dropout.",
+    "attn_mask": "Pass it as attention_mask.",
+    "cu_seqlens_q": "Pass it as cu_seq_lens_q.",
+    "cu_seqlens_k": "Pass it as cu_seq_lens_k.",
     "block_table": "Use a dynamic or a static cache, not a paged one.",
     "ring_fa_layout": "Pass ring_in_bnsd=True for BNSD. The choice between SBH and TND follows from the input.",
 }

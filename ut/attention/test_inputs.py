@@ -80,7 +80,13 @@ def test_bad_input_raises_before_any_kernel(backend, monkeypatch, changes, messa
         call(**changes)
 
 
-@pytest.mark.parametrize("name", ["head_mask", "indices", "alibi_slopes", "window_size", "ring_fa_layout"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("head_mask", "indices", "alibi_slopes", "window_size", "ring_fa_layout"),
+        *("scale", "softmax_scale", "causal", "dropout_p", "attn_mask", "cu_seqlens_q", "cu_seqlens_k"),
+    ],
+)
 def test_arguments_that_would_change_the_result_are_not_swallowed(name):
     call(**{name: None, "use_cache": True, "seq_mask": 3})
     with pytest.raises(mm.UnsupportedError, match=name):
