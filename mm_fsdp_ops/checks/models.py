@@ -38,7 +38,7 @@ def pretrained(name: str) -> Loader:
     transformers.logging.disable_progress_bar()
     try:
         config = transformers.AutoConfig.from_pretrained(name)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # For a damaged config, the type depends on the damage and on the release.
         cause = str(error).strip().partition("\n")[0]
         raise mm.InputError(f"Cannot load {name}. Pass a hub name or a model's folder as --model. {cause}") from error
     sees = hasattr(config, "vision_config")

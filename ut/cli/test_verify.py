@@ -32,6 +32,8 @@ def test_a_sound_backend_passes_and_leaves_a_report(tmp_path):
     assert_refused(command("verify", "--output", "report", folder=tmp_path), "report.json exists")
     assert json.loads((tmp_path / "report.json").read_text()) == report
     assert_refused(command("verify", "--model", "./absent", folder=tmp_path), "Cannot load ./absent")
+    (tmp_path / "model/config.json").write_text("1")
+    assert_refused(command("verify", "--model", "model", folder=tmp_path), "Cannot load model")
 
 
 def break_backend(fault):
