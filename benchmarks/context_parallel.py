@@ -6,7 +6,7 @@ torchrun --nproc-per-node 2 benchmarks/context_parallel.py
 from targets import Target, conclude
 
 from mm_fsdp_ops.bench import suite
-from mm_fsdp_ops.bench.race import ratio
+from mm_fsdp_ops.bench.timing import ratio
 from mm_fsdp_ops.cli.bench import results_table
 from mm_fsdp_ops.cli.output import say
 

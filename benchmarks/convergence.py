@@ -20,7 +20,7 @@ from tqdm import trange
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.checks.environment import describe_device
-from mm_fsdp_ops.parallel.state import every_split, used
+from mm_fsdp_ops.distributed.meshes import every_split, used
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import corpus

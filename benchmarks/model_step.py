@@ -16,10 +16,10 @@ from targets import Target, conclude
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.backends.registry import device_for
-from mm_fsdp_ops.bench.race import interleave, ratio
+from mm_fsdp_ops.bench.timing import interleave, ratio
 from mm_fsdp_ops.checks.environment import describe_device
-from mm_fsdp_ops.parallel.state import every_split, used
+from mm_fsdp_ops.core.registry import device_for
+from mm_fsdp_ops.distributed.meshes import every_split, used
 
 DOCUMENTS = (260, 2572, 1187, 275, 174, 3234, 189, 301)
 

@@ -11,8 +11,8 @@ import torch
 from targets import Target, conclude
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.bench.workloads import MIXES, sample_lengths
 from mm_fsdp_ops.checks.environment import describe_device
+from mm_fsdp_ops.ops.workloads import MIXES, sample_lengths
 
 TOKENS, RANKS = 131072, 8
 KEYS_SENT = {"short": 0.05, "mixed": 0.35, "long": 0.65}

@@ -5,11 +5,11 @@ python benchmarks/projection.py
 
 import statistics
 
-from mm_fsdp_ops.bench.classic import zigzag_plan
 from mm_fsdp_ops.bench.cost import Machine, cost_of
-from mm_fsdp_ops.bench.workloads import MIXES, Heads, sample_lengths
 from mm_fsdp_ops.cli.output import table
-from mm_fsdp_ops.parallel.plan import plan_sequence
+from mm_fsdp_ops.ops.attention.races.classic import zigzag_plan
+from mm_fsdp_ops.ops.workloads import MIXES, Heads, sample_lengths
+from mm_fsdp_ops.sequence.plan import plan_sequence
 
 HEADS, MACHINE, TOKENS_PER_RANK, BATCHES = Heads(32, 8, 128), Machine(), 8192, 3
 

@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 from targets import Target, conclude, peak_bytes
 
-from mm_fsdp_ops.backends.registry import device_for
-from mm_fsdp_ops.bench import parallel, single
-from mm_fsdp_ops.bench.race import Attend, Contender
-from mm_fsdp_ops.bench.workloads import Heads, Workload
+from mm_fsdp_ops.bench.timing import Attend, Contender
 from mm_fsdp_ops.checks.environment import describe_device
-from mm_fsdp_ops.parallel.state import every_split
+from mm_fsdp_ops.core.registry import device_for
+from mm_fsdp_ops.distributed.meshes import every_split
+from mm_fsdp_ops.ops.attention.races import parallel, single
+from mm_fsdp_ops.ops.workloads import Heads, Workload
 
 
 def peak(workload: Workload, attend: Attend, tokens: torch.Tensor | slice) -> int:

@@ -11,11 +11,11 @@ import torch
 from targets import Target, conclude, peak_bytes
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.backends.registry import device_for
-from mm_fsdp_ops.bench import single
-from mm_fsdp_ops.bench.race import OURS, Contender, interleave, ratio
-from mm_fsdp_ops.bench.workloads import Heads, Workload
+from mm_fsdp_ops.bench.timing import OURS, Contender, interleave, ratio
 from mm_fsdp_ops.checks.environment import describe_device
+from mm_fsdp_ops.core.registry import device_for
+from mm_fsdp_ops.ops.attention.races import single
+from mm_fsdp_ops.ops.workloads import Heads, Workload
 
 DOCUMENTS = (260, 2572, 1187, 275, 174, 3234, 189, 301)
 

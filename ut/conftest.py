@@ -3,9 +3,9 @@ import torch
 import torch.distributed as dist
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.attention import job
-from mm_fsdp_ops.backends.registry import default_device
-from mm_fsdp_ops.log import log_once
+from mm_fsdp_ops.core.log import log_once
+from mm_fsdp_ops.core.registry import default_device
+from mm_fsdp_ops.ops.attention import prepare as job
 
 torch.set_num_threads(1)
 

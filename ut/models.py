@@ -9,8 +9,8 @@ import torch
 import transformers
 from torch.nn.functional import cross_entropy
 
-from mm_fsdp_ops.checks.case import positions_of
-from mm_fsdp_ops.checks.oracle import assert_close
+from mm_fsdp_ops.ops.attention.verify.case import positions_of
+from mm_fsdp_ops.ops.attention.verify.oracle import assert_close
 
 VERSION = tuple(int(part) for part in transformers.__version__.split(".")[:2])
 VOCAB = 97

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mm_fsdp_ops.bench.workloads import Heads
-from mm_fsdp_ops.parallel.plan import Plan, plan_sequence, splits
-from mm_fsdp_ops.parallel.ulysses import split_heads
+from mm_fsdp_ops.ops.attention.context.ulysses import split_heads
+from mm_fsdp_ops.ops.workloads import Heads
+from mm_fsdp_ops.sequence.plan import Plan, plan_sequence, splits
 
 FLOPS_PER_PAIR_AND_CHANNEL = 4 * 3.5
 """Two products forward and five backward, each a multiplication and an addition."""

@@ -11,8 +11,8 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from mm_fsdp_ops.bench.cost import Cost
-from mm_fsdp_ops.bench.race import OURS
-from mm_fsdp_ops.parallel.plan import Plan
+from mm_fsdp_ops.bench.timing import OURS
+from mm_fsdp_ops.sequence.plan import Plan
 
 ACCENT, PEER = "#1f6fb2", "#b5b5b5"
 STRIP_PIXELS = 2000

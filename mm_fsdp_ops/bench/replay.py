@@ -6,14 +6,14 @@ import statistics
 from collections.abc import Callable
 from typing import Any
 
-from mm_fsdp_ops.attention.engine import BackwardPass, ForwardPass, GradientSum, Tape
-from mm_fsdp_ops.backends.protocol import CAUSAL
-from mm_fsdp_ops.bench.classic import ring_kernel, zigzag_plan
-from mm_fsdp_ops.bench.race import OURS, interleave
-from mm_fsdp_ops.bench.workloads import Workload
-from mm_fsdp_ops.parallel.placement import Placement
-from mm_fsdp_ops.parallel.plan import Plan, plan_sequence
-from mm_fsdp_ops.parallel.ring import Schedule
+from mm_fsdp_ops.bench.timing import OURS, interleave
+from mm_fsdp_ops.ops.attention.context.ring import Schedule
+from mm_fsdp_ops.ops.attention.context.ring_schedule import Placement
+from mm_fsdp_ops.ops.attention.engine import BackwardPass, ForwardPass, GradientSum, Tape
+from mm_fsdp_ops.ops.attention.kernels.interface import CAUSAL
+from mm_fsdp_ops.ops.attention.races.classic import ring_kernel, zigzag_plan
+from mm_fsdp_ops.ops.workloads import Workload
+from mm_fsdp_ops.sequence.plan import Plan, plan_sequence
 
 
 def replay(workload: Workload, ranks: int, repeats: int) -> list[dict[str, Any]]:

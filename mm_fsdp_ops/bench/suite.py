@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.backends.registry import device_for
-from mm_fsdp_ops.bench import parallel, single
-from mm_fsdp_ops.bench.race import OURS, race, ratio
 from mm_fsdp_ops.bench.replay import replay as replay_plan
-from mm_fsdp_ops.bench.workloads import Heads, Workload
+from mm_fsdp_ops.bench.timing import OURS, race, ratio
 from mm_fsdp_ops.checks.environment import describe_device, versions
-from mm_fsdp_ops.parallel.state import every_split
+from mm_fsdp_ops.core.registry import device_for
+from mm_fsdp_ops.distributed.meshes import every_split
+from mm_fsdp_ops.ops.attention.races import parallel, single
+from mm_fsdp_ops.ops.workloads import Heads, Workload
 
 
 def run(

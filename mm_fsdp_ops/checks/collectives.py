@@ -9,10 +9,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from mm_fsdp_ops.checks.oracle import require
-from mm_fsdp_ops.parallel.agree import on_every_rank
-from mm_fsdp_ops.parallel.spread import Fetch
-from mm_fsdp_ops.parallel.state import ParallelState
+from mm_fsdp_ops.distributed.agreement import on_every_rank
+from mm_fsdp_ops.distributed.meshes import ParallelState
+from mm_fsdp_ops.ops.attention.verify.oracle import require
+from mm_fsdp_ops.sequence.fetch import Fetch
 
 
 def checks(state: ParallelState, dtypes: list[torch.dtype]) -> dict[str, Callable[[], None]]:

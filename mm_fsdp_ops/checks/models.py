@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor
 from torch.nn.functional import cross_entropy
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.checks.case import positions_of
-from mm_fsdp_ops.checks.oracle import require
+from mm_fsdp_ops.ops.attention.verify.case import positions_of
+from mm_fsdp_ops.ops.attention.verify.oracle import require
 
 LENGTHS = (37, 5, 83, 1, 18)
 TOLERANCE = 1e-4

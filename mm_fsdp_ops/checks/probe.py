@@ -13,12 +13,12 @@ import torch
 import torch.distributed as dist
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.backends.protocol import Band, Problem
-from mm_fsdp_ops.backends.registry import BACKENDS, choose_kernel, default_device, device_for, require_backend
 from mm_fsdp_ops.checks.environment import describe_device
-from mm_fsdp_ops.parallel.state import COLLECTIVE_BACKENDS
-from mm_fsdp_ops.patches.mindspeed_ring import load_mindspeed_ring
-from mm_fsdp_ops.settings import Settings
+from mm_fsdp_ops.core.registry import BACKENDS, choose_kernel, default_device, device_for, require_backend
+from mm_fsdp_ops.core.settings import Settings
+from mm_fsdp_ops.distributed.meshes import COLLECTIVE_BACKENDS
+from mm_fsdp_ops.ops.attention.context.mindspeed_ring import load_mindspeed_ring
+from mm_fsdp_ops.ops.attention.kernels.interface import Band, Problem
 
 FEATURES: dict[str, dict[str, Any]] = {
     "dense, packed and padded": {},

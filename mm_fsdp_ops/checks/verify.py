@@ -17,13 +17,14 @@ from torch.utils.checkpoint import checkpoint
 from tqdm import tqdm
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.backends.npu import import_torch_npu
-from mm_fsdp_ops.backends.registry import device_for, kernels_for
-from mm_fsdp_ops.checks import ascend, collectives, models
-from mm_fsdp_ops.checks.cases import CASES, DROPOUT, LARGE, SHARDED
+from mm_fsdp_ops.checks import collectives, models
 from mm_fsdp_ops.checks.environment import describe_device, versions
-from mm_fsdp_ops.log import logger
-from mm_fsdp_ops.parallel.state import ParallelState, every_split, used
+from mm_fsdp_ops.core.log import logger
+from mm_fsdp_ops.core.registry import device_for, kernels_for
+from mm_fsdp_ops.distributed.meshes import ParallelState, every_split, used
+from mm_fsdp_ops.ops.attention.kernels.npu import import_torch_npu
+from mm_fsdp_ops.ops.attention.verify import ascend
+from mm_fsdp_ops.ops.attention.verify.cases import CASES, DROPOUT, LARGE, SHARDED
 
 DTYPES = {
     "cpu": [torch.float32, torch.bfloat16],

@@ -11,7 +11,7 @@ from mm_fsdp_ops.cli.output import is_first_rank
 from mm_fsdp_ops.cli.plan import plan
 from mm_fsdp_ops.cli.run import run
 from mm_fsdp_ops.cli.verify import verify
-from mm_fsdp_ops.errors import InputError, MMError
+from mm_fsdp_ops.core.errors import InputError, MMError
 
 
 @click.group(

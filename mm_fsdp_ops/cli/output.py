@@ -14,7 +14,7 @@ from typing import Any
 import click
 from tabulate import tabulate
 
-from mm_fsdp_ops.errors import InputError
+from mm_fsdp_ops.core.errors import InputError
 
 REPORT_FORMAT = 1
 CELL_WIDTH = 64

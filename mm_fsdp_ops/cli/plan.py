@@ -10,7 +10,7 @@ import click
 
 from mm_fsdp_ops.cli import output
 from mm_fsdp_ops.cli.output import POSITIVE
-from mm_fsdp_ops.errors import InputError
+from mm_fsdp_ops.core.errors import InputError
 
 RATE = click.FloatRange(1e-6, 1e9)
 HEADERS = ("U x R", "work", "tokens", "keys sent", "ring MB", "Ulysses MB", "ms", "of ideal")
@@ -46,7 +46,8 @@ def plan(lengths: tuple[str, ...], file: Path | None, mix: str | None, as_json: 
     if sum(map(bool, (lengths, file, mix))) != 1:
         raise InputError("Give the document lengths in one way: as arguments, with --file or with --mix.")
     given = [] if mix else _parse(_read(file) if file else " ".join(lengths), str(file or "LENGTHS"))
-    from mm_fsdp_ops.bench import cost, plots, workloads
+    from mm_fsdp_ops.bench import cost, plots
+    from mm_fsdp_ops.ops import workloads
 
     sizes = workloads.sample_lengths(*workloads.MIXES[mix], options["tokens"], seed=0) if mix else given
     heads = workloads.Heads(options["heads"], options["kv_heads"], options["head_dim"])

@@ -24,7 +24,7 @@ def run(backend: str, strict: bool, script: str, arguments: tuple[str, ...]) -> 
 
     The script must load its model with attn_implementation="flash_attention_2" (or _3, _4).
     """
-    from mm_fsdp_ops.attention.routing import recording
+    from mm_fsdp_ops.ops.attention.routing import recording
 
     mm.apply_transformers_attention_patch(backend, strict)
     sys.argv = [script, *arguments]

@@ -4,6 +4,6 @@ What the vendor rejects raises `RuntimeError`. What the vendor leaves undefined 
 its run time says nothing about an NPU.
 """
 
-from mm_fsdp_ops.emulator.operators import npu_fusion_attention, npu_fusion_attention_grad
+from mm_fsdp_ops.emulator.fusion_attention.operators import npu_fusion_attention, npu_fusion_attention_grad
 
 __all__ = ["npu_fusion_attention", "npu_fusion_attention_grad"]

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from mm_fsdp_ops.bench import single
 from mm_fsdp_ops.checks.ascend_versions import installed_cann, judge
 from mm_fsdp_ops.cli.plan import _parse
+from mm_fsdp_ops.ops.attention.races import single
 from ut.commands import EXAMPLES, assert_refused, command
 
 PNG = b"\x89PNG"

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from mm_fsdp_ops import emulator
-from mm_fsdp_ops.attention import engine
-from mm_fsdp_ops.backends import npu
-from mm_fsdp_ops.checks import ascend, verify
+from mm_fsdp_ops.checks import verify
+from mm_fsdp_ops.ops.attention import engine
+from mm_fsdp_ops.ops.attention.kernels import npu
+from mm_fsdp_ops.ops.attention.verify import ascend
 from ut import models
 from ut.commands import assert_refused, command
 

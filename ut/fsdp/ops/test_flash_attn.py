@@ -6,8 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops import emulator
-from mm_fsdp_ops.backends import npu, torch_cpu
-from mm_fsdp_ops.checks.case import Case
+from mm_fsdp_ops.ops.attention.kernels import npu, torch_cpu
+from mm_fsdp_ops.ops.attention.verify.case import Case
 from ut import models
 from ut.ranks import run_ranks
 

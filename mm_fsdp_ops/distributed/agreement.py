@@ -1,0 +1,47 @@
+"""One small collective through which all ranks share a few numbers, or one rank's error."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from mm_fsdp_ops.core.errors import MMError
+from mm_fsdp_ops.distributed.meshes import COLLECTIVE_BACKENDS, current_state
+
+T = TypeVar("T")
+
+
+def on_every_rank(work: Callable[[], tuple[T, Sequence[int]]], width: int) -> tuple[T, np.ndarray]:
+    """`work` gives a result and `width` integers. Return the result, and all ranks' integers as `[width, ranks]`.
+
+    If `work` refuses its input on one rank, every rank raises, so that none is left waiting.
+    """
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        result, numbers = work()
+        return result, np.array(numbers)[:, None]
+    failure, numbers = None, [0] * width
+    try:
+        result, numbers = work()
+    except MMError as error:
+        failure = error
+    state, world = current_state(), dist.get_world_size()
+    group, device = (state.world_group, state.device) if state else (None, _collective_device())
+    table = torch.zeros(world, width + 1, dtype=torch.int64)
+    table[dist.get_rank()] = torch.tensor([failure is not None, *numbers])
+    dist.all_reduce(table := table.to(device), group=group)
+    shared = table.cpu().numpy().T
+    if shared[0].any():
+        failures: list[Any] = [None] * world
+        dist.all_gather_object(failures, failure, group=group)
+        culprit = int(shared[0].argmax())
+        raise failure or type(failures[culprit])(f"On rank {culprit}: {failures[culprit]}")
+    return result, shared[1:]
+
+
+def _collective_device() -> torch.device:
+    served = dist.get_backend_config()
+    return torch.device(next((x for x, name in COLLECTIVE_BACKENDS.items() if f"{x}:{name}" in served), "cpu"))

@@ -1,0 +1,283 @@
+"""Process groups and device meshes."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+
+from mm_fsdp_ops.core.errors import InputError, UnsupportedError
+from mm_fsdp_ops.core.registry import default_device
+from mm_fsdp_ops.ops.attention.context.mindspeed_ring import load_mindspeed_ring
+from mm_fsdp_ops.sequence.plan import splits
+
+COLLECTIVE_BACKENDS = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}
+ULYSSES_NAMES, RING_NAMES = ("ulysses", "sp"), ("ring", "cp")
+
+
+@dataclass(frozen=True, eq=False)
+class ParallelState:
+    """This rank's place in the job. Ranks with the same `dp_rank` must be given the same batch."""
+
+    device: torch.device
+    mesh: DeviceMesh
+    """Over `dp_replicate`, `dp_shard`, `ring` and `ulysses`."""
+    fsdp_mesh: DeviceMesh
+    extra_meshes: tuple[DeviceMesh, ...]
+    """For each extra size, the ranks of `fsdp_mesh` again, as `dp_replicate`, `extra_shard` and `extra`."""
+    dp_rank: int
+    dp_size: int
+    world_group: ProcessGroup
+    ring_group: ProcessGroup
+    ulysses_group: ProcessGroup
+    cp_group: ProcessGroup
+    cp_order: tuple[int, ...]
+    """For each rank of `cp_group`, its rank in a plan: `ring rank * ulysses_size + Ulysses rank`."""
+    presharded: bool
+    ring_engine: str
+    jobs: dict[Any, Any] = field(default_factory=dict, repr=False)
+    owned_groups: Sequence[ProcessGroup | None] = field(default=(), repr=False)
+
+    @property
+    def ring_size(self) -> int:
+        return self.ring_group.size()
+
+    @property
+    def ulysses_size(self) -> int:
+        return self.ulysses_group.size()
+
+    @property
+    def cp_size(self) -> int:
+        return len(self.cp_order)
+
+    @property
+    def cp_rank(self) -> int:
+        return self.cp_order[self.cp_group.rank()]
+
+
+_state: ParallelState | None = None
+
+
+def current_state() -> ParallelState | None:
+    return _state
+
+
+def init_parallel_state(
+    ulysses_size: int = 1,
+    ring_size: int = 1,
+    dp_replicate_size: int = 1,
+    extra_parallel_sizes: Sequence[int] = (),
+    presharded: bool = False,
+    *,
+    mesh: DeviceMesh | None = None,
+    ulysses_group: ProcessGroup | None = None,
+    ring_group: ProcessGroup | None = None,
+    ring_engine: str = "native",
+    device_type: str | None = None,
+    timeout: timedelta | float = 600,
+) -> ParallelState:
+    """Split the world into groups of `ulysses_size * ring_size` ranks that share a batch; the rest is data parallel.
+
+    Every rank calls this. It starts the process group unless one exists, and works in one plain process too.
+    `dp_replicate_size` above 1 gives HSDP. With `presharded`, model code shards for itself, as MindSpeed-MM's does.
+    A trainer's `mesh`, or its `ulysses_group` and `ring_group`, is adopted with its own sizes and rank order.
+    `timeout`, in seconds, bounds every collective on the groups made here.
+    """
+    global _state
+    if _state is not None and dist.is_initialized():
+        raise InputError("A parallel state already exists. Call destroy_parallel_state() before making another.")
+    if ring_engine not in ("native", "mindspeed"):
+        raise InputError(f"ring_engine is {ring_engine!r}. Choose 'native' or 'mindspeed'.")
+    if ring_engine == "mindspeed":
+        load_mindspeed_ring()
+    if mesh is not None:
+        ulysses_group, ring_group = _groups_of(mesh, presharded)
+    adopted = mesh is not None or ulysses_group is not None or ring_group is not None
+    if adopted:
+        ulysses_size = _adopted_size(ulysses_group, ulysses_size, "ulysses_size")
+        ring_size = _adopted_size(ring_group, ring_size, "ring_size")
+    world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+    _check_sizes(world, ulysses_size, ring_size, dp_replicate_size, extra_parallel_sizes)
+
+    groups = _Groups(_device(device_type or (mesh.device_type if mesh is not None else None)), timeout)
+    ranks = torch.arange(world, device="cpu")
+    if adopted:
+        grid = _adopted_grid(ring_group, ulysses_group)
+    elif presharded:
+        grid = ranks.view(-1, ulysses_size, ring_size).mT
+    else:
+        grid = ranks.view(-1, ring_size, ulysses_size)
+    full = groups.mesh(grid.unflatten(0, (dp_replicate_size, -1)), "dp_replicate", "dp_shard", "ring", "ulysses")
+    by_replica = ranks.view(dp_replicate_size, -1)
+    # FSDP2 has groups of its own, or its prefetches would queue in front of attention's exchanges.
+    weights = _Groups(groups.device, timeout)
+    dp_rank = int((grid == dist.get_rank()).nonzero()[0, 0])
+    members = grid[dp_rank].flatten()
+    ring_group = ring_group or full.get_group("ring")
+    if ring_size > 1:  # NCCL and HCCL need every rank in a group's first call, and a ring stage may leave some out.
+        dist.all_reduce(torch.zeros(1, device=groups.device), group=ring_group)
+    _state = ParallelState(
+        device=groups.device,
+        mesh=full,
+        fsdp_mesh=weights.mesh(*(by_replica, "replicate") if dp_replicate_size > 1 else (ranks,), "shard"),
+        extra_meshes=tuple(
+            weights.mesh(by_replica.unflatten(1, (-1, size)), "dp_replicate", "extra_shard", "extra")
+            for size in extra_parallel_sizes
+        ),
+        dp_rank=dp_rank,
+        dp_size=len(grid),
+        world_group=weights.along(ranks, 0),
+        ring_group=ring_group,
+        ulysses_group=ulysses_group or full.get_group("ulysses"),
+        cp_group=groups.along(grid.flatten(1), 1),
+        cp_order=tuple(members.argsort().tolist()),
+        presharded=presharded,
+        ring_engine=ring_engine,
+        owned_groups=groups.owned + weights.owned,
+    )
+    return _state
+
+
+def destroy_parallel_state() -> None:
+    """Destroy the groups that `init_parallel_state` made, the default one too if it started it."""
+    global _state
+    state, _state = _state, None
+    if state is not None and dist.is_initialized():
+        if state.device.type == "cpu":
+            # torch 2.7 joins gloo's threads while it holds the GIL, which they need to free the last call's tensors.
+            time.sleep(0.1)
+        for group in reversed(state.owned_groups):
+            dist.destroy_process_group(group)
+
+
+@contextmanager
+def every_split(device_type: str, timeout: float = 600) -> Iterator[list[ParallelState]]:
+    """A state for each U x R of the whole world, side by side, to compare them. None is current until it is `used`."""
+    global _state
+    states: list[ParallelState] = []
+    try:
+        for ulysses, ring in splits(int(os.environ["WORLD_SIZE"])):
+            states.append(init_parallel_state(ulysses, ring, device_type=device_type, timeout=timeout))
+            _state = None
+        yield states
+    finally:
+        while states:
+            _state = states.pop()
+            destroy_parallel_state()
+
+
+@contextmanager
+def used(state: ParallelState | None) -> Iterator[None]:
+    global _state
+    before, _state = _state, state
+    try:
+        yield
+    finally:
+        _state = before
+
+
+class _Groups:
+    """Makes groups itself, because those that a DeviceMesh makes ignore the default group's timeout."""
+
+    def __init__(self, device: torch.device, timeout: timedelta | float) -> None:
+        self.device = device
+        self._timeout = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
+        self.owned: list[ProcessGroup | None] = []
+        self._made: dict[str, ProcessGroup] = {}
+        if not dist.is_initialized():
+            alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+            backend = COLLECTIVE_BACKENDS[device.type]
+            dist.init_process_group(backend, timeout=self._timeout, **({} if "WORLD_SIZE" in os.environ else alone))
+            self.owned.append(None)
+
+    def along(self, grid: torch.Tensor, dim: int) -> ProcessGroup:
+        """The same ranks get the same group, since each one in use holds device memory."""
+        members = sorted(grid.movedim(dim, -1).reshape(-1, grid.shape[dim]).tolist())
+        if (key := str(members)) not in self._made:
+            self._made[key], _ = dist.new_subgroups_by_enumeration(members, timeout=self._timeout)
+            self.owned.append(self._made[key])
+        return self._made[key]
+
+    def mesh(self, grid: torch.Tensor, *names: str) -> DeviceMesh:
+        groups = [self.along(grid, dim) for dim in range(grid.dim())]
+        if len(groups) == 1:
+            return DeviceMesh.from_group(groups[0], self.device.type, mesh_dim_names=names)
+        return DeviceMesh.from_group(groups, self.device.type, mesh=grid.contiguous(), mesh_dim_names=names)
+
+
+def _device(device_type: str | None) -> torch.device:
+    if device_type is None:
+        on_gloo = dist.is_initialized() and dist.get_backend() == "gloo"
+        device_type = "cpu" if on_gloo else default_device().type
+    if device_type not in COLLECTIVE_BACKENDS:
+        raise InputError(f"device_type is {device_type!r}. Choose one of {', '.join(COLLECTIVE_BACKENDS)}.")
+    if device_type == "cpu":
+        return torch.device("cpu")
+    module = getattr(torch, device_type, None)
+    if module is None or not module.is_available():
+        raise UnsupportedError(f"device_type is {device_type!r}, but torch finds none. See `mm-fsdp-ops doctor`.")
+    # A launcher such as Ray shows each rank one device, and may still set LOCAL_RANK.
+    if "LOCAL_RANK" in os.environ and module.device_count() > 1:
+        module.set_device(int(os.environ["LOCAL_RANK"]))
+    return torch.device(device_type, module.current_device())
+
+
+def _check_sizes(world: int, ulysses: int, ring: int, replicas: int, extras: Sequence[int]) -> None:
+    sizes = {"ulysses_size": ulysses, "ring_size": ring, "dp_replicate_size": replicas}
+    for name, size in (*sizes.items(), *(("extra_parallel_sizes", extra) for extra in extras)):
+        if not isinstance(size, int) or size < 1:
+            raise InputError(f"{name} has {size!r}. Pass a positive integer.")
+    if world % (product := math.prod(sizes.values())):
+        factors = " x ".join(f"{name}={size}" for name, size in sizes.items())
+        raise InputError(
+            f"{factors} is {product}, which does not divide the world size, {world}. Change the sizes, or launch a "
+            f"multiple of {product} ranks with torchrun."
+        )
+    for extra in extras:
+        if (world // replicas) % extra:
+            raise InputError(
+                f"extra_parallel_sizes has {extra}, which does not divide the {world // replicas} ranks that shard one "
+                "replica. Choose a divisor: extra sizes subdivide those ranks and add none."
+            )
+
+
+def _groups_of(mesh: DeviceMesh, presharded: bool) -> tuple[ProcessGroup | None, ProcessGroup | None]:
+    names = mesh.mesh_dim_names or ()
+    found = [next((name for name in options if name in names), None) for options in (ULYSSES_NAMES, RING_NAMES)]
+    if not any(found):
+        raise InputError(
+            f"The mesh has the dimensions {names}, and none is one of {ULYSSES_NAMES + RING_NAMES}. "
+            "Pass its groups as ulysses_group and ring_group."
+        )
+    if not presharded and any(name in names and mesh[name].size() > 1 for name in ("tp", "pp")):
+        raise InputError("shard_batch cannot serve a mesh with tensor or pipeline ranks. Pass presharded=True.")
+    ulysses, ring = (mesh.get_group(name) if name else None for name in found)
+    return ulysses, ring
+
+
+def _adopted_size(group: ProcessGroup | None, asked: int, name: str) -> int:
+    size = 1 if group is None else group.size()
+    if asked not in (1, size):
+        raise InputError(f"{name} is {asked}, but the adopted group has {size} ranks. Leave {name} out.")
+    return size
+
+
+def _adopted_grid(ring: ProcessGroup | None, ulysses: ProcessGroup | None) -> torch.Tensor:
+    """`[data, ring, ulysses]` ranks, pieced together from the groups that every rank brought."""
+    mine = [[dist.get_rank()] if group is None else dist.get_process_group_ranks(group) for group in (ring, ulysses)]
+    everyone: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, mine)
+    grids = sorted({tuple(tuple(everyone[peer][1]) for peer in ring_ranks) for ring_ranks, _ in everyone})
+    if sorted(rank for grid in grids for row in grid for rank in row) != list(range(len(everyone))):
+        raise InputError("ring_group and ulysses_group do not form a grid. Pass two dimensions of one device mesh.")
+    return torch.tensor(grids, device="cpu")

@@ -1,0 +1,1 @@
+"""`npu_fusion_attention` and its grad operator."""

@@ -1,0 +1,121 @@
+"""Runs a job under autograd: layouts at the edge, dropout's seed, and the tape."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mm_fsdp_ops.core.errors import UnsupportedError
+from mm_fsdp_ops.ops.attention.engine import Tape
+from mm_fsdp_ops.ops.attention.kernels.interface import Gradients, Options
+from mm_fsdp_ops.ops.attention.prepare import Job
+from mm_fsdp_ops.ops.attention.routing import record
+from mm_fsdp_ops.ops.attention.selective_checkpoint import is_keeping, run_once
+
+
+def draw_seed() -> Tensor:
+    """From the CPU's default generator, which checkpointing restores, so a recomputation drops the same weights."""
+    return torch.randint(2**62, (), device="cpu")
+
+
+@contextmanager
+def _seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Kernels draw from default generators, which ranks often seed alike. Lend them a stream of this rank's own."""
+    seed += 0x9E3779B1 * (dist.get_rank() if dist.is_initialized() else 0)
+    accelerators = [] if device.type == "cpu" else [device.index]
+    with torch.random.fork_rng(accelerators, device_type=device.type):
+        torch.default_generator.manual_seed(seed)
+        for index in accelerators:
+            torch.get_device_module(device).default_generators[index].manual_seed(seed)
+        yield
+
+
+@contextmanager
+def _deterministic() -> Iterator[None]:
+    """torch's and CANN's kernels take no such argument. They read this switch, and torch's ignore `warn_only`."""
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+
+
+def options_with(job: Job, bias: Tensor | None, sinks: Tensor | None) -> Options:
+    return job.options if bias is None and sinks is None else job.options._replace(bias=bias, sinks=sinks)
+
+
+def run_forward(
+    job: Job, q: Tensor, k: Tensor, v: Tensor, options: Options, seed: Tensor | None
+) -> tuple[Tensor, Tape]:
+    if seed is None:
+        return job.attention.forward(q, k, v, options)
+    with _seeded(q.device, int(seed)):
+        return job.attention.forward(q, k, v, options)
+
+
+def run_backward(
+    job: Job, heads_first: bool, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, tape: Tape, options: Options
+) -> Gradients:
+    """q, k and v, and their gradients, are in the caller's layout."""
+    if heads_first:
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    with ExitStack() as stack:
+        if torch.is_autocast_enabled(dout.device.type):
+            stack.enter_context(torch.autocast(dout.device.type, enabled=False))
+        if options.deterministic:
+            stack.enter_context(_deterministic())
+        dq, dk, dv, dbias, dsinks = job.attention.backward(dout, q, k, v, tape, options)
+    if heads_first:
+        dq, dk, dv = dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)
+    return Gradients(dq, dk, dv, dbias, dsinks)
+
+
+def _recorded_forward(job: Job, *arguments: Any) -> tuple[Tensor, Tape]:
+    record(job.route)
+    return run_forward(job, *arguments)
+
+
+class _Attend(torch.autograd.Function):
+    """Takes q, k and v in the caller's layout, and returns `[B, S, N, Dv]`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, job: Job, heads_first: bool, q: Tensor, k: Tensor, v: Tensor, bias: Any, sinks: Any
+    ) -> Tensor:
+        inputs = q, k, v
+        if heads_first:
+            q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        options, seed = options_with(job, bias, sinks), draw_seed() if job.options.dropout else None
+        if not is_keeping():
+            out, tape = _recorded_forward(job, q, k, v, options, seed)
+        elif job.keepable:
+            out, tape = run_once(functools.partial(_recorded_forward, job, q, k, v, options, seed), q)
+        else:
+            raise UnsupportedError(f"{job.route.kernel} cannot run under skip_flash_attn_recompute. Turn that off.")
+        ctx.save_for_backward(
+            bias, sinks, *(inputs if job.saves_inputs else [q.new_empty(0, 0, 0, 0)] * 3), *tape.tensors
+        )
+        ctx.rest = job, heads_first, tape.states
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dout: Tensor) -> Any:
+        job, heads_first, states = ctx.rest
+        bias, sinks, q, k, v, *tensors = ctx.saved_tensors
+        ctx.maybe_clear_saved_tensors()  # Unless the graph is retained, the tape now has the only references.
+        grads = run_backward(job, heads_first, dout, q, k, v, Tape(tensors, states), options_with(job, bias, sinks))
+        return None, None, *grads
+
+
+# Function.apply is a Python wrapper for functorch, which this function does not serve. It costs as much as the rest of
+# the dispatch.
+attend = super(torch.autograd.Function, _Attend).apply

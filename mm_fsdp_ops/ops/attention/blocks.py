@@ -1,0 +1,112 @@
+"""Cuts "these queries against those keys" into rectangles that any kernel can take. Pure integer arithmetic.
+
+Padding, a window that crosses ranks and a ring stage are all the same problem: two sets of runs from one document.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from mm_fsdp_ops.ops.attention.kernels.interface import Band
+
+
+class Run(NamedTuple):
+    """Consecutive tokens of one document."""
+
+    position: int
+    """Of the first token, in the document. A query's own key has the query's position."""
+    at: int
+    """Of the first token, in the tensor that holds it."""
+    length: int
+
+
+class Block(NamedTuple):
+    """Queries `q0:q1` against keys `k0:k1`. It meets the guarantees that `Call` gives to kernels."""
+
+    q0: int
+    q1: int
+    k0: int
+    k1: int
+    band: Band
+    """Only the sides that hide something."""
+
+    def fits(self, band: Band) -> bool:
+        """Whether `band` shows this block the same keys as its own, so that it can join a call under that band."""
+        q_len, k_len = self.q1 - self.q0, self.k1 - self.k0
+        return self.band == _binding(band, q_len, k_len) and (q_len <= k_len or band == (None, None))
+
+
+def _binding(band: Band, q_len: int, k_len: int) -> Band:
+    left, right = band
+    return Band(
+        None if left is None or left >= k_len - 1 else left, None if right is None or right >= q_len - 1 else right
+    )
+
+
+def blocks_between(queries: Sequence[Run], keys: Sequence[Run], band: Band) -> list[Block]:
+    """Cover every visible pair exactly once. Both sets of runs are in document order."""
+    if not queries or not keys:
+        return []
+    if _is_one_square(queries, keys, band):
+        length = sum(run.length for run in queries)
+        q0, k0 = queries[0].at, keys[0].at
+        return [Block(q0, q0 + length, k0, k0 + length, _binding(band, length, length))]
+    blocks: list[Block] = []
+    for query in queries:
+        row: list[Block] = []
+        for key in keys:
+            for block in _rectangles(query, key, band):
+                _append(row, block)
+        for block in row:
+            _append(blocks, block)
+    return blocks
+
+
+def _is_one_square(queries: Sequence[Run], keys: Sequence[Run], band: Band) -> bool:
+    """Tokens against themselves: unless a window measures it, the gap between two runs changes nothing."""
+    if len(queries) != len(keys):
+        return False
+    reach = queries[-1].position + queries[-1].length - queries[0].position
+    if len(queries) > 1 and _binding(band, reach, reach).windowed:
+        return False
+    q_next, k_next = queries[0].at, keys[0].at
+    for query, key in zip(queries, keys, strict=True):
+        if query != (key.position, q_next, key.length) or key.at != k_next:
+            return False
+        q_next, k_next = q_next + query.length, k_next + key.length
+    return True
+
+
+def _append(blocks: list[Block], block: Block) -> None:
+    """Join unmasked neighbours, which makes a document's work against one ring peer a single rectangle."""
+    if blocks and blocks[-1].band == block.band == (None, None):
+        last = blocks[-1]
+        beside = (last.q0, last.q1, last.k1) == (block.q0, block.q1, block.k0)
+        below = (last.k0, last.k1, last.q1) == (block.k0, block.k1, block.q0)
+        if beside or below:
+            blocks[-1] = last._replace(q1=block.q1, k1=block.k1)
+            return
+    blocks.append(block)
+
+
+def _rectangles(query: Run, key: Run, band: Band) -> Iterator[Block]:
+    left, right = band
+    q0, q1, k0, k1 = query.position, query.position + query.length, key.position, key.position + key.length
+    # Drop the queries that see none of these keys, and the keys that none of these queries sees.
+    if left is not None:
+        q1, k0 = min(q1, k1 + left), max(k0, q0 - left)
+    if right is not None:
+        q0, k1 = max(q0, k0 - right), min(k1, q1 + right)
+    if q0 >= q1 or k0 >= k1:
+        return
+    q_shift, k_shift, lead = query.at - query.position, key.at - key.position, k1 - q1
+    anchored = Band(None if left is None else left + lead, None if right is None else right - lead)
+    anchored = _binding(anchored, q1 - q0, k1 - k0)
+    if q1 - q0 <= k1 - k0 or anchored == (None, None):
+        yield Block(q0 + q_shift, q1 + q_shift, k0 + k_shift, k1 + k_shift, anchored)
+        return
+    # Too tall for a band. Cut where the right side stops hiding keys, or else where the left side starts to.
+    cut = k1 - right if right is not None and anchored.right is not None else k0 + (left or 0)
+    for start, stop in (q0, cut), (cut, q1):
+        yield from _rectangles(Run(start, start + q_shift, stop - start), key, band)

@@ -1,0 +1,1 @@
+"""Attention across the ranks that share a sequence: Ulysses, the ring, and their hybrid."""

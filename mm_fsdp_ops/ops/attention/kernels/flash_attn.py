@@ -1,0 +1,158 @@
+"""flash-attn 2, 3 and 4, through the private forward and backward pairs.
+
+The public functions cannot serve a ring: their backward takes no merged output or LSE.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.metadata
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from packaging.version import Version
+from torch import Tensor
+
+from mm_fsdp_ops.core.errors import UnsupportedError
+from mm_fsdp_ops.ops.attention.kernels.flash_base import FlashKernel, Launch, capability
+from mm_fsdp_ops.ops.attention.kernels.interface import Kernel, Options, Partial, Problem
+
+
+def _by_name(function: Callable[..., Any], needed: str) -> Callable[..., Any]:
+    """Call `function` with those keywords that it has, and None for the required ones that we do not know.
+
+    The argument lists differ from release to release. `needed` names the arguments that change the result, with `|`
+    between spellings, so that a renamed one is an error and not a silent default.
+    """
+    if isinstance(function, torch.library.CustomOpDef):
+        required = {item.name: not item.has_default_value() for item in function._opoverload._schema.arguments}
+    else:
+        required = {name: item.default is item.empty for name, item in inspect.signature(function).parameters.items()}
+    if missing := [names for names in needed.split() if not required.keys() & names.split("|")]:
+        raise ImportError(f"this release has no argument {missing[0]}")
+    blanks = {name: None for name, is_required in required.items() if is_required}
+    return lambda **known: function(**blanks | {name: value for name, value in known.items() if name in required})
+
+
+_SCORING = "softmax_scale causal|is_causal softcap window_size|window_size_left window_size|window_size_right"
+_OFFSETS = " cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
+
+
+class _FlashAttn(FlashKernel):
+    backend = "flash-attn"
+    module: str
+    dense: tuple[str, str]
+    packed: tuple[str, str]
+    """The names of the forward and the backward function."""
+    marks = ""
+    """Arguments that tell a usable release from an older one."""
+
+    def __init__(self) -> None:
+        module = importlib.import_module(self.module)
+        needed = _SCORING + self.marks
+        self._dense = [_by_name(getattr(module, name), needed) for name in self.dense]
+        self._packed = [_by_name(getattr(module, name), needed + _OFFSETS) for name in self.packed]
+
+    def keywords(self, launch: Launch, options: Options) -> dict[str, Any]:
+        packed = launch.cu_q is not None
+        return {
+            "cu_seqlens_q": launch.cu_q,
+            "cu_seqlens_k": launch.cu_k,
+            "max_seqlen_q": launch.max_q if packed else None,
+            "max_seqlen_k": launch.max_k if packed else None,
+            "softmax_scale": options.scale,
+            "causal": launch.causal,
+            "is_causal": launch.causal,
+            "window_size": (launch.left, launch.right),
+            "window_size_left": launch.left,
+            "window_size_right": launch.right,
+            "softcap": options.softcap or 0.0,
+            "dropout_p": options.dropout,
+            "deterministic": options.deterministic,
+            "return_softmax": False,
+            "return_lse": True,
+        }
+
+    def launch_forward(self, q: Tensor, k: Tensor, v: Tensor, launch: Launch, options: Options) -> Partial:
+        forward, _ = self._dense if launch.cu_q is None else self._packed
+        results = forward(q=q, k=k, v=v, **self.keywords(launch, options))
+        return Partial(results[0], results[1], results[3] if self.has_dropout else None)
+
+    def launch_backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, launch: Launch, options: Options
+    ) -> tuple[Tensor, ...]:
+        _, backward = self._dense if launch.cu_q is None else self._packed
+        dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
+        saved = {"out": merged.out, "softmax_lse": merged.lse, "lse": merged.lse, "rng_state": merged.state}
+        backward(dout=dout, q=q, k=k, v=v, dq=dq, dk=dk, dv=dv, **saved, **self.keywords(launch, options))
+        return dq, dk, dv
+
+
+class FlashAttn2(_FlashAttn):
+    name = "flash-attn-2"
+    module = "flash_attn.flash_attn_interface"
+    dense = "_flash_attn_forward", "_flash_attn_backward"
+    packed = "_flash_attn_varlen_forward", "_flash_attn_varlen_backward"
+    marks = " dropout_p window_size_left"  # Before 2.7 the window was a pair, and the second result was not the LSE.
+
+    def gap(self, problem: Problem) -> str | None:
+        wide = max(problem.head_dim, problem.value_dim) > 192
+        if wide and problem.dropout and capability(problem.device) not in ((8, 0), (9, 0)):
+            return "dropout with heads wider than 192 on this GPU"
+        return super().gap(problem)
+
+
+class FlashAttn3(_FlashAttn):
+    name = "flash-attn-3"
+    module = "flash_attn_interface"
+    dense = packed = "_flash_attn_forward", "_flash_attn_backward"
+    architectures = range(9, 10)
+    has_dropout = False
+
+    def gap(self, problem: Problem) -> str | None:
+        if problem.deterministic and max(problem.head_dim, problem.value_dim) > 192:
+            return "a deterministic backward with heads wider than 192"
+        return super().gap(problem)
+
+
+class FlashAttn4(_FlashAttn):
+    name = "flash-attn-4"
+    module = "flash_attn.cute.interface"
+    dense = packed = "_flash_attn_fwd", "_flash_attn_bwd"
+    architectures = range(9, 12)
+    has_dropout = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Earlier betas take softcap in the backward and ignore it, so no signature tells them apart.
+        if Version(release := importlib.metadata.version("flash-attn-4")) < Version("4.0.0b9"):
+            raise ImportError(f"{release} has an incomplete backward; 4.0.0b9 is the first usable release")
+
+    def gap(self, problem: Problem) -> str | None:
+        if capability(problem.device)[0] > 9 and max(problem.head_dim, problem.value_dim) > 128:
+            return "heads wider than 128 on this GPU"
+        return super().gap(problem)
+
+    def keywords(self, launch: Launch, options: Options) -> dict[str, Any]:
+        # None is unbounded in every beta, while some read -1 as a distance.
+        sides = {"window_size_left": launch.left, "window_size_right": launch.right}
+        return super().keywords(launch, options) | {name: None for name, side in sides.items() if side < 0}
+
+
+def load() -> list[Kernel]:
+    """The installed versions, the most specialised first."""
+    kernels: list[Kernel] = []
+    failures = []
+    for version in FlashAttn3, FlashAttn4, FlashAttn2:
+        try:
+            kernels.append(version())
+        except (ImportError, AttributeError, OSError, RuntimeError) as error:
+            failures.append(f"{version.name}: {error}")
+    if not kernels:
+        raise UnsupportedError(
+            f"No flash-attn can be imported ({'; '.join(failures)}). Install one built for this torch, or use "
+            "backend='torch', which runs PyTorch's own flash kernel."
+        )
+    return kernels

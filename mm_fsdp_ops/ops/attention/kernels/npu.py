@@ -1,0 +1,246 @@
+"""Ascend's `npu_fusion_attention` and its grad operator, on the device or through the emulator."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mm_fsdp_ops.core.errors import UnsupportedError
+from mm_fsdp_ops.core.log import log_once
+from mm_fsdp_ops.ops.attention.kernels.interface import (
+    CAUSAL,
+    FULL,
+    Call,
+    Gradients,
+    Kernel,
+    KernelLayout,
+    Options,
+    Partial,
+    Problem,
+    Segments,
+)
+
+# The vendor's documents give 1K, 2K and 20000 segments a call, and do not say whether K is 1000 or 1024.
+MAX_SEGMENTS = 1000
+MAX_TOKENS, MAX_HEADS, MAX_HEAD_DIM = 2**20, 256, 768
+MAX_BACKWARD_HEAD_DIM = 512
+UNBOUNDED = MAX_TOKENS  # Not the vendor's default, INT_MAX: the backward's tiling adds the two sides in 32 bits.
+LANES = 8
+WHOLE_MASK, BOTTOM_RIGHT_CAUSAL, BAND = 1, 3, 4
+
+
+@functools.cache
+def compressed_mask(device: torch.device) -> Tensor:
+    """Stands for a causal mask of any length. Without a mask, the operator ignores its sparse mode."""
+    with torch.inference_mode(False):
+        return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu_(1)
+
+
+class _Launch(NamedTuple):
+    """One operator call. A packed call past the operator's limits takes several."""
+
+    rows: slice
+    keys: slice
+    lengths: dict[str, list[int]]
+    order: tuple[Tensor, Tensor] | None
+    """TND only: the permutations from the operator's statistics to `[N, T]`, and back."""
+
+
+class Ascend(Kernel):
+    name = "npu_fusion_attention"
+
+    def __init__(self, backend: str, operators: Any, arguments: set[str]) -> None:
+        self.backend = backend
+        self._operators = operators
+        self._arguments = arguments
+        self._sinks_work: dict[torch.device, bool] = {}
+
+    def gap(self, problem: Problem) -> str | None:
+        for what, size, limit in (
+            ("query heads", problem.heads, MAX_HEADS),
+            ("channels in a head", max(problem.head_dim, problem.value_dim), MAX_HEAD_DIM),
+            ("tokens in one document", problem.longest, MAX_TOKENS),
+        ):
+            if size > limit:
+                raise UnsupportedError(
+                    f"This call has {size} {what}, but npu_fusion_attention takes at most {limit}. "
+                    "Make the call smaller; context parallelism divides heads (Ulysses) and tokens (ring)."
+                )
+        if problem.dtype == torch.float64:
+            return str(problem.dtype)
+        if problem.mask not in (None, torch.bool):
+            return "additive masks"
+        if max(problem.head_dim, problem.value_dim) > MAX_BACKWARD_HEAD_DIM:
+            return f"heads wider than {MAX_BACKWARD_HEAD_DIM} in its TND backward"
+        if problem.band == (0, 0):
+            return "a window of one token in its TND backward"
+        return "softcap" if problem.softcap else None
+
+    def has_sinks(self, device: torch.device) -> bool:
+        if device not in self._sinks_work:
+            self._sinks_work[device] = "sink" in self._arguments and self._try_sinks(device)
+        return self._sinks_work[device]
+
+    def _try_sinks(self, device: torch.device) -> bool:
+        """The schema is not enough: an old CANN raises when given a sink, and Ascend 950 drops it in silence."""
+        ones = torch.ones(1, 1, 16, 64, dtype=torch.float16, device=device)
+        sink = torch.full((1,), 30.0, dtype=torch.float32, device=device)
+        try:
+            out = self._operators.npu_fusion_attention(ones, ones * 0, ones, 1, "BNSD", sink=sink)[0]
+            return bool(out.max() < 0.5)
+        except RuntimeError as error:
+            log_once(logging.INFO, f"Sinks are applied after npu_fusion_attention, which refused them: {error}")
+            return False
+
+    def head_dims(self, head_dim: int, value_dim: int) -> tuple[int, int]:
+        return max(head_dim, value_dim), value_dim
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, options: Options) -> Partial:
+        heads, layout = q.shape[2], call.layout
+        keywords = _keywords(q, k, call, options) | {"scale": options.scale}
+        if options.sinks is not None:
+            keywords["sink"] = options.sinks.float()
+        outs, lses, states = [], [], []
+        for rows, keys, lengths, order in _launches(call, heads, q.device):
+            operands = (_to_layout(x, layout) for x in (q[:, rows], k[:, keys], v[:, keys]))
+            out, maxima, sums, _, *state = self._operators.npu_fusion_attention(
+                *operands, heads, layout.value, **keywords, **lengths
+            )
+            lse = maxima[..., 0] + sums[..., 0].log()
+            outs.append(_from_layout(out, layout, heads))
+            lses.append(lse if order is None else lse.flatten().index_select(0, order[0]).view(1, heads, -1))
+            states.append(dict(zip(("seed", "offset", "numels"), state, strict=True)))
+        return Partial(_joined(outs, 1), _joined(lses, 2), states)
+
+    def backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, call: Call, options: Options
+    ) -> Gradients:
+        heads, kv_heads, layout = q.shape[2], k.shape[2], call.layout
+        keywords = _keywords(q, k, call, options) | {"scale_value": options.scale}
+        parts: list[list[Tensor]] = [[], [], []]
+        launches = _launches(call, heads, q.device)
+        for (rows, keys, lengths, order), state in zip(launches, merged.state or [{}] * len(launches), strict=True):
+            lse = merged.lse[:, :, rows]
+            if order is not None:
+                lse = lse.flatten().index_select(0, order[1]).view(-1, heads)
+            # The operator computes exp(score - max) / sum, so the LSE and 1 stand for the merged statistics.
+            maxima = lse[..., None].expand(*lse.shape, LANES).contiguous()
+            grads = self._operators.npu_fusion_attention_grad(
+                *(_to_layout(x, layout) for x in (q[:, rows], k[:, keys], v[:, keys], dout[:, rows])),
+                heads,
+                layout.value,
+                softmax_max=maxima,
+                softmax_sum=torch.ones_like(maxima),
+                attention_in=_to_layout(merged.out[:, rows], layout),
+                **keywords,
+                **lengths,
+                **state,
+            )
+            # Releases return four results or five.
+            for part, grad, count in zip(parts, grads, (heads, kv_heads, kv_heads), strict=False):
+                part.append(_from_layout(grad, layout, count))
+        return Gradients(*(_joined(part, 1) for part in parts))
+
+
+def _keywords(q: Tensor, k: Tensor, call: Call, options: Options) -> dict[str, Any]:
+    keywords: dict[str, Any] = {"keep_prob": 1 - options.dropout}
+    if options.mask is not None:
+        # The operator's True means hidden. It broadcasts over heads, or over rows and heads, and nothing else.
+        rows, heads = options.mask.shape[:2]
+        mask = options.mask.expand(q.shape[0] if heads > 1 else rows, heads, q.shape[1], k.shape[1])
+        keywords.update(atten_mask=~mask, sparse_mode=WHOLE_MASK)
+    elif call.band == CAUSAL:
+        keywords.update(atten_mask=compressed_mask(q.device), sparse_mode=BOTTOM_RIGHT_CAUSAL)
+    elif call.band != FULL:
+        before, after = (UNBOUNDED if side is None else side for side in call.band)
+        keywords.update(atten_mask=compressed_mask(q.device), sparse_mode=BAND, pre_tockens=before, next_tockens=after)
+    return keywords
+
+
+def _to_layout(x: Tensor, layout: KernelLayout) -> Tensor:
+    if layout is KernelLayout.TND:
+        return x[0]
+    if layout is KernelLayout.SBH:
+        return x.transpose(0, 1).flatten(2)
+    return x.transpose(1, 2) if layout is KernelLayout.BNSD else x
+
+
+def _from_layout(x: Tensor, layout: KernelLayout, heads: int) -> Tensor:
+    if layout is KernelLayout.TND:
+        return x[None]
+    if layout is KernelLayout.SBH:
+        return x.unflatten(2, (heads, -1)).transpose(0, 1)
+    return x.transpose(1, 2) if layout is KernelLayout.BNSD else x
+
+
+def _joined(parts: list[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+def _launches(call: Call, heads: int, device: torch.device) -> list[_Launch]:
+    segments = call.segments
+    if segments is None:
+        return [_Launch(slice(None), slice(None), {}, None)]
+    return call.memo(("npu", heads, device), lambda: _split(segments, heads, device))
+
+
+def _split(segments: Segments, heads: int, device: torch.device) -> list[_Launch]:
+    offsets = np.array(segments)
+    launches, first = [], 0
+    while first < offsets.shape[1] - 1:
+        part = offsets[:, first : first + MAX_SEGMENTS + 1]
+        part = part[:, (part - part[:, :1]).max(0) <= MAX_TOKENS]
+        q_offsets, k_offsets = part - part[:, :1]
+        lengths = {"actual_seq_qlen": q_offsets[1:].tolist(), "actual_seq_kvlen": k_offsets[1:].tolist()}
+        rows, keys = (slice(int(side[0]), int(side[-1])) for side in part)
+        launches.append(_Launch(rows, keys, lengths, _statistics_order(q_offsets, heads, device)))
+        first += part.shape[1] - 1
+    return launches
+
+
+def _statistics_order(offsets: np.ndarray, heads: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """TND statistics are shaped `[T, N]` but stored as one `[N, length]` block for each segment.
+
+    `softmax_layout="TND"` would spare the permutation, but older CANN lacks it and it costs the kernel a shortcut.
+    """
+    lengths = np.diff(offsets)
+    per_token = np.stack([offsets[:-1], lengths]).repeat(lengths, axis=1)
+    start, length = torch.from_numpy(per_token).to(device)
+    token, head = torch.arange(len(start), device=device), torch.arange(heads, device=device)[:, None]
+    stored_at = (start * heads + head * length + token - start).flatten()
+    return stored_at, torch.empty_like(stored_at).scatter_(0, stored_at, torch.arange(len(stored_at), device=device))
+
+
+def import_torch_npu() -> Any:
+    """Return torch_npu, or raise with what stands in the way."""
+    try:
+        import torch_npu
+    except (ImportError, OSError, RuntimeError) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "torch_npu":
+            remedy = "Install the torch_npu that matches this torch, or use backend='npu-emulated' on the CPU."
+        else:
+            remedy = "Install the CANN release that matches torch_npu, and source its set_env.sh."
+        raise UnsupportedError(f"torch_npu cannot be imported: {error}. {remedy}") from error
+    if not torch_npu.npu.is_available():
+        raise UnsupportedError("torch_npu finds no NPU. Check `npu-smi info` and ASCEND_RT_VISIBLE_DEVICES.")
+    return torch_npu
+
+
+def load() -> list[Kernel]:
+    torch_npu = import_torch_npu()
+    schema = torch.ops.npu.npu_fusion_attention.default._schema
+    return [Ascend("npu", torch_npu, {argument.name for argument in schema.arguments})]
+
+
+def load_emulated() -> list[Kernel]:
+    from mm_fsdp_ops import emulator
+
+    forward: Callable[..., Any] = emulator.npu_fusion_attention
+    return [Ascend("npu-emulated", emulator, set(inspect.signature(forward).parameters))]

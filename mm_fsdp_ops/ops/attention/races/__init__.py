@@ -1,0 +1,1 @@
+"""What `bench` times of attention, and the peers that it times beside it."""

@@ -1,0 +1,154 @@
+"""The classic context-parallel schemes, as peers to measure against.
+
+They run on this package's kernels and merge, so that only placement and traffic differ. Like the libraries that they
+stand for, they need every document to be a multiple of twice the ranks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mm_fsdp_ops.bench.timing import Attend, Contender
+from mm_fsdp_ops.core import settings
+from mm_fsdp_ops.core.registry import choose_kernel
+from mm_fsdp_ops.ops.attention.arguments import Layout
+from mm_fsdp_ops.ops.attention.context.ring_schedule import Placement
+from mm_fsdp_ops.ops.attention.engine import BackwardPass, ForwardPass, GradientSum, Tape
+from mm_fsdp_ops.ops.attention.kernel_calls import steps_for
+from mm_fsdp_ops.ops.attention.kernels.interface import CAUSAL, Kernel, KernelLayout, Options, Problem
+from mm_fsdp_ops.ops.attention.routing import choose_layout
+from mm_fsdp_ops.ops.workloads import Workload
+from mm_fsdp_ops.sequence.gather import all_to_all
+from mm_fsdp_ops.sequence.plan import Piece, Plan
+from mm_fsdp_ops.training.fsdp import reduce_scatter
+
+
+def zigzag_plan(lengths: Sequence[int], ranks: int) -> Plan:
+    """Each document in `2 * ranks` chunks, of which rank `r` holds chunks `r` and `2 * ranks - 1 - r`."""
+    chunks = 2 * ranks
+
+    def pieces(rank: int) -> tuple[Piece, ...]:
+        every = (
+            Piece(document, length * chunk // chunks, length * (chunk + 1) // chunks)
+            for document, length in enumerate(lengths)
+            for chunk in (rank, chunks - 1 - rank)
+        )
+        return tuple(piece for piece in every if piece.start < piece.stop)
+
+    return Plan(tuple(lengths), tuple(map(pieces, range(ranks))), 1, True)
+
+
+def ring_kernel(workload: Workload) -> tuple[Kernel, KernelLayout, Options]:
+    heads = workload.heads
+    problem = Problem(workload.device, workload.dtype, heads.query, heads.dim, heads.dim, max(workload.lengths))
+    kernel, _ = choose_kernel(settings.active or settings.DEFAULTS, problem)
+    layout, _ = choose_layout(Layout.TND, kernel, packed=len(workload.lengths) > 1, ring=True)
+    return kernel, layout, Options(heads.dim**-0.5)
+
+
+class Zigzag:
+    """Zigzag placement inside every document, with keys passed round the ring or gathered."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
+        self._kernel, layout, self._options = ring_kernel(workload)
+        plan = zigzag_plan(workload.lengths, self._ranks)
+        placement = Placement.of_pieces(plan.pieces, packed=True)
+        self._owners = [(self._rank - shift) % self._ranks for shift in range(self._ranks)]
+        self._steps = [steps_for(placement.blocks(self._rank, x, CAUSAL), CAUSAL, layout) for x in self._owners]
+        self._tokens = plan.token_indices(self._rank).to(workload.device)
+        self._q, k, v, self._dout = (x[:, self._tokens] for x in workload.tensors)
+        self._kv = torch.stack([k, v])
+
+    def ring(self) -> Contender:
+        return Contender(self._run_ring, self._tokens, (3 * self._ranks - 2) * self._kv.nbytes)
+
+    def all_gather(self) -> Contender:
+        return Contender(self._run_all_gather, self._tokens, 3 * (self._ranks - 1) * self._kv.nbytes)
+
+    def _run_ring(self) -> list[Tensor]:
+        forward = ForwardPass(self._kernel, self._q, self._kv.shape[-1], self._options)
+        kv = self._kv
+        for stage, steps in enumerate(self._steps, 1):
+            arriving = _Passing(kv) if stage < self._ranks else None
+            forward.run(steps, *kv)
+            kv = arriving.wait() if arriving else kv
+        out, backward = self._turn(forward)
+        kv, earlier = self._kv, None
+        for stage in range(self._ranks):
+            arriving = _Passing(kv) if stage < self._ranks - 1 else None
+            grads = self._differentiate(backward, stage, kv)
+            kv = arriving.wait() if arriving else kv
+            earlier = _Passing(grads + earlier.wait() if earlier else grads)
+        assert earlier is not None
+        return self._results(out, backward, earlier.wait())
+
+    def _run_all_gather(self) -> list[Tensor]:
+        forward = ForwardPass(self._kernel, self._q, self._kv.shape[-1], self._options)
+        for steps, kv in zip(self._steps, self._gathered(), strict=True):
+            forward.run(steps, *kv)
+        out, backward = self._turn(forward)
+        grads = {
+            x: self._differentiate(backward, i, kv)
+            for i, (x, kv) in enumerate(zip(self._owners, self._gathered(), strict=True))
+        }
+        in_order = torch.cat([grads[owner] for owner in range(self._ranks)])
+        reduce_scatter(mine := torch.empty_like(self._kv), in_order)
+        return self._results(out, backward, mine)
+
+    def _gathered(self) -> list[Tensor]:
+        dist.all_gather(parts := [torch.empty_like(self._kv) for _ in self._owners], self._kv)
+        return [parts[owner] for owner in self._owners]
+
+    def _turn(self, forward: ForwardPass) -> tuple[Tensor, BackwardPass]:
+        out, lse = forward.finish()
+        self._states = iter(forward.states)
+        return out, BackwardPass(self._kernel, self._dout, self._q, Tape([out, lse], []), self._options)
+
+    def _differentiate(self, backward: BackwardPass, stage: int, kv: Tensor) -> Tensor:
+        k, v = kv
+        dk, dv = GradientSum(k), GradientSum(v)
+        backward.run(self._steps[stage], self._states, k, v, dk, dv)
+        return torch.stack([dk.total(), dv.total()])
+
+    def _results(self, out: Tensor, backward: BackwardPass, dkv: Tensor) -> list[Tensor]:
+        return [out, backward.query_gradient(), *dkv]
+
+
+class _Passing:
+    """A tensor on its way to the next rank, and the previous rank's on its way here."""
+
+    def __init__(self, x: Tensor) -> None:
+        rank, ranks = dist.get_rank(), dist.get_world_size()
+        self._sent, self._received = x, torch.empty_like(x)
+        self._requests = dist.batch_isend_irecv(
+            [dist.P2POp(dist.isend, x, (rank + 1) % ranks), dist.P2POp(dist.irecv, self._received, (rank - 1) % ranks)]
+        )
+
+    def wait(self) -> Tensor:
+        for request in self._requests:
+            request.wait()
+        return self._received
+
+
+def ulysses(workload: Workload, kernel: Attend) -> Contender | str:
+    """Four all-to-alls round the bare kernel, with KV heads repeated up to the number of ranks."""
+    rank, ranks, heads = dist.get_rank(), dist.get_world_size(), workload.heads
+    if heads.query % ranks or (heads.kv % ranks and ranks % heads.kv):
+        return f"{heads} heads do not divide among {ranks} ranks"
+    share, ones, world = sum(workload.lengths) // ranks, [1] * ranks, dist.distributed_c10d._get_default_group()
+
+    def to_heads(x: Tensor) -> Tensor:
+        x = x if x.shape[2] >= ranks else x.repeat_interleave(ranks // x.shape[2], 2)
+        return all_to_all(x[0].unflatten(1, (ranks, -1)).transpose(0, 1), ones, ones, world).flatten(0, 1)[None]
+
+    def attend(*qkv: Tensor) -> Tensor:
+        out = kernel(*map(to_heads, qkv))[0].unflatten(0, (ranks, share))
+        return all_to_all(out, ones, ones, world).transpose(0, 1).flatten(1, 2)[None]
+
+    sent = 4 * share * (heads.query + max(heads.kv, ranks)) * heads.dim * workload.dtype.itemsize * (ranks - 1) // ranks
+    return Contender.of(attend, workload.tensors, slice(rank * share, (rank + 1) * share))._replace(bytes_sent=sent)

@@ -1,0 +1,61 @@
+"""The contenders under torchrun: every U x R of this package, the classic schemes, and the ideal."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import mm_fsdp_ops as mm
+from mm_fsdp_ops.bench.timing import OURS, Attend, Contender
+from mm_fsdp_ops.distributed.meshes import ParallelState
+from mm_fsdp_ops.ops.attention.races import classic, single
+from mm_fsdp_ops.ops.workloads import Heads, Workload
+from mm_fsdp_ops.sequence.plan import plan_sequence
+from mm_fsdp_ops.sequence.scope import SHARD_KEY
+from mm_fsdp_ops.sequence.shard import Shard
+
+IDEAL = "ideal"
+
+
+def contenders(workload: Workload, backend: str, states: Sequence[ParallelState]) -> dict[str, Contender | str]:
+    entries = {IDEAL: _ideal(workload, backend)}
+    for state in states:
+        name = f"{OURS} {state.ulysses_size}x{state.ring_size}"
+        entries[name] = ours(workload, state)
+        if (backend == "npu-emulated" or state.device.type == "npu") and state.ring_size > 1 == len(workload.lengths):
+            entries[f"{name} ring_in_bnsd"] = ours(workload, state, ring_in_bnsd=True)
+    zigzag = classic.Zigzag(workload)
+    entries |= {"zigzag ring": zigzag.ring(), "all-gather": zigzag.all_gather()}
+    return entries | {"Ulysses": classic.ulysses(workload, single.bare(workload, backend))}
+
+
+def sharded(workload: Workload, state: ParallelState, **keywords: Any) -> tuple[Attend, Tensor]:
+    """Attention on this rank's tokens, and which those are."""
+    tokens = sum(workload.lengths)
+    plan = plan_sequence(workload.lengths, state.ring_size, state.ulysses_size)
+    shard = Shard(plan, state, (1, tokens), torch.arange(tokens), False, range(plan.longest))
+    attend = single.ours(workload, **keywords, **{SHARD_KEY: shard})
+    return attend, plan.token_indices(state.cp_rank).to(workload.device)
+
+
+def ours(workload: Workload, state: ParallelState, **keywords: Any) -> Contender:
+    attend, tokens = sharded(workload, state, **keywords)
+    contender = Contender.of(attend, workload.tensors, tokens)
+    with mm.record_routes() as routes:
+        contender.run()
+    return contender._replace(bytes_sent=routes[0].bytes_sent + routes[0].backward_bytes_sent)
+
+
+def _ideal(workload: Workload, backend: str) -> Contender | str:
+    """All ranks at once, each with its share of the heads on the bare kernel, and no exchange."""
+    ranks, heads = dist.get_world_size(), workload.heads
+    if heads.query % ranks:
+        return f"{heads.query} heads do not divide among {ranks} ranks"
+    kv_heads = heads.kv // ranks if heads.kv % ranks == 0 else 1
+    share = replace(workload, heads=Heads(heads.query // ranks, kv_heads, heads.dim))
+    return Contender.of(single.bare(share, backend), share.tensors)._replace(tokens=None)

@@ -1,0 +1,1 @@
+"""Which token is in which document, and on which rank. Nothing here knows an operator."""

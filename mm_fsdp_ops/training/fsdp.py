@@ -1,0 +1,107 @@
+"""FSDP2 over the data- and context-parallel ranks."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint, noop_context_fn
+
+from mm_fsdp_ops.core.errors import InputError
+from mm_fsdp_ops.distributed.meshes import current_state
+from mm_fsdp_ops.ops.attention.selective_checkpoint import keep_attention
+from mm_fsdp_ops.patches.transformers import checkpointing as transformers_checkpointing
+from mm_fsdp_ops.patches.transformers.refusals import check_shardable
+from mm_fsdp_ops.patches.transformers.structure import touch_unused_experts
+
+Model = TypeVar("Model", bound=nn.Module)
+reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor  # Renamed in torch 2.13.
+
+
+def parallelize_model(
+    model: Model,
+    basic_modules: Iterable[str | type[nn.Module]] = (),
+    *,
+    param_dtype: torch.dtype | None = None,
+    reduce_dtype: torch.dtype = torch.float32,
+    activation_checkpointing: bool = False,
+    skip_flash_attn_recompute: bool = False,
+    reshard_after_forward: bool = True,
+) -> Model:
+    """Shard the model in place with FSDP2, and return it. Every rank must start from the same weights.
+
+    Each module whose class is named in `basic_modules` or in the model's `_no_split_modules` is gathered on its own.
+    `param_dtype` turns on mixed precision: compute runs in it, gradients are reduced in `reduce_dtype`, and the
+    stored weights keep their dtype. With `skip_flash_attn_recompute`, checkpointing recomputes all but attention.
+    """
+    state = current_state()
+    if state is None:
+        raise InputError("There is no parallel state. Call init_parallel_state() before parallelize_model().")
+    if isinstance(model, FSDPModule):
+        raise InputError(f"This {type(model).__name__} is sharded already. Call parallelize_model() once.")
+    layers = _layers(model, basic_modules)
+    if state.cp_size > 1 and not state.presharded:
+        check_shardable(model)
+    if skip_flash_attn_recompute:
+        transformers_checkpointing.keep_attention_in(model)
+    if activation_checkpointing and not transformers_checkpointing.enable(model):
+        context = keep_attention if skip_flash_attn_recompute else noop_context_fn
+        for layer in layers:
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, context_fn=context)
+    touch_unused_experts(model)
+
+    reduced_in = reduce_dtype if param_dtype else None
+    if state.device.type == "cpu" and not _averages(state.world_group):
+        reduced_in = torch.float64  # For this dtype, FSDP2 asks for a sum and divides it itself.
+    policy = MixedPrecisionPolicy(param_dtype, reduced_in)
+    options: dict[str, Any] = {"mesh": state.fsdp_mesh, "mp_policy": policy}
+    units = _untied(model, {*layers, *_odd_dtypes(model)})
+    for module in reversed(list(model.modules())[1:]):  # Children before their parents.
+        if module in units:
+            fully_shard(module, reshard_after_forward=reshard_after_forward, **options)
+    fully_shard(model, **options)
+    return model
+
+
+def _averages(group: dist.ProcessGroup) -> bool:
+    """In torch 2.7, gloo's reduce-scatter sums in silence when it is asked for the mean."""
+    try:
+        reduce_scatter(mean := torch.zeros(1), torch.ones(group.size()), dist.ReduceOp.AVG, group)
+    except RuntimeError:
+        return False
+    return mean.item() < 1.5
+
+
+def _layers(model: nn.Module, basic_modules: Iterable[str | type[nn.Module]]) -> list[nn.Module]:
+    entries = [basic_modules] if isinstance(basic_modules, str) else basic_modules
+    asked = {entry if isinstance(entry, str) else entry.__name__ for entry in entries}
+    if unknown := asked - {type(module).__name__ for module in model.modules()}:
+        raise InputError(f"basic_modules names {sorted(unknown)}, which the model lacks. Pass its layers' class names.")
+    names = asked.union(*(getattr(module, "_no_split_modules", None) or () for module in model.modules()))
+    return [module for module in model.modules() if type(module).__name__ in names and module is not model]
+
+
+def _odd_dtypes(model: nn.Module) -> list[nn.Module]:
+    """FSDP2 gathers one dtype at a time, so fp32 adapters or routers in a bf16 model are units of their own."""
+    sizes: Counter[torch.dtype] = Counter()
+    for parameter in model.parameters():
+        sizes[parameter.dtype] += parameter.numel()
+    usual = {dtype for dtype, _ in sizes.most_common(1)}
+    leaves = (module for module in model.modules() if next(module.children(), None) is None)
+    return [module for module in leaves if {parameter.dtype for parameter in module.parameters()} - usual]
+
+
+def _untied(model: nn.Module, modules: set[nn.Module]) -> set[nn.Module]:
+    """A module that shares a weight with one outside it stays with the root, so that the two remain one weight."""
+
+    def uses(module: nn.Module) -> Counter[nn.Parameter]:
+        return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
+
+    everywhere = uses(model)
+    return {module for module in modules if all(everywhere[x] == count for x, count in uses(module).items())}

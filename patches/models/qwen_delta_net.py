@@ -1,0 +1,173 @@
+"""The gated-delta-net layers of Qwen3.5 and Qwen3-Next, restarted at each document and run across ranks.
+
+The layer's own forward still runs. Only its two kernels that look along the sequence are handed other tokens.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mm_fsdp_ops.core.errors import UnsupportedError
+from mm_fsdp_ops.core.patching import Editor, Patch, locate, names_used_by
+from mm_fsdp_ops.ops.attention.layer_mask import is_packed
+from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, RECURRENT_HOOKS, Family, documents_of, tokens_of
+from mm_fsdp_ops.sequence.fetch import Spread
+from mm_fsdp_ops.sequence.recurrence import Recurrence
+from mm_fsdp_ops.sequence.scope import OFFSET_KEYS, Scope
+
+TEXT_MODELS = {
+    Family("qwen3_next", "Qwen3Next"): "Model",
+    Family("qwen3_5", "Qwen3_5"): "TextModel",
+    Family("qwen3_5_moe", "Qwen3_5Moe"): "TextModel",
+}
+KEY = "sequence_recurrence"
+CONVOLUTION, RULE = "causal_conv1d_fn", "torch_chunk_gated_delta_rule"
+
+
+class _Layer(NamedTuple):
+    recurrence: Recurrence
+    key_heads: int
+
+
+_running: ContextVar[_Layer | None] = ContextVar("mm_fsdp_ops.delta_net", default=None)
+
+
+def patches() -> list[Patch]:
+    return [patch for family in TEXT_MODELS for patch in family.patch("recurrence", _install)]
+
+
+def _install(editor: Editor, family: Family) -> None:
+    locate(f"{family.module}:{RULE}")
+    # transformers 4 keeps the kernels on each layer instead; see _instance_kernels.
+    if "chunk_gated_delta_rule" not in names_used_by(locate(family.path("GatedDeltaNet.__init__"))):
+        editor.wrap(f"{family.module}:{CONVOLUTION}", functools.partial(_diverted, _convolve))
+        editor.wrap(f"{family.module}:{RULE}", functools.partial(_diverted, _recur))
+    editor.wrap(family.path("DecoderLayer.forward"), _with_recurrence)
+    editor.set(RECURRENT_HOOKS, locate(family.path(TEXT_MODELS[family])), _planned)
+
+
+@contextmanager
+def _planned(model: Any, scope: Scope, arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The plan goes down as a keyword, which activation checkpointing keeps for the recomputation."""
+    shard, tokens = scope.facts.shard, tokens_of(arguments)
+    if tokens is None or (shard is None and not is_packed(scope, len(tokens))):
+        yield {}
+        return
+    source = shard or documents_of(scope, arguments)
+    if source.holes or any(arguments.get(name) is not None for name in CACHE_KEYS):
+        cause = "a mask that hides tokens inside a document" if source.holes else "a cache"
+        raise UnsupportedError(
+            f"The recurrent layers of {scope.model} cannot take {cause} with a packed or sharded batch. Leave it out."
+        )
+    spread = Spread.of_shard(shard) if shard else Spread.of_documents(source)  # type: ignore[arg-type]
+    recurrence = Recurrence(spread, tokens.device, model.config.linear_conv_kernel_dim - 1)
+    yield {KEY: recurrence, "use_cache": False}
+    if recurrence.calls != 2 * sum(hasattr(layer, "linear_attn") for layer in model.layers):
+        raise UnsupportedError(
+            f"A recurrent layer of {scope.model} did not call {CONVOLUTION} and {RULE}, so its state has crossed "
+            "documents. Turn off whatever replaced its forward, such as use_kernels=True or another library's patch."
+        )
+
+
+def _with_recurrence(forward: Callable[..., Any]) -> Callable[..., Any]:
+    @torch.compiler.disable
+    def run(layer: Any, recurrence: Recurrence, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(layer.linear_attn, "_checkpoint_wrapped_module"):
+            raise UnsupportedError(
+                f"{type(layer).__name__}.linear_attn is checkpointed on its own, and its recomputation would not know "
+                "the documents. Checkpoint whole layers, as gradient_checkpointing=True does."
+            )
+        token = _running.set(_Layer(recurrence, layer.linear_attn.num_k_heads))
+        try:
+            with _instance_kernels(layer.linear_attn):
+                return forward(layer, *args, **{x: kwargs[x] for x in kwargs if x not in (*OFFSET_KEYS, "seq_idx")})
+        finally:
+            _running.reset(token)
+
+    @functools.wraps(forward)
+    def layer_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        recurrence = kwargs.pop(KEY, None)
+        if recurrence is None or not hasattr(layer, "linear_attn"):
+            return forward(layer, *args, **kwargs)
+        return run(layer, recurrence, *args, **kwargs)
+
+    return layer_forward
+
+
+@contextmanager
+def _instance_kernels(net: Any) -> Iterator[None]:
+    def by_module(x: Tensor, **_: Any) -> Tensor:
+        return net.act(net.conv1d(x)[..., : x.shape[2]])
+
+    with ExitStack() as stack:
+        for name, divert in (CONVOLUTION, _convolve), ("chunk_gated_delta_rule", _recur):
+            if name in vars(net):
+                stack.callback(setattr, net, name, kernel := getattr(net, name))
+                setattr(net, name, _diverted(divert, kernel or by_module))
+        yield
+
+
+def _diverted(divert: Callable[..., Any], kernel: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(kernel, updated=())  # With the kernels package installed, it is a module.
+    def call(*args: Any, **kwargs: Any) -> Any:
+        running = None if torch.compiler.is_compiling() else _running.get()
+        return kernel(*args, **kwargs) if running is None else divert(running, kernel, *args, **kwargs)
+
+    return call
+
+
+def _convolve(layer: _Layer, kernel: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return layer.recurrence.convolve(x.mT, lambda spaced: kernel(spaced.mT, *args, **kwargs).mT).mT
+
+
+def _recur(
+    layer: _Layer,
+    kernel: Callable[..., Any],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    g: Tensor,
+    beta: Tensor,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    recurrence = layer.recurrence
+
+    def rule(*inputs: Tensor, **offsets: Tensor) -> Tensor:
+        return kernel(*inputs[:3], g=inputs[3], beta=inputs[4], **kwargs | offsets)[0]
+
+    def by_document(*inputs: Tensor) -> Tensor:
+        if len(recurrence.lengths) == 1:
+            return rule(*inputs)
+        if _restarts_at_offsets(kernel, rule, inputs):
+            return rule(*inputs, cu_seqlens=recurrence.offsets)
+        return torch.cat(list(map(rule, *(x.split(recurrence.lengths, 1) for x in inputs))), 1)
+
+    copies = q.shape[2] // layer.key_heads  # Some releases repeat the key heads first. The copies need not travel.
+    return recurrence.recur([q[:, :, ::copies], k[:, :, ::copies]], v, [g, beta], by_document), None
+
+
+_restarts: dict[tuple[object, torch.device, torch.dtype], bool] = {}
+
+
+def _restarts_at_offsets(kernel: object, rule: Callable[..., Tensor], like: tuple[Tensor, ...]) -> bool:
+    """The fast kernel takes `cu_seqlens`. The reference one raises or, in some releases, ignores it in silence."""
+    key = kernel, like[0].device, like[0].dtype
+    if key not in _restarts:
+        # Outside selective checkpointing's view, since a recomputation will not probe again.
+        with torch.no_grad(), torch.utils._python_dispatch._disable_current_modes():
+            # One more head, or Triton would keep for real batches what it tunes on these two tokens.
+            q, k, v, g, beta = (x.new_ones(1, 2, x.shape[2] + 1, *x.shape[3:]) for x in like)
+            try:
+                out = rule(q, k, v, g * 0, beta / 2, cu_seqlens=torch.arange(3, device=q.device))
+                _restarts[key] = torch.allclose(out[:, 0], out[:, 1], rtol=0.05)  # A kept state adds half again.
+            except (TypeError, ValueError):
+                _restarts[key] = False
+    return _restarts[key]

@@ -1,0 +1,188 @@
+"""Qwen2.5-VL, Qwen3-VL and Qwen3.5 under packing, FSDP2 and context parallelism.
+
+The model's forward runs as if there were no images. Before it, each rank runs the model's own tower on its share of the
+frames, and the features go to the ranks that hold their placeholders, there to enter the language model.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+
+from mm_fsdp_ops.core.errors import InputError, UnsupportedError
+from mm_fsdp_ops.core.patching import Editor, Patch, locate
+from mm_fsdp_ops.distributed.agreement import on_every_rank
+from mm_fsdp_ops.distributed.meshes import current_state
+from mm_fsdp_ops.ops.attention.layer_mask import is_packed
+from mm_fsdp_ops.patches.models.qwen_vl_inputs import KINDS, SECONDS, Media, four_row_positions, read_media
+from mm_fsdp_ops.patches.transformers.hooks import (
+    CACHE_KEYS,
+    VISION_HOOKS,
+    Family,
+    documents_of,
+    require_arguments,
+    tokens_of,
+)
+from mm_fsdp_ops.sequence.fetch import Fetch, Spread
+from mm_fsdp_ops.sequence.scope import Scope
+
+DEEPSTACK = Family("qwen3_vl", "Qwen3VL"), Family("qwen3_vl_moe", "Qwen3VLMoe")
+FAMILIES = (
+    *DEEPSTACK,
+    Family("qwen2_5_vl", "Qwen2_5_VL"),
+    Family("qwen3_5", "Qwen3_5"),
+    Family("qwen3_5_moe", "Qwen3_5Moe"),
+)
+
+
+def patches() -> list[Patch]:
+    return [patch for family in FAMILIES for patch in family.patch("vision", _install)]
+
+
+def _install(editor: Editor, family: Family) -> None:
+    needs = {
+        "Model.forward": " ".join(name for kind in KINDS for name in kind[:2]),
+        "Model.get_rope_index": "input_ids image_grid_thw video_grid_thw",
+        "TextModel.forward": "inputs_embeds" + " visual_pos_masks deepstack_visual_embeds" * (family in DEEPSTACK),
+    }
+    for target, names in needs.items():
+        require_arguments(locate(family.path(target)), family.path(target), names)
+    editor.set(VISION_HOOKS, locate(family.path("Model")), _with_shared_tower)
+
+
+class _Batch(NamedTuple):
+    spread: Spread
+    media: list[Media]
+    positions: Tensor | None
+    """For this rank's tokens, if the batch came without rotary positions."""
+
+
+@contextmanager
+def _with_shared_tower(model: Any, scope: Scope, arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    state, tokens = current_state(), tokens_of(arguments)
+    if tokens is None:
+        yield {}
+        return
+
+    def read() -> tuple[_Batch | None, list[int]]:
+        _check_positions(scope, tokens)
+        batch = _read(model, scope, arguments)
+        return batch, [bool(batch and batch.media)]
+
+    # Ranks reduce the tower's gradients together, and FSDP2 gathers its weights, so all run it or none does.
+    together = (model.training and torch.is_grad_enabled()) or any(
+        isinstance(x, FSDPModule) for x in model.visual.modules()
+    )
+    in_step = state is not None and not state.presharded and together
+    batch, anywhere = on_every_rank(read, 1) if in_step else read()
+    if not np.any(anywhere):
+        yield {}
+        return
+    places, features = _features(model.visual, batch, tokens.device)
+
+    def enter(language_model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        embeds = kwargs["inputs_embeds"]
+        main, *deepstack = (x.to(embeds.dtype) for x in features)
+        changes: dict[str, Any] = {"inputs_embeds": embeds.flatten(0, 1).index_copy(0, places, main).view_as(embeds)}
+        if deepstack:
+            mask = embeds.new_zeros(embeds.shape[:2].numel(), dtype=torch.bool).index_fill_(0, places, True)
+            changes.update(visual_pos_masks=mask.view(embeds.shape[:2]), deepstack_visual_embeds=deepstack)
+        return args, kwargs | changes
+
+    changes: dict[str, Any] = {kind.pixels: None for kind in KINDS}
+    if batch and batch.positions is not None:
+        changes["position_ids"] = batch.positions.to(tokens.device)
+    with model.language_model.register_forward_pre_hook(enter, with_kwargs=True):
+        yield changes
+
+
+def _check_positions(scope: Scope, tokens: Tensor) -> None:
+    positions, (rows, length) = scope.facts.positions, tokens.shape[:2]
+    if positions is None:
+        return
+    shape = tuple(positions.shape)
+    if shape[:-2] not in ((), (3,), (4,)) or shape[-2:] not in ((rows, length), (1, length)):
+        raise InputError(
+            f"position_ids is {shape}, but {scope.model} takes [4, {rows}, {length}]: the text positions, then time, "
+            "height and width. pack_samples builds them."
+        )
+
+
+def _read(model: Any, scope: Scope, arguments: dict[str, Any]) -> _Batch | None:
+    """None if the batch is unsharded and has no pixels, as when decoding."""
+    shard, positions = scope.facts.shard, scope.facts.positions
+    inputs = arguments | (shard.media if shard else {})
+    if shard is None and all(inputs.get(kind.pixels) is None for kind in KINDS):
+        return None
+    if arguments.get("input_ids") is None:
+        if all(inputs.get(kind.pixels) is None for kind in KINDS):
+            return None
+        raise UnsupportedError(f"{scope.model} finds its placeholders in input_ids. Pass those, not inputs_embeds.")
+    if shard is not None:
+        assert shard.input_ids is not None
+        spread, ids = Spread.of_shard(shard), shard.input_ids.flatten().cpu()[shard.kept].numpy()
+    else:
+        spread = Spread.of_documents(documents_of(scope, arguments))
+        ids = arguments["input_ids"].flatten().cpu().numpy()[spread.places]
+    media = read_media(model.config, ids, spread.offsets, inputs)
+    shape = arguments["input_ids"].shape
+    # The model finds rotary positions only for whole rows, and only if it is given no positions at all.
+    cached = any(x is not None and x.get_seq_length() for x in map(arguments.get, CACHE_KEYS))
+    if not media or cached or (positions.dim() == 3 if positions is not None else not is_packed(scope, shape[0])):
+        return _Batch(spread, media, None)
+    mine = torch.zeros(4, shape.numel(), dtype=torch.long)
+    whole = four_row_positions(model, ids, spread.offsets, media, inputs.get(SECONDS))
+    mine[:, spread.places] = whole[:, spread.held[spread.rank]]
+    return _Batch(spread, media, mine.view(4, *shape))
+
+
+def share_frames(patches: np.ndarray, ranks: int) -> np.ndarray:
+    """A rank for each frame: the largest frame left goes to the rank with the fewest patches."""
+    owners, loads = np.empty(len(patches), np.int64), [(0, rank) for rank in range(ranks)]
+    for frame in np.argsort(-patches, kind="stable"):
+        load, owners[frame] = loads[0]
+        heapq.heapreplace(loads, (load + int(patches[frame]), loads[0][1]))
+    return owners
+
+
+def _features(tower: Any, batch: _Batch | None, device: torch.device) -> tuple[Tensor, list[Tensor]]:
+    """Where this rank's placeholders are, and their features: the main ones, then each deepstack level's."""
+    if batch is None or not batch.media:
+        return torch.zeros(0, dtype=torch.long, device=device), [x[:0] for x in _encode(tower, [], [], device)]
+    spread, media, _ = batch
+    # A tower attends within a frame and no further, so a video's frames may go to different ranks.
+    sides = [np.repeat(x.grids[:, 1:], x.grids[:, 0], 0) for x in media]
+    frames = [frame for x, side in zip(media, sides, strict=True) for frame in x.pixels.split(side.prod(1).tolist())]
+    grids = np.concatenate(sides)
+    owners = share_frames(grids.prod(1), len(spread.held))
+    mine = np.flatnonzero(owners == spread.rank)
+    levels = _encode(tower, [frames[frame] for frame in mine], grids[mine].tolist(), device)
+
+    feature_of = np.full(spread.offsets[-1], -1)
+    placeholders = np.concatenate([x.tokens for x in media])
+    feature_of[placeholders] = np.arange(len(placeholders))
+    maker = np.repeat(owners, grids.prod(1) // tower.config.spatial_merge_size**2)
+    wanted = [feature_of[tokens] for tokens in spread.held]
+    made = [np.flatnonzero(maker == rank) for rank in range(len(wanted))]
+    features = Fetch(made, [x[x >= 0] for x in wanted], spread.group, device)(torch.stack(levels, 1))
+    return torch.from_numpy(spread.places[wanted[spread.rank] >= 0]).to(device), list(features.unbind(1))
+
+
+def _encode(tower: Any, frames: list[Tensor], sides: list[list[int]], device: torch.device) -> list[Tensor]:
+    """With no frames, run the smallest blank one. Nothing reads its features, so its gradient is exactly zero."""
+    config = tower.config
+    if not frames:
+        sides = [[config.spatial_merge_size] * 2]
+        frames = [torch.zeros(sides[0][0] ** 2, config.in_channels * config.temporal_patch_size * config.patch_size**2)]
+    grids = torch.tensor([[1, *side] for side in sides], device=device)
+    output = tower(torch.cat(frames).to(device, tower.dtype), grid_thw=grids)
+    if isinstance(output, dict):
+        return [output["pooler_output"], *(output.get("deepstack_features") or ())]
+    return [output] if isinstance(output, Tensor) else [output[0], *output[1]]  # transformers 4

@@ -1,0 +1,153 @@
+"""The image and video inputs of the Qwen vision-language models: checked against their placeholders, and positioned."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mm_fsdp_ops.core.errors import InputError, UnsupportedError
+from mm_fsdp_ops.sequence.documents import IGNORED
+
+SECONDS = "second_per_grid_ts"
+
+
+class Kind(NamedTuple):
+    pixels: str
+    grids: str
+    token: str
+
+
+KINDS = (
+    Kind("pixel_values", "image_grid_thw", "image_token_id"),
+    Kind("pixel_values_videos", "video_grid_thw", "video_token_id"),
+)
+
+
+class Media(NamedTuple):
+    """The images, or the videos, of a batch."""
+
+    kind: Kind
+    pixels: Tensor
+    grids: np.ndarray
+    """`[items, 3]`: frames, and a frame's height and width in patches."""
+    tokens: np.ndarray
+    """Where its placeholders are, in order."""
+    documents: np.ndarray
+    """Each item's."""
+
+
+def read_media(config: Any, ids: np.ndarray, offsets: np.ndarray, inputs: Mapping[str, Any]) -> list[Media]:
+    """`ids` are the documents' tokens, joined at `offsets`."""
+    found, merged = [], config.vision_config.spatial_merge_size
+    for kind in KINDS:
+        pixels, tokens = inputs.get(kind.pixels), np.flatnonzero(ids == getattr(config, kind.token))
+        grids = _checked_grids(kind, pixels, inputs.get(kind.grids), config.vision_config)
+        sizes = grids.prod(1) // merged**2
+        if sizes.sum() != len(tokens):
+            raise InputError(
+                f"input_ids has {len(tokens)} placeholders ({kind.token}), but {kind.grids} needs {sizes.sum()}. Pass "
+                f"{kind.pixels} and {kind.grids} as the processor made them, and do not truncate inside an image."
+            )
+        if pixels is None or not len(tokens):
+            continue
+        documents, firsts = np.searchsorted(offsets, tokens, "right") - 1, np.cumsum(sizes) - sizes
+        frames = np.cumsum(np.repeat(sizes // grids[:, 0], grids[:, 0]))
+        breaks, crossings = (np.flatnonzero(x) + 1 for x in (np.diff(tokens) > 1, np.diff(documents) > 0))
+        if len(stray := np.union1d(np.setdiff1d(breaks, frames), np.setdiff1d(crossings, firsts))):
+            raise InputError(
+                f"The placeholders break off after token {tokens[stray[0] - 1]}, inside an item of {kind.grids}. "
+                "Give the grids in the order of their placeholders, and keep each image or video in one document."
+            )
+        found.append(Media(kind, pixels, grids, tokens, documents[firsts]))
+    return found
+
+
+def _checked_grids(kind: Kind, pixels: Any, grids: Any, vision: Any) -> np.ndarray:
+    if pixels is None:
+        return np.zeros((0, 3), np.int64)
+    if not (isinstance(grids, Tensor) and grids.dim() == 2 and grids.shape[1] == 3 and not grids.is_floating_point()):
+        raise InputError(f"{kind.pixels} needs {kind.grids}. Pass the processor's integer tensor, [items, 3].")
+    values = grids.cpu().numpy().astype(np.int64)
+    if (values < 1).any() or (values[:, 1:] % vision.spatial_merge_size).any():
+        raise InputError(f"{kind.grids} needs positive sizes, and sides that divide by {vision.spatial_merge_size}.")
+    wanted = int(values.prod(1).sum()), vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
+    if not isinstance(pixels, Tensor) or pixels.shape != wanted:
+        given = tuple(pixels.shape) if isinstance(pixels, Tensor) else type(pixels).__name__
+        raise InputError(
+            f"{kind.pixels} is {given}, but {kind.grids} needs {wanted}. Pass both from one processor call."
+        )
+    return values
+
+
+def four_row_positions(model: Any, ids: np.ndarray, offsets: np.ndarray, media: list[Media], seconds: Any) -> Tensor:
+    """`[4, tokens]`: each document's text positions, and the rotary ones that the model gives it alone."""
+    counted = np.arange(len(ids)) - np.repeat(offsets[:-1], np.diff(offsets))
+    positions, accepted = torch.from_numpy(counted).repeat(4, 1), inspect.signature(model.get_rope_index).parameters
+    types = np.zeros(len(ids), np.int64)
+    for x in media:
+        types[x.tokens] = KINDS.index(x.kind) + 1
+    for document in sorted({document for x in media for document in x.documents.tolist()}):
+        span = slice(offsets[document], offsets[document + 1])
+        arguments = {"mm_token_type_ids": torch.tensor(types[None, span])}
+        for x in (x for x in media if document in x.documents):
+            arguments[x.kind.grids] = torch.tensor(x.grids[x.documents == document])
+            if x.kind is KINDS[1] and seconds is not None:
+                arguments[SECONDS] = torch.as_tensor(seconds).cpu()[x.documents == document]
+        known = {name: value for name, value in arguments.items() if name in accepted}
+        positions[1:, span] = model.get_rope_index(torch.tensor(ids[None, span]), **known)[0][:, 0]
+    return positions
+
+
+def pack_samples(samples: Iterable[Mapping[str, Any]], config: Any) -> dict[str, Any]:
+    """Join a Qwen vision-language processor's outputs, one for each sample, into one row with `[4, 1, T]` positions.
+
+    `config` is the model's; no weights are needed, so this can run in a data loader's workers. A sample's `labels`
+    default to its text tokens. Padding is dropped.
+    """
+    from transformers import MODEL_MAPPING
+
+    config = getattr(config, "config", config)
+    model_class = MODEL_MAPPING.get(type(config), None)
+    if not (hasattr(model_class, "get_rope_index") and hasattr(config, "vision_config")):
+        raise UnsupportedError(f"pack_samples needs a Qwen vision-language config, not {type(config).__name__}.")
+    model = object.__new__(model_class)
+    vars(model)["config"] = config
+    rows = []
+    for index, sample in enumerate(samples):
+        try:
+            rows.append(_row(sample, model))
+        except InputError as error:
+            raise InputError(f"Sample {index}: {error}") from error
+    if not rows:
+        raise InputError("pack_samples got no samples. Pass a list of the processor's outputs.")
+    batch = {}
+    for name in dict.fromkeys(name for row in rows for name in row):
+        per_token = name in ("input_ids", "labels", "position_ids")
+        batch[name] = torch.cat([row[name] for row in rows if name in row], -1 if per_token else 0)
+    return batch
+
+
+def _row(sample: Mapping[str, Any], model: Any) -> dict[str, Tensor]:
+    if sample.get("input_ids") is None:
+        raise InputError("It has no input_ids. Pass the processor's output.")
+    names = [name for name in ("input_ids", "labels", "attention_mask") if sample.get(name) is not None]
+    given = {name: torch.atleast_2d(torch.as_tensor(sample[name])) for name in names}
+    if {x.shape for x in given.values()} != {(1, given["input_ids"].numel())} or not given["input_ids"].numel():
+        shapes = ", ".join(f"{name} is {tuple(x.shape)}" for name, x in given.items())
+        raise InputError(f"{shapes}. Pass one non-empty sequence in each sample, with a value for each token.")
+    real = given.pop("attention_mask")[0].bool() if "attention_mask" in given else slice(None)
+    row = {name: x[:, real].long() for name, x in given.items()}
+    visuals = {name: torch.as_tensor(sample[name]) for x in KINDS for name in x[:2] if sample.get(name) is not None}
+    ids = row["input_ids"][0].numpy()
+    media = read_media(model.config, ids, offsets := np.array([0, len(ids)]), visuals)
+    labels = row.get("labels", row["input_ids"]).clone()
+    for x in media if "labels" not in row else ():
+        labels[0, x.tokens] = IGNORED
+    labels[0, :1] = IGNORED  # The sample before must not predict it.
+    positions = four_row_positions(model, ids, offsets, media, sample.get(SECONDS))
+    return row | visuals | {"labels": labels, "position_ids": positions[:, None]}

@@ -1,0 +1,82 @@
+"""Registers the attention and mask functions, and lets models load under those names without flash-attn."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from mm_fsdp_ops.core.errors import UnsupportedError
+from mm_fsdp_ops.core.patching import Editor, locate, names_used_by
+from mm_fsdp_ops.ops.attention.entry import flash_attention_forward
+from mm_fsdp_ops.patches.transformers.masks import layer_mask
+from mm_fsdp_ops.patches.transformers.names import (
+    ATTENTION_FUNCTIONS,
+    FLASH_NAMES,
+    VEOMNI_NAMES,
+    WITH_SP_NAMES,
+    attention_with_sp,
+    is_ours,
+)
+
+MASK_FUNCTIONS = "transformers.masking_utils:ALL_MASK_ATTENTION_FUNCTIONS"
+LOAD_CHECK = "transformers.modeling_utils:PreTrainedModel._check_and_adjust_attn_implementation"
+
+
+def _register(editor: Editor, name: str, attention: Callable[..., Any], watched: bool = True) -> None:
+    # The registries have register() but no way back, so edit the dictionaries behind them. A name with no mask
+    # function would lose its padding, and a local entry would shadow the global one.
+    for registry, function in (ATTENTION_FUNCTIONS, attention), (MASK_FUNCTIONS, layer_mask):
+        label = f"{registry.partition(':')[2]}[{name!r}]"
+        editor.set(locate(f"{registry}._global_mapping"), name, function, label, watched)
+        if name in (local := locate(f"{registry}._local_mapping")):
+            editor.set(local, name, function, label, watched)
+
+
+def install_functions(editor: Editor) -> None:
+    for name in FLASH_NAMES:
+        _register(editor, name, flash_attention_forward)
+        _register(editor, WITH_SP_NAMES[name], attention_with_sp)
+    for name in VEOMNI_NAMES:  # They are VeOmni's, whether it comes before us or after.
+        if name not in locate(ATTENTION_FUNCTIONS):
+            _register(editor, name, attention_with_sp, watched=False)
+
+
+def install_loading(editor: Editor) -> None:
+    """The stock check imports flash-attn, or swaps the name for a hub kernel's, after which we would never run."""
+
+    def wrap(check: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(check)
+        def check_implementation(self: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> Any:
+            if not (editor.active and is_ours(attn_implementation)):
+                return check(self, attn_implementation, *args, **kwargs)
+            require_registry_use(type(self))
+            return attn_implementation
+
+        return check_implementation
+
+    editor.wrap(LOAD_CHECK, wrap)
+
+
+def require_registry_use(model: type) -> None:
+    remedy = "Load it with attn_implementation='sdpa' or 'eager'."
+    if not (getattr(model, "_supports_flash_attn", False) or getattr(model, "_supports_flash_attn_2", False)):
+        raise UnsupportedError(f"{model.__name__} does not support flash attention in this transformers. {remedy}")
+    for base in model.__mro__:
+        if _calls_flash_attn_itself(base.__module__):
+            raise UnsupportedError(
+                f"{model.__name__} calls flash-attn itself and bypasses transformers' attention registry, so the patch "
+                f"cannot reach it. {remedy} A newer transformers may have moved it to the registry."
+            )
+
+
+@functools.cache
+def _calls_flash_attn_itself(module_name: str) -> bool:
+    """Such models import their kernel only where flash-attn is installed, so look at the names that they use."""
+    members = vars(sys.modules[module_name]).values() if module_name in sys.modules else ()
+    own = (x for x in members if (isinstance(x, type) or inspect.isfunction(x)) and x.__module__ == module_name)
+    forwards = (vars(x).get("forward", x) for x in own)
+    kernels = {"_flash_attention_forward", *(f"flash_attn{x}_func" for x in ("", "_varlen", "_varlen_qkvpacked"))}
+    return any(kernels.intersection(names_used_by(x)) for x in forwards)
