@@ -1,0 +1,77 @@
+"""The manual against the repository: the reference is complete, and every link and path leads somewhere."""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import mm_fsdp_ops as mm
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+FOLDERS = ".ci", "benchmarks", "docs", "examples", "mm_fsdp_ops", "patches", "scripts", "ut"
+NOT_IN_THE_REPOSITORY = {"step-N/"}
+PUBLIC = [*mm.__all__, *(f"emulator.{name}" for name in mm.emulator.__all__)]
+FENCED = re.compile(r"^ *```.*?^ *```$", re.MULTILINE | re.DOTALL)
+HEADING = re.compile(r"^#+ (.*)$", re.MULTILINE)
+
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def text_of(page):
+    return page.read_text(encoding="utf-8")
+
+
+def anchors_of(page):
+    """The anchors that GitHub gives a page's headings."""
+    headings = HEADING.findall(FENCED.sub("", text_of(page)))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_reference_has_every_public_name_and_parameter(name):
+    _, *parts = HEADING.split(text_of(ROOT / "docs/reference.md"))
+    section = dict(zip(parts[::2], parts[1::2], strict=True)).get(f"`{name}`")
+    assert section, f"docs/reference.md has no section for {name}"
+    value = getattr(mm.emulator if "." in name else mm, name.rpartition(".")[2])
+    if inspect.isfunction(value):
+        signature = FENCED.search(section).group()
+        assert re.findall(r"[(,]\s*\**(\w+)", signature) == list(inspect.signature(value).parameters)
+    elif inspect.isclass(value) and not issubclass(value, Exception):
+        assert [field for field in inspect.signature(value).parameters if f"`{field}`" not in section] == []
+
+
+@every_page
+def test_links_resolve(page):
+    broken = []
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", FENCED.sub("", text_of(page))):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            broken.append(link)
+    assert broken == []
+
+
+@pytest.fixture(scope="module")
+def paths():
+    found = [*ROOT.iterdir(), *(path for folder in FOLDERS for path in (ROOT / folder).rglob("*"))]
+    sources = (path for path in found if path.is_file() and "__pycache__" not in path.parts)
+    return {f"/{x.as_posix()}" for path in sources for x in (path.relative_to(ROOT), *path.relative_to(ROOT).parents)}
+
+
+@every_page
+def test_paths_exist(page, paths):
+    """A path that starts with a top-level folder is whole. Any other may leave out its first folders."""
+    text = text_of(page)
+    diagrams = [block for block in FENCED.findall(text) if block.startswith("```mermaid")]
+    quoted = " ".join([*re.findall(r"`([^`]+)`", FENCED.sub("", text)), *diagrams])
+    missing = set()
+    for word in re.findall(r"[\w./-]+", " ".join([quoted, *FENCED.findall(text)])):
+        if "/" in word and word.partition("/")[0] in FOLDERS and not (ROOT / word.rstrip(".")).exists():
+            missing.add(word)
+    for word in set(re.findall(r"[\w./-]+", quoted)) - NOT_IN_THE_REPOSITORY:
+        is_path = word.endswith(("/", ".py", ".sh", ".md", ".toml"))
+        if is_path and not any(path.endswith(f"/{word.rstrip('/')}") for path in paths):
+            missing.add(word)
+    assert missing == set()
