@@ -20,7 +20,8 @@ from tqdm import trange
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.checks.environment import describe_device
-from mm_fsdp_ops.distributed.meshes import every_split, used
+from mm_fsdp_ops.distributed.meshes import every_split
+from mm_fsdp_ops.distributed.state import using
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import corpus
@@ -121,7 +122,7 @@ if __name__ == "__main__":
         for (name, task), expected in zip(tasks.items(), references, strict=False):
             curves = {}
             for split in task.splits:
-                with used(by_split[split]):
+                with using(by_split[split]):
                     curves[split] = curve(task, parallel=True)
                 gap = float(abs(curves[split] - expected).max())
                 targets.append(Target(f"{name}, U x R = {split}: largest loss difference", gap, most=1e-3))

@@ -18,8 +18,9 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.bench.timing import interleave, ratio
 from mm_fsdp_ops.checks.environment import describe_device
-from mm_fsdp_ops.core.registry import device_for
-from mm_fsdp_ops.distributed.meshes import every_split, used
+from mm_fsdp_ops.distributed.meshes import every_split
+from mm_fsdp_ops.distributed.state import using
+from mm_fsdp_ops.ops import REGISTRY
 
 DOCUMENTS = (260, 2572, 1187, 275, 174, 3234, 189, 301)
 
@@ -37,7 +38,7 @@ def trainer(implementation: str, device: torch.device, state: Any = None) -> tup
     positions = torch.cat([torch.arange(length) for length in DOCUMENTS * repeat])[None].to(device)
     ids = torch.randint(1024, positions.shape).to(device)
     batch = {"input_ids": ids, "labels": ids.masked_fill(positions == 0, -100), "position_ids": positions}
-    within = functools.partial(used, state)
+    within = functools.partial(using, state)
     with within():
         model = mm.parallelize_model(model) if state else model
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
@@ -58,7 +59,7 @@ def trainer(implementation: str, device: torch.device, state: Any = None) -> tup
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    device, ranks = device_for("auto"), int(os.environ.get("WORLD_SIZE", "1"))
+    device, ranks = REGISTRY.device_for("auto"), int(os.environ.get("WORLD_SIZE", "1"))
     with ExitStack() as stack:
         stack.enter_context(mm.apply_transformers_attention_patch())
         states = stack.enter_context(every_split(device.type)) if ranks > 1 else []

@@ -7,15 +7,15 @@ import torch
 import torch.distributed as dist
 from targets import Target, conclude, peak_bytes
 
-from mm_fsdp_ops.bench.timing import Attend, Contender
 from mm_fsdp_ops.checks.environment import describe_device
-from mm_fsdp_ops.core.registry import device_for
 from mm_fsdp_ops.distributed.meshes import every_split
+from mm_fsdp_ops.ops import REGISTRY
 from mm_fsdp_ops.ops.attention.races import parallel, single
+from mm_fsdp_ops.ops.race import Contender
 from mm_fsdp_ops.ops.workloads import Heads, Workload
 
 
-def peak(workload: Workload, attend: Attend, tokens: torch.Tensor | slice) -> int:
+def peak(workload: Workload, attend: single.Attend, tokens: torch.Tensor | slice) -> int:
     """As in a layer, q, k and v are made afresh, and last only as long as attention keeps them."""
     run = Contender.of(lambda *qkv: attend(*map(torch.clone, qkv)), workload.tensors, tokens).run
     return workload.tensors[3][:, tokens].nbytes + peak_bytes(run, workload.device)
@@ -23,7 +23,7 @@ def peak(workload: Workload, attend: Attend, tokens: torch.Tensor | slice) -> in
 
 if __name__ == "__main__":
     targets = []
-    with every_split(device_for("auto").type) as states:
+    with every_split(REGISTRY.device_for("auto").type) as states:
         device, ranks = states[0].device, dist.get_world_size()
         for name in "one", "mixed":
             dtype = torch.float32 if device.type == "cpu" else torch.bfloat16

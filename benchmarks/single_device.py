@@ -11,10 +11,11 @@ import torch
 from targets import Target, conclude, peak_bytes
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.bench.timing import OURS, Contender, interleave, ratio
+from mm_fsdp_ops.bench.timing import interleave, ratio
 from mm_fsdp_ops.checks.environment import describe_device
-from mm_fsdp_ops.core.registry import device_for
+from mm_fsdp_ops.ops import REGISTRY
 from mm_fsdp_ops.ops.attention.races import single
+from mm_fsdp_ops.ops.race import OURS, Contender
 from mm_fsdp_ops.ops.workloads import Heads, Workload
 
 DOCUMENTS = (260, 2572, 1187, 275, 174, 3234, 189, 301)
@@ -28,7 +29,7 @@ def over(workload: Workload, peer: str, repeats: int) -> float:
 
 
 def added_microseconds(workload: Workload) -> float:
-    """Host time of a forward call over the bare kernel's, on tensors so small that the kernel takes next to none."""
+    """Python time of a forward call over the bare kernel's, on tensors so small that the kernel takes next to none."""
     q, k, v = (x.clone().requires_grad_() for x in workload.tensors[:3])
     heads_first, positions = [x.transpose(1, 2) for x in (q, k, v)], workload.positions()
     bare = single.bare(workload, "auto")
@@ -51,7 +52,7 @@ def memory(workload: Workload) -> int:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    device = device_for("auto")
+    device = REGISTRY.device_for("auto")
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     packed = Workload("8 documents", DOCUMENTS, Heads(9, 3, 64), dtype, device)
     tiny = replace(packed, name="tiny documents", lengths=(2, 6, 3, 5) * 500)

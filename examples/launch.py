@@ -13,6 +13,7 @@ import torch
 import torch.multiprocessing
 
 import mm_fsdp_ops as mm
+from mm_fsdp_ops.ops import REGISTRY
 
 
 def positive(text: str) -> int:
@@ -27,7 +28,7 @@ def common_options(description: str | None, steps: int, rate: float) -> argparse
     add("--steps", type=positive, default=steps, help="optimiser steps in all (%(default)s)")
     add("--lr", type=float, default=rate, help="learning rate (%(default)s)")
     add("--seed", type=int, default=0)
-    add("--backend", default="auto", choices=["auto", "npu", "flash-attn", "torch", "npu-emulated"])
+    add("--backend", default="auto", choices=["auto", *REGISTRY.backends()])
     add("--device", choices=["npu", "cuda", "cpu"], help="(the first of these that is present)")
     add("--ranks", type=positive, help="processes to start, unless torchrun has (2, or ring x ulysses if that is more)")
     add("--ring", type=positive, default=1, help="ranks in a ring")

@@ -13,14 +13,11 @@ if TYPE_CHECKING:
     from mm_fsdp_ops.core.errors import PatchError as PatchError
     from mm_fsdp_ops.core.errors import UnsupportedError as UnsupportedError
     from mm_fsdp_ops.core.patching import patch_status as patch_status
-    from mm_fsdp_ops.distributed.meshes import destroy_parallel_state as destroy_parallel_state
-    from mm_fsdp_ops.distributed.meshes import init_parallel_state as init_parallel_state
     from mm_fsdp_ops.ops.attention.entry import flash_attention_forward as flash_attention_forward
     from mm_fsdp_ops.ops.attention.routing import Route as Route
     from mm_fsdp_ops.ops.attention.routing import record_routes as record_routes
     from mm_fsdp_ops.ops.attention.selective_checkpoint import keep_attention as keep_attention
     from mm_fsdp_ops.patches.models.qwen_vl_inputs import pack_samples as pack_samples
-    from mm_fsdp_ops.patches.trainers.transformers_trainer import parallelize_trainer as parallelize_trainer
     from mm_fsdp_ops.patches.transformers.names import resolve_attn_implementation as resolve_attn_implementation
     from mm_fsdp_ops.sequence.batch import count_targets as count_targets
     from mm_fsdp_ops.sequence.batch import shard_batch as shard_batch
@@ -28,7 +25,10 @@ if TYPE_CHECKING:
     from mm_fsdp_ops.sequence.gather import gather_sequence as gather_sequence
     from mm_fsdp_ops.sequence.plan import plan_sequence as plan_sequence
     from mm_fsdp_ops.training.fsdp import parallelize_model as parallelize_model
+    from mm_fsdp_ops.training.parallel_state import destroy_parallel_state as destroy_parallel_state
+    from mm_fsdp_ops.training.parallel_state import init_parallel_state as init_parallel_state
     from mm_fsdp_ops.training.startup import apply_transformers_attention_patch as apply_transformers_attention_patch
+    from mm_fsdp_ops.training.trainer import parallelize_trainer as parallelize_trainer
 
 __version__ = "0.1.0"
 
@@ -40,14 +40,14 @@ _MODULE_OF = {
     "UnsupportedError": "core.errors",
     "apply_transformers_attention_patch": "training.startup",
     "count_targets": "sequence.batch",
-    "destroy_parallel_state": "distributed.meshes",
+    "destroy_parallel_state": "training.parallel_state",
     "flash_attention_forward": "ops.attention.entry",
     "gather_sequence": "sequence.gather",
-    "init_parallel_state": "distributed.meshes",
+    "init_parallel_state": "training.parallel_state",
     "keep_attention": "ops.attention.selective_checkpoint",
     "pack_samples": "patches.models.qwen_vl_inputs",
     "parallelize_model": "training.fsdp",
-    "parallelize_trainer": "patches.trainers.transformers_trainer",
+    "parallelize_trainer": "training.trainer",
     "patch_status": "core.patching",
     "plan_sequence": "sequence.plan",
     "prepare_flash_attention_kwargs": "sequence.boundaries",

@@ -1,16 +1,28 @@
+import gc
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
 
 import mm_fsdp_ops as mm
+from mm_fsdp_ops.core.devices import default_device
 from mm_fsdp_ops.core.log import log_once
-from mm_fsdp_ops.core.registry import default_device
-from mm_fsdp_ops.ops.attention import prepare as job
+from mm_fsdp_ops.ops.attention import prepare
+from ut.ranks import REFERENCES
 
 torch.set_num_threads(1)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are slow by nature")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    gc.freeze()  # Or each collection would walk all of torch and transformers.
     present = default_device().type
     for item in items:
         for marker, hardware in ("npu", "an Ascend NPU"), ("cuda", "a CUDA GPU"):
@@ -18,11 +30,21 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason=f"needs {hardware}"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _references(tmp_path_factory, worker_id):
+    """One folder for all workers and ranks of this run."""
+    own = tmp_path_factory.getbasetemp()
+    (folder := (own if worker_id == "master" else own.parent) / "references").mkdir(exist_ok=True)
+    os.environ[REFERENCES] = str(folder)
+    yield
+    del os.environ[REFERENCES]
+
+
 @pytest.fixture(autouse=True)
 def _isolated():
     torch.manual_seed(0)
     log_once.cache_clear()
-    job._plain_jobs.clear()
+    prepare._without_boundaries.clear()
     yield
     assert mm.patch_status() == [], "the test leaked a patch"
     assert not dist.is_initialized(), "the test leaked a process group"

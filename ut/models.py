@@ -1,7 +1,11 @@
 """Tiny stock models with random weights, and the one-process eager reference for them."""
 
 import copy
+import fcntl
+import hashlib
 import itertools
+import os
+from pathlib import Path
 
 import peft
 import pytest
@@ -10,7 +14,8 @@ import transformers
 from torch.nn.functional import cross_entropy
 
 from mm_fsdp_ops.ops.attention.verify.case import positions_of
-from mm_fsdp_ops.ops.attention.verify.oracle import assert_close
+from mm_fsdp_ops.ops.verification import assert_close
+from ut.ranks import REFERENCES
 
 VERSION = tuple(int(part) for part in transformers.__version__.split(".")[:2])
 VOCAB = 97
@@ -217,6 +222,19 @@ def reference(eager, samples):
     loss = total / max(count, 1)
     loss.backward()
     return loss.detach(), gradients(eager)
+
+
+def expected(family, samples, lora=False):
+    """`reference` for a family's stock model. The first process of the run that asks computes it for the others."""
+    listed = [{name: x.tolist() for name, x in s.items()} if isinstance(s, dict) else s.tolist() for s in samples]
+    path = Path(os.environ[REFERENCES], hashlib.sha256(repr((family, lora, listed)).encode()).hexdigest())
+    with path.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not path.exists():
+            with torch.random.fork_rng([]):
+                eager = build(family, "eager")
+                torch.save(reference(with_lora(eager) if lora else eager, samples), path)
+    return torch.load(path)
 
 
 def gradients(model):

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mm_fsdp_ops.ops.attention.context.ulysses import split_heads
+from mm_fsdp_ops.distributed.splits import factor_pairs, split_heads
 from mm_fsdp_ops.ops.workloads import Heads
-from mm_fsdp_ops.sequence.plan import Plan, plan_sequence, splits
+from mm_fsdp_ops.sequence.plan import Plan, plan_sequence
 
 FLOPS_PER_PAIR_AND_CHANNEL = 4 * 3.5
 """Two products forward and five backward, each a multiplication and an addition."""
@@ -43,7 +43,7 @@ class Cost(NamedTuple):
 
 
 def plans(lengths: Sequence[int], ranks: int, causal: bool = True) -> list[Plan]:
-    return [plan_sequence(lengths, ring, ulysses, causal) for ulysses, ring in splits(ranks)]
+    return [plan_sequence(lengths, ring, ulysses, causal) for ulysses, ring in factor_pairs(ranks)]
 
 
 def cost_of(plan: Plan, heads: Heads, machine: Machine, every_key: bool = False) -> Cost:

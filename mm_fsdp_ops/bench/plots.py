@@ -11,7 +11,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from mm_fsdp_ops.bench.cost import Cost
-from mm_fsdp_ops.bench.timing import OURS
+from mm_fsdp_ops.ops.race import OURS
 from mm_fsdp_ops.sequence.plan import Plan
 
 ACCENT, PEER = "#1f6fb2", "#b5b5b5"
@@ -20,17 +20,17 @@ STRIP_PIXELS = 2000
 
 def plot_times(rows: Sequence[dict[str, Any]], title: str, path: Path) -> None:
     timed = [row for row in rows if "seconds" in row]
-    workloads = list(dict.fromkeys(row["workload"] for row in timed))
+    workloads = list(dict.fromkeys((row["operator"], row["workload"]) for row in timed))
     figure = Figure(figsize=(7, 0.8 + 0.5 * len(workloads) + 0.25 * len(timed)), layout="constrained")
-    for place, workload in enumerate(workloads, 1):
-        mine = [row for row in timed if row["workload"] == workload]
+    for place, (operator, workload) in enumerate(workloads, 1):
+        mine = [row for row in timed if (row["operator"], row["workload"]) == (operator, workload)]
         names = [row["contender"] + (f" on {row['ranks']}" if "ranks" in row else "") for row in mine]
         axes = figure.add_subplot(len(workloads), 1, place)
         colours = [ACCENT if name.startswith(OURS) else PEER for name in names]
         axes.bar_label(axes.barh(names, [1e3 * row["seconds"] for row in mine], color=colours), fmt="%.4g", padding=2)
         axes.invert_yaxis()
         axes.margins(x=0.1)
-        axes.set_title(f"{workload} ({mine[0]['documents']} documents)", loc="left", fontsize="medium")
+        axes.set_title(f"{operator}, {workload} ({mine[0]['documents']} documents)", loc="left", fontsize="medium")
         axes.spines[["top", "right"]].set_visible(False)
     figure.supxlabel("forward and backward, ms", fontsize="medium")
     figure.suptitle(title, fontsize="medium", wrap=True, parse_math=False)

@@ -6,12 +6,12 @@ import statistics
 from collections.abc import Callable
 from typing import Any
 
-from mm_fsdp_ops.bench.timing import OURS, interleave
-from mm_fsdp_ops.ops.attention.context.ring import Schedule
-from mm_fsdp_ops.ops.attention.context.ring_schedule import Placement
+from mm_fsdp_ops.bench.timing import interleave
+from mm_fsdp_ops.ops.attention.context.ring_schedule import RingSchedule
 from mm_fsdp_ops.ops.attention.engine import BackwardPass, ForwardPass, GradientSum, Tape
 from mm_fsdp_ops.ops.attention.kernels.interface import CAUSAL
 from mm_fsdp_ops.ops.attention.races.classic import ring_kernel, zigzag_plan
+from mm_fsdp_ops.ops.race import OURS
 from mm_fsdp_ops.ops.workloads import Workload
 from mm_fsdp_ops.sequence.plan import Plan, plan_sequence
 
@@ -25,8 +25,8 @@ def replay(workload: Workload, ranks: int, repeats: int) -> list[dict[str, Any]]
     rows = []
     for name in plans:
         times = [seconds[f"{name} {rank}"] for rank in range(ranks)]
-        row = {"workload": workload.name, "documents": len(workload.lengths), "contender": name, "status": "ok"}
-        row |= {"ranks": ranks, "seconds": max(times), "rank_seconds": times}
+        row = {"operator": "attention", "workload": workload.name, "documents": len(workload.lengths)}
+        row |= {"contender": name, "status": "ok", "ranks": ranks, "seconds": max(times), "rank_seconds": times}
         rows.append(
             row | {"balance": max(times) / statistics.mean(times), "of_ideal": seconds["whole"] / ranks / max(times)}
         )
@@ -34,27 +34,26 @@ def replay(workload: Workload, ranks: int, repeats: int) -> list[dict[str, Any]]
 
 
 def _ranks(workload: Workload, plan: Plan) -> list[Callable[[], None]]:
-    kernel, layout, options = ring_kernel(workload)
-    placement = Placement.of_pieces(plan.pieces, packed=len(plan.lengths) > 1)
+    kernel, layout, scoring = ring_kernel(workload)
 
     def of(rank: int) -> Callable[[], None]:
-        schedule = Schedule.of(placement, rank, CAUSAL, layout)
+        schedule = RingSchedule.of(plan, rank, CAUSAL, layout)
         q, k, v, dout = workload.tensors  # The values do not change the time, so any tokens stand for the rank's.
         count = plan.token_counts[rank]
         q, dout = q[:, :count], dout[:, :count]
-        stages = [(schedule.own, count), *((x.steps, x.incoming) for x in schedule.stages if x.incoming)]
+        stages = [(schedule.own, count), *((x.calls, x.incoming) for x in schedule.stages if x.incoming)]
 
         def run() -> None:
-            forward = ForwardPass(kernel, q, v.shape[3], options)
-            for steps, keys in stages:
-                forward.run(steps, k[:, :keys], v[:, :keys])
+            forward = ForwardPass(kernel, q, v.shape[3], scoring)
+            for calls, keys in stages:
+                forward.run(calls, k[:, :keys], v[:, :keys])
             backward, states = (
-                BackwardPass(kernel, dout, q, Tape([*forward.finish()], []), options),
+                BackwardPass(kernel, dout, q, Tape([*forward.finish()], []), scoring),
                 iter(forward.states),
             )
-            for steps, keys in stages:
+            for calls, keys in stages:
                 held = k[:, :keys], v[:, :keys]
-                backward.run(steps, states, *held, GradientSum(held[0]), GradientSum(held[1]))
+                backward.run(calls, states, *held, GradientSum(held[0]), GradientSum(held[1]))
 
         return run
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+import pkgutil
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,11 +12,12 @@ import torch
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.bench.replay import replay as replay_plan
-from mm_fsdp_ops.bench.timing import OURS, race, ratio
+from mm_fsdp_ops.bench.timing import ratio, run_race
 from mm_fsdp_ops.checks.environment import describe_device, versions
-from mm_fsdp_ops.core.registry import device_for
 from mm_fsdp_ops.distributed.meshes import every_split
-from mm_fsdp_ops.ops.attention.races import parallel, single
+from mm_fsdp_ops.distributed.state import ParallelState
+from mm_fsdp_ops.ops import REGISTRY
+from mm_fsdp_ops.ops.race import IDEAL, OURS
 from mm_fsdp_ops.ops.workloads import Heads, Workload
 
 
@@ -31,7 +33,7 @@ def run(
     replay: Sequence[int] = (),
 ) -> dict[str, Any]:
     """A size that is None takes a default that suits the device."""
-    ranks, device = int(os.environ.get("WORLD_SIZE", "1")), device_for(backend)
+    ranks, device = int(os.environ.get("WORLD_SIZE", "1")), REGISTRY.device_for(backend)
     on_cpu = device.type == "cpu"
     tokens, dtype = tokens or (4096 if on_cpu else 32768), dtype or ("float32" if on_cpu else "bfloat16")
     shape = Heads(heads or (4 if on_cpu else 32), kv_heads or (2 if on_cpu else 8), head_dim or (64 if on_cpu else 128))
@@ -49,10 +51,8 @@ def run(
             workload = Workload.named(name, tokens, shape, getattr(torch, dtype), device, 2 * ranks if states else 1)
             if replay:
                 results += [row for size in replay for row in replay_plan(workload, size, repeats)]
-            elif states:
-                results += compared(race(workload, parallel.contenders(workload, backend, states), repeats))
             else:
-                results += compared(race(workload, single.contenders(workload, backend), repeats))
+                results += _races(workload, backend, states, repeats)
 
     mode = "replay" if replay else "parallel" if ranks > 1 else "single"
     where = {"replay": "REPLAY on one device, no traffic", "parallel": f"{ranks} ranks", "single": "one device"}[mode]
@@ -62,12 +62,18 @@ def run(
     return {"title": title, "mode": mode, "device": hardware, "versions": versions(), **options, "results": results}
 
 
+def _races(workload: Workload, backend: str, states: list[ParallelState], repeats: int) -> Iterator[dict[str, Any]]:
+    for operator in REGISTRY.operators:
+        if race := pkgutil.resolve_name(operator.races)(workload, backend, states):
+            yield from ({"operator": operator.name} | row for row in compared(run_race(workload, race, repeats)))
+
+
 def compared(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Add each time as a share of the ideal or, on one device, as a multiple of ours."""
     samples = {row["contender"]: row["samples"] for row in rows if "samples" in row}
     for row in (row for row in rows if "samples" in row):
-        if parallel.IDEAL in samples:
-            row["of_ideal"] = ratio(samples[parallel.IDEAL], row["samples"])
+        if IDEAL in samples:
+            row["of_ideal"] = ratio(samples[IDEAL], row["samples"])
         if OURS in samples:
             row["over_ours"] = ratio(row["samples"], samples[OURS])
     return rows

@@ -5,68 +5,24 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from tqdm import tqdm
 
+from mm_fsdp_ops.ops.race import Race, part_of
 from mm_fsdp_ops.ops.workloads import Workload
 
-OURS = "ours"
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 """On the error's norm, over the reference's. A wrong mask is off by far more."""
-REFERENCE_ROWS = 512
-
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""`[1, T, N, D]` in and out."""
 
 
-class Contender(NamedTuple):
-    run: Callable[[], Sequence[Tensor]]
-    """One forward and backward pass, giving the output and the gradients of q, k and v."""
-    tokens: Tensor | slice | None = slice(None)
-    """The tokens that its results cover. None if it computes no attention of the workload, so there is no check."""
-    bytes_sent: int | None = None
-    """By this rank, forward and backward."""
-
-    @classmethod
-    def of(cls, attend: Attend, tensors: Sequence[Tensor], tokens: Tensor | slice = slice(None)) -> Contender:
-        *inputs, dout = (x[:, tokens].detach().contiguous() for x in tensors)
-        inputs = [x.requires_grad_() for x in inputs]
-
-        def run() -> list[Tensor]:
-            out = attend(*inputs)
-            return [out.detach(), *torch.autograd.grad(out, inputs, dout)]
-
-        return cls(run, tokens)
-
-
-def reference(workload: Workload) -> list[Tensor]:
-    """The textbook formula in fp32, on a strip of queries at a time."""
-    q, k, v, dout = (x[0].float().transpose(0, 1) for x in workload.tensors)
-    q, dout = (x.unflatten(0, (len(k), -1)) for x in (q, dout))
-    out, dq, dk, dv = (torch.zeros_like(x) for x in (q, q, k, v))
-    for first, length in zip(workload.offsets, workload.lengths, strict=False):
-        for start in range(first, first + length, REFERENCE_ROWS):
-            stop = min(start + REFERENCE_ROWS, first + length)
-            leaves = [x.detach().requires_grad_() for x in (q[:, :, start:stop], k[:, first:stop], v[:, first:stop])]
-            future = torch.ones(stop - start, stop - first, dtype=torch.bool, device=q.device).triu(start - first + 1)
-            scores = leaves[0] @ leaves[1][:, None].mT * q.shape[-1] ** -0.5
-            strip = scores.masked_fill(future, -torch.inf).softmax(-1) @ leaves[2][:, None]
-            grads = torch.autograd.grad(strip, leaves, dout[:, :, start:stop])
-            out[:, :, start:stop], dq[:, :, start:stop] = strip.detach(), grads[0]
-            dk[:, first:stop] += grads[1]
-            dv[:, first:stop] += grads[2]
-    return [x.transpose(0, 1)[None] for x in (out.flatten(0, 1), dq.flatten(0, 1), dk, dv)]
-
-
-def race(workload: Workload, contenders: Mapping[str, Contender | str], repeats: int) -> list[dict[str, Any]]:
-    """One row for each contender. A string says why one cannot run, and a wrong one is not timed."""
-    device, expected = workload.device, reference(workload)
+def run_race(workload: Workload, race: Race, repeats: int) -> list[dict[str, Any]]:
+    """Return one row for each contender. A contender whose results are wrong is not timed."""
+    device, expected = workload.device, race.reference()
     rows, runs = {}, {}
-    for name, contender in contenders.items():
+    for name, contender in race.contenders.items():
         row: dict[str, Any] = {"workload": workload.name, "documents": len(workload.lengths), "contender": name}
         rows[name] = row
         if isinstance(contender, str):
@@ -75,7 +31,8 @@ def race(workload: Workload, contenders: Mapping[str, Contender | str], repeats:
         results = contender.run()
         if contender.tokens is not None:
             pairs = zip(results, expected, strict=True)
-            errors = torch.stack([(x - y[:, contender.tokens]).norm() / y.norm().clamp(min=1) for x, y in pairs])
+            tokens = contender.tokens
+            errors = torch.stack([(x - part_of(y, tokens)).norm() / y.norm().clamp(min=1) for x, y in pairs])
             row["error"] = _worst(float(errors.nan_to_num(1e30).max()), device)
         if contender.bytes_sent is not None:
             row["bytes_sent"] = int(_worst(contender.bytes_sent, device))

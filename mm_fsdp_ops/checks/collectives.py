@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from mm_fsdp_ops.distributed.agreement import on_every_rank
-from mm_fsdp_ops.distributed.meshes import ParallelState
-from mm_fsdp_ops.ops.attention.verify.oracle import require
+from mm_fsdp_ops.distributed.state import ParallelState
+from mm_fsdp_ops.ops.verification import require
 from mm_fsdp_ops.sequence.fetch import Fetch
 
 

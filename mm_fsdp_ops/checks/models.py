@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.ops.attention.verify.case import positions_of
-from mm_fsdp_ops.ops.attention.verify.oracle import require
+from mm_fsdp_ops.ops.verification import require
 
 LENGTHS = (37, 5, 83, 1, 18)
 TOLERANCE = 1e-4
@@ -46,8 +46,11 @@ def pretrained(name: str) -> Loader:
     return lambda implementation: auto.from_pretrained(name, attn_implementation=implementation, dtype=torch.float32)
 
 
-def check_model(load: Loader, device: torch.device, parallel: bool = False) -> float:
-    """On a CPU, within 1e-4 in fp32. Fused kernels elsewhere need bf16: there, within thrice eager's own bf16 error."""
+def compare_with_eager(load: Loader, device: torch.device, parallel: bool = False) -> float:
+    """Return the worst relative error in the loss or a gradient, and raise if it is too large.
+
+    On a CPU the bound is 1e-4, in fp32. Fused kernels elsewhere need bf16, and get three times eager's own bf16 error.
+    """
     eager = load("eager").to(device).eval()
     generator = torch.Generator().manual_seed(0)
     vocabulary = min(eager.get_input_embeddings().num_embeddings, 10000)  # Special tokens come late.

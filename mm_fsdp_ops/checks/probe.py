@@ -6,6 +6,7 @@ python -m mm_fsdp_ops.checks.probe BACKEND prints one line of JSON.
 from __future__ import annotations
 
 import json
+import pkgutil
 import sys
 from typing import Any
 
@@ -14,24 +15,9 @@ import torch.distributed as dist
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.checks.environment import describe_device
-from mm_fsdp_ops.core.registry import BACKENDS, choose_kernel, default_device, device_for, require_backend
-from mm_fsdp_ops.core.settings import Settings
-from mm_fsdp_ops.distributed.meshes import COLLECTIVE_BACKENDS
+from mm_fsdp_ops.core.devices import COLLECTIVE_BACKENDS, default_device
+from mm_fsdp_ops.ops import REGISTRY
 from mm_fsdp_ops.ops.attention.context.mindspeed_ring import load_mindspeed_ring
-from mm_fsdp_ops.ops.attention.kernels.interface import Band, Problem
-
-FEATURES: dict[str, dict[str, Any]] = {
-    "dense, packed and padded": {},
-    "sliding window": {"band": Band(127, 0)},
-    "sinks": {},
-    "narrower V": {"head_dim": 192},
-    "dropout": {"dropout": True},
-    "softcap": {"softcap": True},
-    "4-D boolean mask": {"mask": torch.bool},
-    "4-D additive mask": {"mask": torch.float32},
-    "position bias": {},
-    "float32": {"dtype": torch.float32},
-}
 
 
 def obstacle(attempt: Any, *arguments: Any) -> str | None:
@@ -44,19 +30,19 @@ def obstacle(attempt: Any, *arguments: Any) -> str | None:
     return None
 
 
-def feature(name: str, backend: str, device: torch.device) -> dict[str, Any]:
-    problem = Problem(device, torch.bfloat16, 32, 128, 128, 4096)._replace(**FEATURES[name])
-    kernel, gap = choose_kernel(Settings(backend), problem, name if name == "position bias" else None)
-    note = "applied exactly, after the kernel" if name == "sinks" and not kernel.has_sinks(device) else None
-    note = f"{gap}. Exact but slower; strict=True refuses it." if gap else note
-    return {"name": name, "available": gap is None, "backend": kernel.backend, "effective": kernel.name, "note": note}
+def features_of(backend: str, device: torch.device) -> list[dict[str, Any]]:
+    return [
+        {"operator": operator.name, **feature._asdict()}
+        for operator in REGISTRY.operators
+        for feature in pkgutil.resolve_name(operator.features)(backend, device)
+    ]
 
 
 def probe(requested: str) -> dict[str, Any]:
-    obstacles = {name: obstacle(require_backend, name) for name in BACKENDS}
-    device = default_device() if obstacles.get(requested) else device_for(requested)
-    features = [] if obstacles.get(requested) else [feature(name, requested, device) for name in FEATURES]
-    effective = features[0]["backend"] if features else None
+    obstacles = {name: obstacle(REGISTRY.require_backend, name) for name in REGISTRY.backends()}
+    device = default_device() if obstacles.get(requested) else REGISTRY.device_for(requested)
+    features = [] if obstacles.get(requested) else features_of(requested, device)
+    effective = features[0]["backend"] if features else None  # The backend of plain attention.
     collective = COLLECTIVE_BACKENDS[device.type]
     has_collective = dist.is_available() and dist.is_backend_available(collective)
     return {

@@ -24,7 +24,7 @@ from mm_fsdp_ops.core.errors import InputError, MMError
 def commands(context: click.Context) -> None:
     """Exact attention for transformers on Ascend NPUs, GPUs and CPUs.
 
-    Exit status: 0 on success, 1 if a check failed or this host cannot do what was asked, 2 for bad input.
+    Exit status: 0 on success, 1 if a check failed or this machine cannot do what was asked, 2 for bad input.
     """
     if context.invoked_subcommand is None:
         click.echo(context.get_help())

@@ -45,7 +45,7 @@ COLUMNS = {
 @output.output_option("bench", (".json", ".png"), "Write NAME.json and NAME.png.")
 @output.json_option
 def bench(as_json: bool, **options: Any) -> int:
-    """Check, then time, causal attention forward and backward beside its peers.
+    """Check, then time, each operator forward and backward beside its peers.
 
     Alone it compares kernels. Under torchrun it compares context-parallel schemes.
     """
@@ -69,6 +69,7 @@ def results_table(results: list[dict[str, Any]]) -> str:
     shown = {key: column for key, column in COLUMNS.items() if any(key in row for row in rows)}
     cells = (
         [
+            row["operator"],
             row["workload"],
             row["contender"],
             *(form.format(row[key]) if key in row else "" for key, (_, form) in shown.items()),
@@ -77,4 +78,4 @@ def results_table(results: list[dict[str, Any]]) -> str:
         for row in rows
     )
     numbers = [header for header, _ in shown.values()]
-    return output.table(cells, ["workload", "contender", *numbers, ""], numbers)
+    return output.table(cells, ["operator", "workload", "contender", *numbers, ""], numbers)

@@ -67,11 +67,11 @@ def _text(report: dict[str, Any]) -> str:
     if "device" in report:
         columns = "name", "requested", "available", "effective", "note"
         backends = output.table((marks(x, *columns) for x in report["backends"]), ["backend", *columns[1:4], ""])
-        rows = (marks(x, "name", "available", "effective", "note") for x in report["features"])
+        rows = (marks(x, "operator", "name", "available", "effective", "note") for x in report["features"])
         parts += [
             f"{report['device_count']} x {report['device']}; backend={report['requested']!r}",
             backends,
-            output.table(rows, ["feature, in bf16", "fused", "effective", ""]),
+            output.table(rows, ["operator", "feature, in bf16", "fused", "effective", ""]),
             f"MindSpeed's ring (optional): {report['mindspeed_ring'] or 'available'}",
         ]
     parts += [report["ascend"]["note"]] if report["ascend"] and report["ascend"]["matching"] is not False else []

@@ -15,15 +15,15 @@ import click
 from tabulate import tabulate
 
 from mm_fsdp_ops.core.errors import InputError
+from mm_fsdp_ops.core.registry import AUTO
+from mm_fsdp_ops.ops import REGISTRY
 
 REPORT_FORMAT = 1
 CELL_WIDTH = 64
 POSITIVE = click.IntRange(1)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON in place of the table.")
-backend_option = click.option(
-    "--backend", type=click.Choice(["auto", "npu", "flash-attn", "torch", "npu-emulated"]), default="auto"
-)
+backend_option = click.option("--backend", type=click.Choice([AUTO, *REGISTRY.backends()]), default=AUTO)
 
 
 def is_first_rank() -> bool:

@@ -1,4 +1,4 @@
-"""The package's exceptions."""
+"""The package's exceptions. Each message names the cause and a remedy."""
 
 
 class MMError(Exception):
@@ -6,11 +6,11 @@ class MMError(Exception):
 
 
 class InputError(MMError, ValueError):
-    """The input is malformed."""
+    """An argument or a batch is malformed: a wrong shape, type or value, or ranks that disagree."""
 
 
 class UnsupportedError(MMError, RuntimeError):
-    """The input is valid, but cannot be served exactly as asked."""
+    """The input is valid, but this package cannot compute it exactly as asked, or cannot on this machine."""
 
 
 class PatchError(MMError, RuntimeError):

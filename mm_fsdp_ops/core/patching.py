@@ -30,7 +30,7 @@ def locate(path: str) -> Any:
 
 
 def names_used_by(function: Any) -> tuple[str, ...]:
-    """The globals and attributes that its code names, under any decorators. Nothing, if it is not Python code."""
+    """The globals and attributes that a function's code names, under any decorators. A built-in function has none."""
     function = inspect.unwrap(function)
     return function.__code__.co_names if inspect.isfunction(function) else ()
 
@@ -131,6 +131,7 @@ class PatchHandle:
         self._editors = editors
 
     def undo(self) -> None:
+        """Restore what this call changed. Calling it again does nothing."""
         self._manager.undo(name for name, editor in self._editors.items() if editor.active)
 
     def __enter__(self) -> PatchHandle:
@@ -203,5 +204,10 @@ MANAGER = PatchManager()
 
 
 def patch_status() -> list[PatchStatus]:
-    """List the active patches in the order of application, each with the targets that were overwritten since."""
+    """List the active patches, in the order in which they were applied.
+
+    Returns:
+        A named tuple for each patch, with its `name`, its `settings`, and under `replaced` the targets that another
+        library has overwritten since. `replaced` is empty while the patch is whole. With no patch, the list is empty.
+    """
     return MANAGER.status()

@@ -1,95 +1,101 @@
-"""Which kernels a backend name stands for on each kind of device."""
+"""One table of kernels by operator, backend and device.
+
+Importing this module does not import torch, so that `--help` and `doctor` can read the table where torch is broken.
+An operator therefore names its parts as `"module:function"`, and they are imported when first used.
+"""
 
 from __future__ import annotations
 
-import functools
 import logging
-from collections.abc import Callable
-
-import torch
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
-from mm_fsdp_ops.core.log import log_once, warn_once
-from mm_fsdp_ops.core.settings import Settings
-from mm_fsdp_ops.ops.attention.kernels import flash_attn, npu
-from mm_fsdp_ops.ops.attention.kernels.blockwise import Blockwise
-from mm_fsdp_ops.ops.attention.kernels.interface import Kernel, Problem
-from mm_fsdp_ops.ops.attention.kernels.torch_cpu import CpuFlash
-from mm_fsdp_ops.ops.attention.kernels.torch_cuda import TorchCuda
+from mm_fsdp_ops.core.log import log_once
 
-BACKENDS: dict[str, dict[str, Callable[[], list[Kernel]]]] = {
-    "npu": {"npu": npu.load},
-    "flash-attn": {"cuda": flash_attn.load},
-    "torch": {"cpu": lambda: [CpuFlash()], "cuda": lambda: [TorchCuda()]},
-    "npu-emulated": {"cpu": npu.load_emulated},
-}
-AUTO = {"npu": ("npu",), "cuda": ("flash-attn", "torch"), "cpu": ("torch",)}
-FALLBACK = Blockwise()
+if TYPE_CHECKING:
+    import torch
+
+AUTO, TORCH, EMULATED = "auto", "torch", "npu-emulated"
 
 
-def require_backend(backend: str) -> None:
-    """Raise, with the reason and the remedy, unless this backend can run here."""
-    if backend not in ("auto", *BACKENDS):
-        raise InputError(f"Unknown backend {backend!r}. Choose auto, {', '.join(BACKENDS)}.")
-    if backend not in ("auto", "torch"):
-        (device_type,) = BACKENDS[backend]
-        kernels_for(backend, device_type)
-        if device_type == "cuda" and not torch.cuda.is_available():
-            raise UnsupportedError(f"backend={backend!r} needs a CUDA GPU, and torch finds none. Use backend='auto'.")
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """One operation, such as attention: its kernels, and what the commands show, check and time of it."""
 
+    name: str
+    kernels: Mapping[tuple[str, str], str]
+    """For each `(backend, device type)`, in the order that `auto` tries them, a function that returns the kernels, best
+    first. It raises `UnsupportedError`, with the remedy, if they cannot be loaded."""
+    features: str
+    """`features(backend, device)` yields a `Feature` for each row of `doctor`."""
+    checks: str
+    """`checks(backend, device, states)` yields each `Check` of `verify`."""
+    races: str
+    """`races(workload, backend, states)` gives the `Race` that `bench` runs, or None if it has none for this launch."""
+    _loaded: dict[tuple[str, str], tuple[Any, ...]] = field(default_factory=dict, repr=False)
 
-@functools.cache
-def kernels_for(backend: str, device_type: str) -> tuple[Kernel, ...]:
-    """The fused kernels to try, best first."""
-    if backend == "auto":
-        kernels: list[Kernel] = []
-        for name in AUTO.get(device_type, ()):
+    def devices_of(self, backend: str) -> list[str]:
+        return [device_type for name, device_type in self.kernels if name == backend]
+
+    def kernels_for(self, backend: str, device_type: str) -> tuple[Any, ...]:
+        """The fused kernels to try, best first. A backend that only other operators have counts as `auto`."""
+        if (backend, device_type) not in self._loaded:
+            self._loaded[backend, device_type] = tuple(self._load(backend, device_type))
+        return self._loaded[backend, device_type]
+
+    def _load(self, backend: str, device_type: str) -> list[Any]:
+        if (backend, device_type) in self.kernels:
+            return pkgutil.resolve_name(self.kernels[backend, device_type])()
+        if backend == TORCH:  # Plain torch operations run on any device.
+            return []
+        if devices := self.devices_of(backend):
+            raise UnsupportedError(
+                f"backend={backend!r} takes {' or '.join(devices)} tensors, but these are on {device_type}. "
+                "Move the model there, or use backend='auto'."
+            )
+        kernels: list[Any] = []
+        for name in (name for name, device in self.kernels if device == device_type and name != EMULATED):
             try:
-                kernels += kernels_for(name, device_type)
+                kernels += self.kernels_for(name, device_type)
             except UnsupportedError as error:
                 log_once(logging.INFO, f"backend='auto' passes over {name}. {error}")
-        return tuple(kernels)
-    if device_type in BACKENDS[backend]:
-        return tuple(BACKENDS[backend][device_type]())
-    if backend == "torch":
-        return ()
-    raise UnsupportedError(
-        f"backend={backend!r} takes {' or '.join(BACKENDS[backend])} tensors, but these are on {device_type}. "
-        "Move the model there, or use backend='auto'."
-    )
+        return kernels
 
 
-def choose_kernel(settings: Settings, problem: Problem, unfused: str | None = None) -> tuple[Kernel, str | None]:
-    """Return the first kernel that can run the problem, or the fallback and the reason for it.
+class Registry:
+    """All the operators. `mm_fsdp_ops.ops.REGISTRY` is the one instance."""
 
-    `unfused` names a feature of the call that no fused kernel takes.
-    """
-    gaps = []
-    for kernel in kernels_for(settings.backend, problem.device.type):
-        gap = kernel.gap(problem) or unfused
-        if gap is None:
-            return kernel, None
-        gaps.append(f"{kernel.name} does not support {gap}")
-    reason = "; ".join(gaps) or f"there is no fused kernel for {problem.device.type} tensors"
-    if settings.strict:
-        raise UnsupportedError(f"{reason}. Pass strict=False to run the exact, slower fallback.")
-    warn_once(f"Attention runs on the exact, slower blockwise fallback: {reason}.")
-    return FALLBACK, reason
+    def __init__(self, *operators: Operator) -> None:
+        self.operators = operators
 
+    def backends(self) -> list[str]:
+        """The names that a user can choose, beside `auto`."""
+        return list(dict.fromkeys(backend for operator in self.operators for backend, _ in operator.kernels))
 
-def default_device() -> torch.device:
-    """Ascend, else CUDA, else the CPU. The NPU comes first because transfer_to_npu makes torch.cuda answer for it."""
-    try:
-        npu.import_torch_npu()
-    except UnsupportedError as error:
-        absent = isinstance(error.__cause__, ModuleNotFoundError)
-        log_once(logging.DEBUG if absent else logging.WARNING, f"No NPU is used. {error}")
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    return torch.device("npu")
+    def require_backend(self, backend: str) -> None:
+        """Raise, with the reason and the remedy, unless this backend can run on this machine."""
+        import torch
 
+        if backend not in (AUTO, *self.backends()):
+            raise InputError(f"Unknown backend {backend!r}. Choose auto, {', '.join(self.backends())}.")
+        for operator in self.operators if backend != TORCH else ():
+            for device_type in operator.devices_of(backend):
+                operator.kernels_for(backend, device_type)
+                if device_type == "cuda" and not torch.cuda.is_available():
+                    raise UnsupportedError(
+                        f"backend={backend!r} needs a CUDA GPU, and torch finds none. Use backend='auto'."
+                    )
 
-def device_for(backend: str) -> torch.device:
-    """Where the commands run a backend."""
-    require_backend(backend)
-    device = default_device()
-    return device if backend == "auto" or device.type in BACKENDS[backend] else torch.device("cpu")
+    def device_for(self, backend: str) -> torch.device:
+        """Where the commands run a backend: on the best device here if it serves that one, and else on the CPU."""
+        import torch
+
+        from mm_fsdp_ops.core.devices import default_device
+
+        self.require_backend(backend)
+        device = default_device()
+        serves = backend == AUTO or any(device.type in operator.devices_of(backend) for operator in self.operators)
+        return device if serves else torch.device("cpu")

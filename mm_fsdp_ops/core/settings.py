@@ -1,4 +1,4 @@
-"""The settings that attention runs with: the active patch's, or the defaults."""
+"""The settings that the operators run with: the active patch's, or the defaults."""
 
 from typing import NamedTuple
 

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from mm_fsdp_ops.core.devices import COLLECTIVE_BACKENDS
 from mm_fsdp_ops.core.errors import MMError
-from mm_fsdp_ops.distributed.meshes import COLLECTIVE_BACKENDS, current_state
+from mm_fsdp_ops.distributed import state as parallel
 
 T = TypeVar("T")
 
@@ -28,7 +29,7 @@ def on_every_rank(work: Callable[[], tuple[T, Sequence[int]]], width: int) -> tu
         result, numbers = work()
     except MMError as error:
         failure = error
-    state, world = current_state(), dist.get_world_size()
+    state, world = parallel.current, dist.get_world_size()
     group, device = (state.world_group, state.device) if state else (None, _collective_device())
     table = torch.zeros(world, width + 1, dtype=torch.int64)
     table[dist.get_rank()] = torch.tensor([failure is not None, *numbers])

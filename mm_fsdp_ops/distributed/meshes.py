@@ -1,13 +1,12 @@
-"""Process groups and device meshes."""
+"""Makes process groups and device meshes, or adopts a trainer's."""
 
 from __future__ import annotations
 
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -15,64 +14,17 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
+from mm_fsdp_ops.core.devices import COLLECTIVE_BACKENDS, default_device
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
-from mm_fsdp_ops.core.registry import default_device
-from mm_fsdp_ops.ops.attention.context.mindspeed_ring import load_mindspeed_ring
-from mm_fsdp_ops.sequence.plan import splits
+from mm_fsdp_ops.distributed.splits import factor_pairs
+from mm_fsdp_ops.distributed.state import ParallelState
 
-COLLECTIVE_BACKENDS = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}
 ULYSSES_NAMES, RING_NAMES = ("ulysses", "sp"), ("ring", "cp")
 
 
-@dataclass(frozen=True, eq=False)
-class ParallelState:
-    """This rank's place in the job. Ranks with the same `dp_rank` must be given the same batch."""
-
-    device: torch.device
-    mesh: DeviceMesh
-    """Over `dp_replicate`, `dp_shard`, `ring` and `ulysses`."""
-    fsdp_mesh: DeviceMesh
-    extra_meshes: tuple[DeviceMesh, ...]
-    """For each extra size, the ranks of `fsdp_mesh` again, as `dp_replicate`, `extra_shard` and `extra`."""
-    dp_rank: int
-    dp_size: int
-    world_group: ProcessGroup
-    ring_group: ProcessGroup
-    ulysses_group: ProcessGroup
-    cp_group: ProcessGroup
-    cp_order: tuple[int, ...]
-    """For each rank of `cp_group`, its rank in a plan: `ring rank * ulysses_size + Ulysses rank`."""
-    presharded: bool
-    ring_engine: str
-    jobs: dict[Any, Any] = field(default_factory=dict, repr=False)
-    owned_groups: Sequence[ProcessGroup | None] = field(default=(), repr=False)
-
-    @property
-    def ring_size(self) -> int:
-        return self.ring_group.size()
-
-    @property
-    def ulysses_size(self) -> int:
-        return self.ulysses_group.size()
-
-    @property
-    def cp_size(self) -> int:
-        return len(self.cp_order)
-
-    @property
-    def cp_rank(self) -> int:
-        return self.cp_order[self.cp_group.rank()]
-
-
-_state: ParallelState | None = None
-
-
-def current_state() -> ParallelState | None:
-    return _state
-
-
-def init_parallel_state(
+def make_state(
     ulysses_size: int = 1,
     ring_size: int = 1,
     dp_replicate_size: int = 1,
@@ -85,21 +37,9 @@ def init_parallel_state(
     ring_engine: str = "native",
     device_type: str | None = None,
     timeout: timedelta | float = 600,
+    is_replicated: Callable[[object], bool] = lambda layer: False,
 ) -> ParallelState:
-    """Split the world into groups of `ulysses_size * ring_size` ranks that share a batch; the rest is data parallel.
-
-    Every rank calls this. It starts the process group unless one exists, and works in one plain process too.
-    `dp_replicate_size` above 1 gives HSDP. With `presharded`, model code shards for itself, as MindSpeed-MM's does.
-    A trainer's `mesh`, or its `ulysses_group` and `ring_group`, is adopted with its own sizes and rank order.
-    `timeout`, in seconds, bounds every collective on the groups made here.
-    """
-    global _state
-    if _state is not None and dist.is_initialized():
-        raise InputError("A parallel state already exists. Call destroy_parallel_state() before making another.")
-    if ring_engine not in ("native", "mindspeed"):
-        raise InputError(f"ring_engine is {ring_engine!r}. Choose 'native' or 'mindspeed'.")
-    if ring_engine == "mindspeed":
-        load_mindspeed_ring()
+    """Make the groups and meshes, without making the state current. `init_parallel_state` documents the arguments."""
     if mesh is not None:
         ulysses_group, ring_group = _groups_of(mesh, presharded)
     adopted = mesh is not None or ulysses_group is not None or ring_group is not None
@@ -118,7 +58,7 @@ def init_parallel_state(
     else:
         grid = ranks.view(-1, ring_size, ulysses_size)
     full = groups.mesh(grid.unflatten(0, (dp_replicate_size, -1)), "dp_replicate", "dp_shard", "ring", "ulysses")
-    by_replica = ranks.view(dp_replicate_size, -1)
+    by_copy = ranks.view(dp_replicate_size, -1)
     # FSDP2 has groups of its own, or its prefetches would queue in front of attention's exchanges.
     weights = _Groups(groups.device, timeout)
     dp_rank = int((grid == dist.get_rank()).nonzero()[0, 0])
@@ -126,12 +66,12 @@ def init_parallel_state(
     ring_group = ring_group or full.get_group("ring")
     if ring_size > 1:  # NCCL and HCCL need every rank in a group's first call, and a ring stage may leave some out.
         dist.all_reduce(torch.zeros(1, device=groups.device), group=ring_group)
-    _state = ParallelState(
+    return ParallelState(
         device=groups.device,
         mesh=full,
-        fsdp_mesh=weights.mesh(*(by_replica, "replicate") if dp_replicate_size > 1 else (ranks,), "shard"),
+        fsdp_mesh=weights.mesh(*(by_copy, "replicate") if dp_replicate_size > 1 else (ranks,), "shard"),
         extra_meshes=tuple(
-            weights.mesh(by_replica.unflatten(1, (-1, size)), "dp_replicate", "extra_shard", "extra")
+            weights.mesh(by_copy.unflatten(1, (-1, size)), "dp_replicate", "extra_shard", "extra")
             for size in extra_parallel_sizes
         ),
         dp_rank=dp_rank,
@@ -143,47 +83,35 @@ def init_parallel_state(
         cp_order=tuple(members.argsort().tolist()),
         presharded=presharded,
         ring_engine=ring_engine,
+        is_replicated=is_replicated,
         owned_groups=groups.owned + weights.owned,
     )
-    return _state
 
 
-def destroy_parallel_state() -> None:
-    """Destroy the groups that `init_parallel_state` made, the default one too if it started it."""
-    global _state
-    state, _state = _state, None
-    if state is not None and dist.is_initialized():
-        if state.device.type == "cpu":
-            # torch 2.7 joins gloo's threads while it holds the GIL, which they need to free the last call's tensors.
-            time.sleep(0.1)
-        for group in reversed(state.owned_groups):
-            dist.destroy_process_group(group)
+def destroy_groups(state: ParallelState) -> None:
+    """Destroy the groups that `make_state` made, the default one too if it started it."""
+    if not dist.is_initialized():
+        return
+    if state.device.type == "cpu":
+        # torch 2.7 joins gloo's threads while it holds the GIL, which they need to free the last call's tensors.
+        time.sleep(0.1)
+    for group in reversed(state.owned_groups):
+        dist.destroy_process_group(group)
+    # DTensor caches its results' meshes by value, and would hand these dead groups to the next equal mesh.
+    _clear_sharding_prop_cache()
 
 
 @contextmanager
 def every_split(device_type: str, timeout: float = 600) -> Iterator[list[ParallelState]]:
-    """A state for each U x R of the whole world, side by side, to compare them. None is current until it is `used`."""
-    global _state
+    """A state for each U x R of the whole world, side by side, to compare them. None of them is made current."""
     states: list[ParallelState] = []
     try:
-        for ulysses, ring in splits(int(os.environ["WORLD_SIZE"])):
-            states.append(init_parallel_state(ulysses, ring, device_type=device_type, timeout=timeout))
-            _state = None
+        for ulysses, ring in factor_pairs(int(os.environ["WORLD_SIZE"])):
+            states.append(make_state(ulysses, ring, device_type=device_type, timeout=timeout))
         yield states
     finally:
         while states:
-            _state = states.pop()
-            destroy_parallel_state()
-
-
-@contextmanager
-def used(state: ParallelState | None) -> Iterator[None]:
-    global _state
-    before, _state = _state, state
-    try:
-        yield
-    finally:
-        _state = before
+            destroy_groups(states.pop())
 
 
 class _Groups:
@@ -247,7 +175,7 @@ def _check_sizes(world: int, ulysses: int, ring: int, replicas: int, extras: Seq
         if (world // replicas) % extra:
             raise InputError(
                 f"extra_parallel_sizes has {extra}, which does not divide the {world // replicas} ranks that shard one "
-                "replica. Choose a divisor: extra sizes subdivide those ranks and add none."
+                "copy of the weights. Choose a divisor: extra sizes subdivide those ranks and add none."
             )
 
 

@@ -1,1 +1,10 @@
-"""x"""
+"""The operators. Each has a file or a folder with its entry, its kernels, and its part of the commands.
+
+Importing this package does not import torch.
+"""
+
+from mm_fsdp_ops.core.registry import Registry
+from mm_fsdp_ops.ops import attention
+
+REGISTRY = Registry(attention.OPERATOR)
+"""Attention stays first: `doctor` takes the effective backend from the first operator."""

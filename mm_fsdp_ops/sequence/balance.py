@@ -13,13 +13,14 @@ import bisect
 
 import numpy as np
 
-# How far the ranks so far may be from their share, together, as a part of one rank's. A rank is off by at most twice.
+# The running total over the ranks may miss its target by this fraction of one rank's share. So a single rank misses its
+# own share by at most twice as much.
 TOKEN_SLACK, WORK_SLACK = 0.006, 0.01
 MAX_TRADES, MAX_CANDIDATES = 8, 128
 
 
 def balance(lengths: np.ndarray, ranks: int) -> list[list[tuple[int, int]]]:
-    """For each rank, its `(document, token count)` pairs."""
+    """Return, for each rank, the `(document, token count)` pairs that it holds."""
     order = np.argsort(-lengths, kind="stable")
     left, cost = lengths[order], lengths[order] + 1
     total_tokens, total_work = int(left.sum()), int(left @ cost)
@@ -37,16 +38,20 @@ def balance(lengths: np.ndarray, ranks: int) -> list[list[tuple[int, int]]]:
 
 
 def _take(left: np.ndarray, cost: np.ndarray, tokens: int, work: float, slack: tuple[float, float]) -> np.ndarray:
-    """One rank's tokens of each document. It tries no cut, then only the dear cut, and then makes both."""
+    """Choose how many tokens of each document one rank takes. The documents are sorted from longest to shortest.
+
+    The exact answer cuts one long and one short document. Whole documents are tried first, and then a cut of the long
+    one alone.
+    """
     if tokens <= 0:
         return np.zeros_like(left)
-    dear = _from_front(left, _dear_tokens(left, cost, tokens, work))
-    exact = dear + _from_front((left - dear)[::-1], tokens - int(dear.sum()))[::-1]
+    long = _from_front(left, _tokens_from_longest(left, cost, tokens, work))
+    exact = long + _from_front((left - long)[::-1], tokens - int(long.sum()))[::-1]
     whole = np.where(exact == left, left, 0)
     # As complex numbers in units of the slack, an error within the unit circle is good enough.
     unit = 1 / slack[0] + 1j * cost / slack[1]
     target = tokens / slack[0] + 1j * work / slack[1]
-    for start in whole, np.maximum(whole, dear):
+    for start in whole, np.maximum(whole, long):
         if (taken := _traded(start, left, unit, target)) is not None:
             return taken
     return exact
@@ -56,12 +61,12 @@ def _from_front(left: np.ndarray, tokens: int) -> np.ndarray:
     return np.clip(tokens - (np.cumsum(left) - left), 0, left)
 
 
-def _dear_tokens(left: np.ndarray, cost: np.ndarray, tokens: int, work: float) -> int:
-    """The most tokens from the front that stay within `work` when the rest come from the back."""
+def _tokens_from_longest(left: np.ndarray, cost: np.ndarray, tokens: int, work: float) -> int:
+    """How many of `tokens` can come from the longest documents, and the rest from the shortest, within `work`."""
     counts, works = np.append(0.0, np.cumsum(left)), np.append(0.0, np.cumsum(left * cost))
 
-    def total(dear: int) -> float:
-        front, before_back = np.interp((dear, counts[-1] - tokens + dear), counts, works)
+    def total(long: int) -> float:
+        front, before_back = np.interp((long, counts[-1] - tokens + long), counts, works)
         return front + works[-1] - before_back
 
     return bisect.bisect_right(range(1, tokens + 1), max(work, total(0)), key=total)

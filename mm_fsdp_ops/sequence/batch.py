@@ -13,12 +13,13 @@ from torch import Tensor
 
 from mm_fsdp_ops.core import settings
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
+from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.distributed.agreement import on_every_rank
-from mm_fsdp_ops.distributed.meshes import ParallelState, current_state
+from mm_fsdp_ops.distributed.state import ParallelState
+from mm_fsdp_ops.sequence.boundaries import OFFSET_KEYS
 from mm_fsdp_ops.sequence.documents import IGNORED, Documents, read_documents
 from mm_fsdp_ops.sequence.plan import plan_sequence
-from mm_fsdp_ops.sequence.scope import OFFSET_KEYS, SHARD_KEY
-from mm_fsdp_ops.sequence.shard import Shard
+from mm_fsdp_ops.sequence.shard import SHARD_KEY, Shard
 
 T = TypeVar("T")
 # Image and video inputs. Their shapes can match a batch's by chance, but they have nothing for each token.
@@ -33,16 +34,28 @@ def shard_batch(
     causal: bool = True,
     check: bool = True,
 ) -> dict[str, Any]:
-    """Return this rank's model keywords, on its device. Every rank calls this; those of one `dp_rank` pass one batch.
+    """Turn a collator's batch into this rank's model keywords. Every rank calls this.
 
     The mean of the ranks' causal-LM losses is then the token mean over the global batch. To accumulate gradients,
     pass `num_items_in_batch=count_targets(micro_batches)` and add the losses up.
 
-    Under context parallelism, padding is dropped and the shard is one row. Tensors shaped `[rows, tokens, ...]` go
-    with their tokens. `causal=False` balances for bidirectional layers; results are exact either way. `check=False`
-    skips the checksum that catches ranks of one group holding different batches.
+    Args:
+        batch: `input_ids`, `[rows, tokens]`, or `inputs_embeds`. Optionally `labels`, not shifted; `position_ids`,
+            `cu_seq_lens_q/k` or a 2-D `attention_mask`; and image inputs. Ranks of one `dp_rank` pass the same batch.
+        num_items_in_batch: What to divide the summed loss by. The default is the targets of this batch on all replicas.
+        causal: False balances the work of bidirectional layers. Results are exact either way.
+        check: False skips the checksum that catches ranks of one replica holding different batches.
+
+    Returns:
+        A new dictionary for `model(**result)`, on this rank's device. With labels it has `shift_labels`, the target
+        that each token predicts. Under context parallelism it is one row with no padding, and every tensor that was
+        shaped `[rows, tokens, ...]` is cut with its tokens.
+
+    Raises:
+        InputError: On every rank, if a batch is malformed or sharded already, or ranks of one replica disagree.
+        UnsupportedError: Under context parallelism, for a 4-D mask or a position bias, or if the patch is not applied.
     """
-    state = current_state()
+    state = parallel.current
     sharded = state is not None and state.cp_size > 1
 
     def read() -> tuple[Documents, int, int]:
@@ -74,8 +87,18 @@ def shard_batch(
 
 
 def count_targets(batches: Iterable[Mapping[str, Any]]) -> int:
-    """The predicted tokens in these unsharded batches, over all data-parallel ranks. Every rank calls this."""
-    return _counted(lambda: (None, sum(read_documents(x).target_count for x in batches), 0), current_state())[1]
+    """Count the predicted tokens of a whole optimiser step, over all data-parallel replicas. Every rank calls this.
+
+    Args:
+        batches: This replica's micro-batches, as the collator made them and before `shard_batch`.
+
+    Returns:
+        The count, the same on every rank, to pass to `shard_batch` as `num_items_in_batch`.
+
+    Raises:
+        InputError: On every rank, if one rank's batch is malformed.
+    """
+    return _counted(lambda: (None, sum(read_documents(x).target_count for x in batches), 0), parallel.current)[1]
 
 
 def _counted(read: Callable[[], tuple[T, int, int]], state: ParallelState | None) -> tuple[T, int]:
@@ -131,10 +154,10 @@ def _take_shard(batch: dict[str, Any], documents: Documents, state: ParallelStat
     )
     plan = plan_sequence(lengths, state.ring_size, state.ulysses_size, causal)
     low, high = map(int, documents.positions.flatten(-2)[..., kept].aminmax())
-    shard = Shard(plan, state, documents.shape, torch.from_numpy(kept), documents.holes, range(low, high + 1))
+    shard = Shard(plan, state, documents.shape, kept, documents.holes, range(low, high + 1))
     shard.input_ids = batch.get("input_ids")
     shard.media = {name: x for name, x in batch.items() if name.endswith(MEDIA_SUFFIXES) and x is not None}
-    index = shard.tokens_of(state.cp_rank) if shard.count else shard.kept[:1]
+    index = torch.from_numpy(kept[plan.token_indices(state.cp_rank).numpy()] if shard.count else kept[:1])
     local: dict[str, Any] = {}
     for name, value in batch.items():
         if name in ("attention_mask", *OFFSET_KEYS, *shard.media):

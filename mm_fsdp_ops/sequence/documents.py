@@ -10,31 +10,35 @@ import torch
 from torch import Tensor
 
 from mm_fsdp_ops.core.errors import InputError
-from mm_fsdp_ops.ops.attention.geometry import Geometry
-from mm_fsdp_ops.sequence.cpu_copies import to_host, values_of
+from mm_fsdp_ops.sequence.boundaries import checked_padding, document_offsets
+from mm_fsdp_ops.sequence.cpu_copies import cpu_copies, values_of
 
 IGNORED = -100
 
 
 class Documents(NamedTuple):
+    """A whole batch, before any sharding."""
+
     shape: tuple[int, int]
+    """The batch's rows and columns."""
     offsets: np.ndarray
-    """Over the flattened batch, padding included."""
+    """Where the documents start in the flattened batch, with padding counted, and then its end."""
     kept: np.ndarray
     """The flat indices of the tokens that are not padding."""
     positions: Tensor
-    """`[B, T]` or `[rows, B, T]`: the batch's own, or else counted from each document's start."""
+    """`[B, T]` or `[axes, B, T]`: the batch's own, or else counted from each document's start."""
     targets: Tensor | None
-    """`[B, T]`: the label that each token predicts. None predicts across a boundary, from padding, or padding."""
+    """`[B, T]`: the label that each token predicts. It is IGNORED on padding and at each document's last token."""
 
     @property
     def lengths(self) -> np.ndarray:
-        """Of the documents that have any token left without padding."""
+        """The number of real tokens in each document. A document that is all padding is left out."""
         lengths = np.diff(np.searchsorted(self.kept, self.offsets))
         return lengths[lengths > 0]
 
     @property
     def holes(self) -> bool:
+        """Whether some document has padding between its real tokens."""
         gaps = np.flatnonzero(np.diff(self.kept) > 1) + 1
         return not np.isin(gaps, np.cumsum(self.lengths)).all()
 
@@ -58,14 +62,10 @@ def read_documents(batch: Mapping[str, Any]) -> Documents:
             raise InputError(f"{name} is {given}, but input_ids is {shape}. Pass a tensor with a value for each token.")
     dense_mask = mask is not None and mask.dim() == 4
     sources = None if dense_mask else mask, positions, batch.get("cu_seq_lens_q"), batch.get("cu_seq_lens_k")
-    padding, host_positions, q_offsets, k_offsets = values_of(to_host(*sources))
-    geometry = Geometry.of(
-        rows, length, length, padding=padding, positions=host_positions, q_offsets=q_offsets, k_offsets=k_offsets
-    )
-    if geometry.documents.queries != geometry.documents.keys:
-        raise InputError("cu_seq_lens_q and cu_seq_lens_k differ. In a training batch they must be the same.")
-    offsets = np.array(geometry.documents.queries)
-    visible = np.ones(rows * length, bool) if geometry.visible is None else geometry.visible.ravel()
+    padding, cpu_positions, q_offsets, k_offsets = values_of(cpu_copies(*sources))
+    unpadded = checked_padding(padding, rows, length)
+    offsets = document_offsets(rows, length, unpadded, cpu_positions, q_offsets, k_offsets)
+    visible = np.ones(rows * length, bool) if unpadded is None else unpadded.ravel()
     if positions is None:
         counted = np.arange(rows * length) - np.repeat(offsets[:-1], np.diff(offsets))
         positions = torch.from_numpy(counted).view(shape).to(tokens.device)

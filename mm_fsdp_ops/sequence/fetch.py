@@ -1,48 +1,15 @@
-"""A batch's real tokens and the ranks that hold them, for the layers that work on tokens outside attention."""
+"""Moves rows of a tensor from the ranks that hold them to the ranks that want them."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mm_fsdp_ops.sequence.documents import Documents
-from mm_fsdp_ops.sequence.gather import all_to_all
-from mm_fsdp_ops.sequence.shard import Shard
-
-
-class Spread(NamedTuple):
-    """Tokens count from 0 over the documents, padding left out. Ranks are those of `group`."""
-
-    lengths: np.ndarray
-    """Of the documents."""
-    held: list[np.ndarray]
-    """Each rank's tokens, in its order."""
-    places: np.ndarray
-    """Where this rank's tokens lie in its flattened batch."""
-    group: ProcessGroup | None = None
-
-    @classmethod
-    def of_shard(cls, shard: Shard) -> Spread:
-        held = [shard.plan.token_indices(rank).numpy() for rank in shard.state.cp_order]
-        return cls(np.array(shard.plan.lengths), held, np.arange(shard.count), shard.state.cp_group)
-
-    @classmethod
-    def of_documents(cls, documents: Documents) -> Spread:
-        """One rank holds everything."""
-        return cls(documents.lengths, [np.arange(len(documents.kept))], documents.kept)
-
-    @property
-    def rank(self) -> int:
-        return 0 if self.group is None else self.group.rank()
-
-    @property
-    def offsets(self) -> np.ndarray:
-        return np.cumsum([0, *self.lengths])
+from mm_fsdp_ops.distributed.collectives import all_to_all
 
 
 class Fetch:

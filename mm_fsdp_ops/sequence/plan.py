@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from mm_fsdp_ops.core.errors import InputError
-from mm_fsdp_ops.ops.attention.kernel_calls import concatenated_ranges
+from mm_fsdp_ops.distributed.splits import near_even
 from mm_fsdp_ops.sequence.balance import balance
+from mm_fsdp_ops.sequence.selection import concatenated_ranges
 
 
 class Piece(NamedTuple):
@@ -25,24 +26,37 @@ class Piece(NamedTuple):
     stop: int
 
 
-def near_even(total: int, parts: int) -> list[int]:
-    """The first `total % parts` sizes are one larger."""
-    return [total // parts + (part < total % parts) for part in range(parts)]
+class Run(NamedTuple):
+    """Consecutive tokens of one document, as they lie in a tensor."""
 
+    position: int
+    """The first token's position in its document. A query's own key has the query's position."""
+    at: int
+    """The first token's index in the tensor."""
+    length: int
 
-def splits(ranks: int) -> list[tuple[int, int]]:
-    """Every `(ulysses_size, ring_size)` with this product."""
-    return [(ulysses, ranks // ulysses) for ulysses in range(1, ranks + 1) if ranks % ulysses == 0]
+    def without_padding(self, visible: np.ndarray) -> list[Run]:
+        """The parts of this run that are left. `visible` has a boolean for each of its tokens."""
+        edges = np.flatnonzero(np.diff(visible, prepend=False, append=False)).reshape(-1, 2).tolist()
+        return [Run(self.position + start, self.at + start, stop - start) for start, stop in edges]
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """A ring rank's pieces, in order, are cut near-evenly over Ulysses. Rank `r * U + u` has cut `u`."""
+    """Which rank of a context-parallel group holds which token. Tokens count from 0 over all the documents.
+
+    Each ring rank holds some pieces of documents. Its tokens, in order, are then cut near-evenly into U parts for
+    Ulysses, and rank `r * U + u` holds part `u` of ring rank `r`.
+    """
 
     lengths: tuple[int, ...]
+    """The number of tokens in each document."""
     pieces: tuple[tuple[Piece, ...], ...]
-    ulysses_size: int
-    causal: bool
+    """For each ring rank, the pieces that it holds, in its order."""
+    ulysses_size: int = 1
+    causal: bool = True
+    visible: np.ndarray | None = None
+    """False for each token that is padding. Only callers that shard for themselves leave padding in a plan."""
 
     @property
     def ring_size(self) -> int:
@@ -50,15 +64,17 @@ class Plan:
 
     @functools.cached_property
     def longest(self) -> int:
+        """The length of the longest document."""
         return max(self.lengths, default=0)
 
     @functools.cached_property
     def offsets(self) -> np.ndarray:
+        """Where each document starts, and then the number of tokens."""
         return np.cumsum([0, *self.lengths])
 
     @functools.cached_property
     def token_counts(self) -> tuple[int, ...]:
-        """For each rank."""
+        """The number of tokens that each of the U x R ranks holds."""
         held = (sum(stop - start for _, start, stop in pieces) for pieces in self.pieces)
         return tuple(count for total in held for count in near_even(total, self.ulysses_size))
 
@@ -92,13 +108,55 @@ class Plan:
             counts.append(sum(read.values()) - sum(stop - start for _, start, stop in pieces))
         return tuple(counts)
 
+    @functools.cached_property
+    def runs(self) -> list[dict[int, list[Run]]]:
+        """For each ring rank, where its tokens of each document lie in its tensors."""
+        by_rank = []
+        for pieces in self.pieces:
+            by_document: dict[int, list[Run]] = {}
+            index = 0
+            for document, start, stop in pieces:
+                runs = by_document.setdefault(document, [])
+                if runs and runs[-1].position + runs[-1].length == start:
+                    runs[-1] = runs[-1]._replace(length=stop - runs[-1].position)
+                else:
+                    runs.append(Run(start, index, stop - start))
+                index += stop - start
+            by_rank.append(by_document)
+        return by_rank
+
+    @functools.cached_property
+    def key_runs(self) -> list[dict[int, list[Run]]]:
+        """The same as `runs`, less the padding, which no query reads."""
+        if (visible := self.visible) is None:
+            return self.runs
+
+        def unpadded(document: int, runs: list[Run]) -> list[Run]:
+            mask = visible[self.offsets[document] :]
+            return [part for run in runs for part in run.without_padding(mask[run.position :][: run.length])]
+
+        return [{document: unpadded(document, runs) for document, runs in held.items()} for held in self.runs]
+
 
 def plan_sequence(
     lengths: Sequence[int] | Tensor, ring_size: int = 1, ulysses_size: int = 1, causal: bool = True
 ) -> Plan:
     """Place documents of these lengths, as `shard_batch` does, so that tokens and attention work are both balanced.
 
-    Documents stay whole where they can. The same arguments give the same plan on every rank.
+    Documents stay whole where they can. No process group is needed, and the same arguments give the same plan.
+
+    Args:
+        lengths: The number of tokens in each document.
+        ring_size, ulysses_size: The shape of the group, as for `init_parallel_state`.
+        causal: False balances the work of bidirectional layers.
+
+    Returns:
+        A `Plan`. `token_indices(rank)` and `token_counts` say what each of the U x R ranks holds. `pairs` has each
+        ring rank's query-key pairs, and `keys_received` the keys that it fetches from the others.
+
+    Raises:
+        InputError: If a length is negative or no integer, the lengths add up to 0 or to 2**31 or more, or a size is
+            not a positive integer.
     """
     sizes = np.asarray(lengths.tolist() if isinstance(lengths, Tensor) else list(lengths))
     if sizes.ndim != 1 or sizes.dtype.kind not in "iu" or (sizes < 0).any() or not 0 < sizes.sum() < 2**31:

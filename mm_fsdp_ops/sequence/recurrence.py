@@ -11,26 +11,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mm_fsdp_ops.ops.attention.context.ulysses import split_heads
-from mm_fsdp_ops.sequence.fetch import Fetch, Spread
-from mm_fsdp_ops.sequence.gather import all_to_all
+from mm_fsdp_ops.distributed.collectives import all_to_all
+from mm_fsdp_ops.distributed.splits import split_heads
+from mm_fsdp_ops.sequence.fetch import Fetch
+from mm_fsdp_ops.sequence.shard import Shard
 
 
 class Recurrence:
-    """Built once for a batch. A plain class, since it passes through FSDP2 as a keyword."""
+    """The indices and exchanges for one batch. This is a plain class, since it passes through FSDP2 as a keyword."""
 
-    def __init__(self, spread: Spread, device: torch.device, reach: int) -> None:
+    def __init__(self, shard: Shard, device: torch.device, reach: int) -> None:
         """`reach` is the number of earlier tokens that a convolution reads."""
-        self._spread, self._counts = spread, [len(tokens) for tokens in spread.held]
+        self._shard, self._counts = shard, [len(tokens) for tokens in shard.held]
         self.calls = 0
-        self.lengths: list[int] = spread.lengths.tolist()
-        self.offsets, self._places = (torch.from_numpy(x).to(device) for x in (spread.offsets, spread.places))
-        arrival = np.concatenate(spread.held)
+        self.lengths: list[int] = list(shard.plan.lengths)
+        self.offsets, self._places = (torch.from_numpy(x).to(device) for x in (shard.plan.offsets, shard.places))
+        arrival = np.concatenate(shard.held)
         self._arrival, self._in_order = (torch.from_numpy(x).to(device) for x in (arrival, arrival.argsort()))
 
-        halos = [_halos(tokens, spread.offsets, reach) for tokens in spread.held]
-        self._fetch = Fetch(spread.held, [before[before >= 0] for before, _ in halos], spread.group, device)
-        before, run = halos[spread.rank]
+        halos = [_halos(tokens, shard.plan.offsets, reach) for tokens in shard.held]
+        self._fetch = Fetch(shard.held, [before[before >= 0] for before, _ in halos], shard.group, device)
+        before, run = halos[shard.rank]
         own = np.arange(len(run)) + (run + 1) * reach
         gaps = np.setdiff1d(np.arange(len(run) + before.size), own)
         self._spaced_length = max(len(run) + before.size, 1)
@@ -55,7 +56,7 @@ class Recurrence:
         self.calls += 1
         heads, key_heads = value.shape[2], keyed[0].shape[2]
         shares = split_heads(heads, key_heads, len(self._counts))
-        own, read, mine = [x.query for x in shares], [x.kv for x in shares], shares[self._spread.rank]
+        own, read, mine = [x.query for x in shares], [x.kv for x in shares], shares[self._shard.rank]
         *keys, values = self._to_heads([*keyed, value], [read] * len(keyed) + [own])
         # Decays are fp32 beside bf16 values, so they travel apart.
         decays = self._to_heads([gate.float() for gate in gates], [own] * len(gates))
@@ -77,7 +78,7 @@ class Recurrence:
         return real.unflatten(0, like.shape[:2])
 
     def _to_heads(self, tensors: Sequence[Tensor], cuts: Sequence[Sequence[range]]) -> list[Tensor]:
-        real, group, me = [self._real(x) for x in tensors], self._spread.group, self._spread.rank
+        real, group, me = [self._real(x) for x in tensors], self._shard.group, self._shard.rank
         if group is None:
             return [x[None] for x in real]
         fields = [
@@ -92,19 +93,22 @@ class Recurrence:
         return [part.reshape(1, len(part), *x.shape[1:]) for part, x in zip(parts, fields[me], strict=True)]
 
     def _to_tokens(self, out: Tensor, cut: Sequence[range]) -> Tensor:
-        if self._spread.group is None:
+        if self._shard.group is None:
             return out
-        count, width = self._counts[self._spread.rank], out.shape[2]
+        count, width = self._counts[self._shard.rank], out.shape[2]
         outgoing = [n * out.shape[1] * width for n in self._counts]
         incoming = [count * len(heads) * width for heads in cut]
-        received = all_to_all(out.index_select(0, self._arrival).flatten(), outgoing, incoming, self._spread.group)
+        received = all_to_all(out.index_select(0, self._arrival).flatten(), outgoing, incoming, self._shard.group)
         return torch.cat(
             [x.view(count, len(heads), width) for x, heads in zip(received.split(incoming), cut, strict=True)], 1
         )
 
 
 def _halos(tokens: np.ndarray, offsets: np.ndarray, reach: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each run of consecutive tokens, the `reach` before it, or -1 outside its document. And each token's run."""
+    """Return the `reach` tokens before each run of consecutive tokens, and the run that each token belongs to.
+
+    A place before the start of the run's document holds -1.
+    """
     start = offsets[np.searchsorted(offsets, tokens, "right") - 1]
     begins = (np.diff(tokens, prepend=-2) != 1) | (tokens == start)
     before = tokens[begins, None] - np.arange(reach, 0, -1)

@@ -1,32 +1,25 @@
-"""What a model's forward knows about its batch, and the mask object that carries that to each attention layer.
-
-Many models drop positions or custom keywords on the way down, but every one hands its mask to its layers, and
-activation checkpointing keeps it for the recomputation. So the mask is the carrier, and the scope, which ends with
-the forward, only fills it.
-"""
+"""What the forward pass of a model knows about its batch."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
-from mm_fsdp_ops.ops.attention.kernels.interface import Band
-
-if TYPE_CHECKING:
-    from mm_fsdp_ops.sequence.shard import Shard
-
-Offsets = Tensor | Sequence[int]
-OFFSET_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
-SHARD_KEY = "sequence_shard"
-"""The model keyword under which `shard_batch` passes this rank's part of the plan."""
+from mm_fsdp_ops.sequence.boundaries import Offsets, document_starts
+from mm_fsdp_ops.sequence.cpu_copies import cpu_copies, one_forward_pass, queue_for_copy, values_of
+from mm_fsdp_ops.sequence.shard import Shard
 
 
-class BatchFacts:
-    """Where the documents of a batch end. A plain class, since FSDP2 takes tuples and dataclasses apart."""
+class Boundaries:
+    """Where the documents of a batch end, in each form that the caller gave.
+
+    This is a plain class, since FSDP2 takes tuples and dataclasses apart on their way into a layer.
+    """
 
     def __init__(
         self,
@@ -39,43 +32,46 @@ class BatchFacts:
         self.shard = shard
 
 
-class LayerMask:
-    """What a dense mask would have said, in a few numbers."""
-
-    ndim = 0
-    """generate() feeds a prepared mask back into mask creation, which asks every mask for this."""
-
-    def __init__(
-        self, band: Band, padding: Tensor | None, first_key: int, filled: int | None, facts: BatchFacts | None
-    ) -> None:
-        self.band = band
-        self.padding = padding
-        """`[B, tokens so far]`, False on padding."""
-        self.first_key = first_key
-        """The column of `padding` that describes key 0. A sliding cache has dropped the keys before it."""
-        self.filled = filled
-        """The number of keys that a static cache has written, or None for all."""
-        self.facts = facts
-        """None if the mask was made outside a model's forward. The call's own keywords then count."""
-
-    # Some convolution layers are handed the attention layers' mask, and read it as flash attention's padding mask.
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (0, 0) if self.padding is None else self.padding.shape
-
-    def __getitem__(self, index: Any) -> Tensor:
-        assert self.padding is not None
-        return self.padding[index]
-
-
 @dataclass
 class Scope:
-    """One model's forward. A model inside another gets a scope of its own, which shares `shared`."""
+    """One model's forward call. A model inside another, such as a backbone or a vision tower, has its own."""
 
     model: str
-    facts: BatchFacts
+    """The model's class name, for messages."""
+    boundaries: Boundaries
     padding: Tensor | None = None
-    shared: dict[str, Any] = field(default_factory=dict)
+    """The 2-D attention mask, if the model was given one."""
+    outer: Scope | None = None
+    attended_across_ranks: bool = False
+    """Set on the outermost scope once an attention layer has received the shard."""
+    handles_media: bool = False
+    """Set on the outermost scope if some model in it has a hook that shares out images."""
+
+    @property
+    def outermost(self) -> Scope:
+        return self if self.outer is None else self.outer.outermost
+
+    def is_packed(self, rows: int) -> bool:
+        """Whether one of the batch's `rows` holds several documents."""
+        given = self.boundaries
+        offsets, positions, padding = values_of(cpu_copies(given.q_offsets, given.positions, self.padding))
+        if offsets is not None:
+            return len(np.union1d(offsets, [0])) - 1 > rows
+        if positions is None:
+            return False
+        visible = None if padding is None else padding[:, -positions.shape[-1] :] != 0
+        return bool(document_starts(positions, visible)[:, 1:].any())
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        token = SCOPE.set(self)
+        try:
+            with one_forward_pass():
+                queue_for_copy(self.boundaries.positions, self.boundaries.q_offsets, self.boundaries.k_offsets)
+                yield
+        finally:
+            SCOPE.reset(token)
 
 
 SCOPE: ContextVar[Scope | None] = ContextVar("mm_fsdp_ops.scope", default=None)
+"""The innermost forward call that is running. It is unset during a recomputation in the backward pass."""

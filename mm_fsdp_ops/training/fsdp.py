@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -10,18 +9,19 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._composable import checkpoint
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.utils.checkpoint import checkpoint, noop_context_fn
+from torch.utils.checkpoint import noop_context_fn
 
 from mm_fsdp_ops.core.errors import InputError
-from mm_fsdp_ops.distributed.meshes import current_state
+from mm_fsdp_ops.distributed import state as parallel
+from mm_fsdp_ops.distributed.collectives import reduce_scatter
 from mm_fsdp_ops.ops.attention.selective_checkpoint import keep_attention
-from mm_fsdp_ops.patches.transformers import checkpointing as transformers_checkpointing
+from mm_fsdp_ops.patches.transformers import checkpointing
 from mm_fsdp_ops.patches.transformers.refusals import check_shardable
 from mm_fsdp_ops.patches.transformers.structure import touch_unused_experts
 
 Model = TypeVar("Model", bound=nn.Module)
-reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor  # Renamed in torch 2.13.
 
 
 def parallelize_model(
@@ -34,13 +34,26 @@ def parallelize_model(
     skip_flash_attn_recompute: bool = False,
     reshard_after_forward: bool = True,
 ) -> Model:
-    """Shard the model in place with FSDP2, and return it. Every rank must start from the same weights.
+    """Shard a model with FSDP2 over all ranks. Every rank calls this, with the same weights.
 
-    Each module whose class is named in `basic_modules` or in the model's `_no_split_modules` is gathered on its own.
-    `param_dtype` turns on mixed precision: compute runs in it, gradients are reduced in `reduce_dtype`, and the
-    stored weights keep their dtype. With `skip_flash_attn_recompute`, checkpointing recomputes all but attention.
+    Args:
+        model: A transformers model, a wrapper such as PEFT's, or any module. Make the optimiser afterwards.
+        basic_modules: Classes, or their names, whose modules are each gathered on their own. The classes in the
+            model's `_no_split_modules` always are.
+        param_dtype: Turns on mixed precision: compute runs in this dtype, and the stored weights keep theirs.
+        reduce_dtype: The dtype in which gradients are reduced under mixed precision.
+        activation_checkpointing: Recompute each layer in the backward pass.
+        skip_flash_attn_recompute: Make that checkpointing, or the model's own, keep attention's results.
+        reshard_after_forward: False keeps a layer's gathered weights until its backward pass.
+
+    Returns:
+        The same model, changed in place.
+
+    Raises:
+        InputError: If there is no parallel state, the model is sharded already, or it lacks one of `basic_modules`.
+        UnsupportedError: Under context parallelism, if the model cannot run on a shard of a sequence.
     """
-    state = current_state()
+    state = parallel.current
     if state is None:
         raise InputError("There is no parallel state. Call init_parallel_state() before parallelize_model().")
     if isinstance(model, FSDPModule):
@@ -49,11 +62,11 @@ def parallelize_model(
     if state.cp_size > 1 and not state.presharded:
         check_shardable(model)
     if skip_flash_attn_recompute:
-        transformers_checkpointing.keep_attention_in(model)
-    if activation_checkpointing and not transformers_checkpointing.enable(model):
+        checkpointing.keep_attention_in(model)
+    if activation_checkpointing and not checkpointing.enable(model):
         context = keep_attention if skip_flash_attn_recompute else noop_context_fn
         for layer in layers:
-            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, context_fn=context)
+            checkpoint(layer, context_fn=context)
     touch_unused_experts(model)
 
     reduced_in = reduce_dtype if param_dtype else None

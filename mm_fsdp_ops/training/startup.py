@@ -5,10 +5,10 @@ from collections.abc import Collection
 from mm_fsdp_ops.core import settings
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.core.patching import MANAGER, Patch, PatchHandle
-from mm_fsdp_ops.core.registry import require_backend
-from mm_fsdp_ops.patches.models import qwen_delta_net, qwen_vl
-from mm_fsdp_ops.patches.transformers import forward as transformers_forward
-from mm_fsdp_ops.patches.transformers import registration as transformers_registry
+from mm_fsdp_ops.ops import REGISTRY
+from mm_fsdp_ops.patches import models
+from mm_fsdp_ops.patches.trainers import peers
+from mm_fsdp_ops.patches.transformers import forward, registration
 
 
 def apply_transformers_attention_patch(
@@ -16,25 +16,36 @@ def apply_transformers_attention_patch(
 ) -> PatchHandle:
     """Make `flash_attention_2`, `_3` and `_4` run through this package, with or without flash-attn.
 
-    `backend` is `auto`, `npu`, `flash-attn`, `torch` or `npu-emulated`; one that cannot run here raises now. With
-    `strict`, a call that no fused kernel can run raises and does not take the fallback. `skip_families`
-    leaves out the hooks of model families, such as `qwen3_5`, that a new transformers has broken.
+    Call it once at startup, before loading a model.
 
-    The handle has `undo()` and is a context manager. A repeat with the same settings changes nothing, and neither
-    does undoing it.
+    Args:
+        backend: `auto`, `npu`, `flash-attn`, `torch` or `npu-emulated`. `auto` goes by the tensors' device.
+        strict: A call that no fused kernel can run raises, and does not take the fallback.
+        skip_families: Model families, such as `qwen3_5`, whose hooks to leave out because a new transformers has
+            broken them.
+
+    Returns:
+        A handle that has `undo()` and is a context manager. A repeat with the same settings changes nothing, and
+        neither does undoing it.
+
+    Raises:
+        InputError: If the backend or a family is unknown.
+        UnsupportedError: If the backend cannot run here.
+        PatchError: If the patch is active with other settings, or transformers lacks a target. Nothing stays changed.
     """
-    require_backend(backend)
+    REGISTRY.require_backend(backend)
     chosen = settings.Settings(backend, bool(strict))
-    families = [*qwen_vl.patches(), *qwen_delta_net.patches()]
-    known = sorted({family.name for family in (*qwen_vl.FAMILIES, *qwen_delta_net.TEXT_MODELS)})
+    families = [patch for module in models.MODULES for patch in module.patches()]
+    known = sorted({family.name for module in models.MODULES for family in module.FAMILIES})
     if not set(skip_families) <= set(known):
         raise InputError(f"skip_families is {skip_families!r}. Pass a list out of {', '.join(known)}.")
     return MANAGER.apply(
         [
             Patch("settings", lambda editor: editor.set(settings, "active", chosen), settings=chosen),
-            Patch("transformers.functions", transformers_registry.install_functions, ("settings",)),
-            Patch("transformers.loading", transformers_registry.install_loading, ("transformers.functions",)),
-            Patch("transformers.forward", transformers_forward.install, ("transformers.loading",)),
+            Patch("transformers.functions", registration.install_functions, ("settings",)),
+            Patch("transformers.loading", registration.install_loading, ("transformers.functions",)),
+            Patch("transformers.forward", forward.install, ("transformers.loading",)),
+            Patch("trainers.peers", peers.install, ("transformers.forward",)),
             *(patch for patch in families if patch.name.partition(".")[0] not in skip_families),
         ]
     )

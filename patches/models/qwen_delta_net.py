@@ -16,17 +16,12 @@ from torch import Tensor
 
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.patching import Editor, Patch, locate, names_used_by
-from mm_fsdp_ops.ops.attention.layer_mask import is_packed
-from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, RECURRENT_HOOKS, Family, documents_of, tokens_of
-from mm_fsdp_ops.sequence.fetch import Spread
+from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, HOOKS, RECURRENCE, Family, shard_of, tokens_of
+from mm_fsdp_ops.sequence.boundaries import OFFSET_KEYS
 from mm_fsdp_ops.sequence.recurrence import Recurrence
-from mm_fsdp_ops.sequence.scope import OFFSET_KEYS, Scope
+from mm_fsdp_ops.sequence.scope import Scope
 
-TEXT_MODELS = {
-    Family("qwen3_next", "Qwen3Next"): "Model",
-    Family("qwen3_5", "Qwen3_5"): "TextModel",
-    Family("qwen3_5_moe", "Qwen3_5Moe"): "TextModel",
-}
+FAMILIES = Family("qwen3_next", "Qwen3Next"), Family("qwen3_5", "Qwen3_5"), Family("qwen3_5_moe", "Qwen3_5Moe")
 KEY = "sequence_recurrence"
 CONVOLUTION, RULE = "causal_conv1d_fn", "torch_chunk_gated_delta_rule"
 
@@ -40,7 +35,7 @@ _running: ContextVar[_Layer | None] = ContextVar("mm_fsdp_ops.delta_net", defaul
 
 
 def patches() -> list[Patch]:
-    return [patch for family in TEXT_MODELS for patch in family.patch("recurrence", _install)]
+    return [patch for family in FAMILIES for patch in family.patch(RECURRENCE, _install)]
 
 
 def _install(editor: Editor, family: Family) -> None:
@@ -50,24 +45,24 @@ def _install(editor: Editor, family: Family) -> None:
         editor.wrap(f"{family.module}:{CONVOLUTION}", functools.partial(_diverted, _convolve))
         editor.wrap(f"{family.module}:{RULE}", functools.partial(_diverted, _recur))
     editor.wrap(family.path("DecoderLayer.forward"), _with_recurrence)
-    editor.set(RECURRENT_HOOKS, locate(family.path(TEXT_MODELS[family])), _planned)
+    text_model = family.path("Model" if family.name == "qwen3_next" else "TextModel")
+    editor.set(HOOKS, (locate(text_model), RECURRENCE), _planned)
 
 
 @contextmanager
 def _planned(model: Any, scope: Scope, arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """The plan goes down as a keyword, which activation checkpointing keeps for the recomputation."""
-    shard, tokens = scope.facts.shard, tokens_of(arguments)
-    if tokens is None or (shard is None and not is_packed(scope, len(tokens))):
+    tokens = tokens_of(arguments)
+    if tokens is None or (scope.boundaries.shard is None and not scope.is_packed(len(tokens))):
         yield {}
         return
-    source = shard or documents_of(scope, arguments)
-    if source.holes or any(arguments.get(name) is not None for name in CACHE_KEYS):
-        cause = "a mask that hides tokens inside a document" if source.holes else "a cache"
+    shard = shard_of(scope, arguments)
+    if shard.holes or any(arguments.get(name) is not None for name in CACHE_KEYS):
+        cause = "a mask that hides tokens inside a document" if shard.holes else "a cache"
         raise UnsupportedError(
             f"The recurrent layers of {scope.model} cannot take {cause} with a packed or sharded batch. Leave it out."
         )
-    spread = Spread.of_shard(shard) if shard else Spread.of_documents(source)  # type: ignore[arg-type]
-    recurrence = Recurrence(spread, tokens.device, model.config.linear_conv_kernel_dim - 1)
+    recurrence = Recurrence(shard, tokens.device, model.config.linear_conv_kernel_dim - 1)
     yield {KEY: recurrence, "use_cache": False}
     if recurrence.calls != 2 * sum(hasattr(layer, "linear_attn") for layer in model.layers):
         raise UnsupportedError(

@@ -18,20 +18,21 @@ from torch.distributed.fsdp import FSDPModule
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.patching import Editor, Patch, locate
+from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.distributed.agreement import on_every_rank
-from mm_fsdp_ops.distributed.meshes import current_state
-from mm_fsdp_ops.ops.attention.layer_mask import is_packed
 from mm_fsdp_ops.patches.models.qwen_vl_inputs import KINDS, SECONDS, Media, four_row_positions, read_media
 from mm_fsdp_ops.patches.transformers.hooks import (
     CACHE_KEYS,
-    VISION_HOOKS,
+    HOOKS,
+    VISION,
     Family,
-    documents_of,
     require_arguments,
+    shard_of,
     tokens_of,
 )
-from mm_fsdp_ops.sequence.fetch import Fetch, Spread
+from mm_fsdp_ops.sequence.fetch import Fetch
 from mm_fsdp_ops.sequence.scope import Scope
+from mm_fsdp_ops.sequence.shard import Shard
 
 DEEPSTACK = Family("qwen3_vl", "Qwen3VL"), Family("qwen3_vl_moe", "Qwen3VLMoe")
 FAMILIES = (
@@ -43,7 +44,7 @@ FAMILIES = (
 
 
 def patches() -> list[Patch]:
-    return [patch for family in FAMILIES for patch in family.patch("vision", _install)]
+    return [patch for family in FAMILIES for patch in family.patch(VISION, _install)]
 
 
 def _install(editor: Editor, family: Family) -> None:
@@ -54,19 +55,19 @@ def _install(editor: Editor, family: Family) -> None:
     }
     for target, names in needs.items():
         require_arguments(locate(family.path(target)), family.path(target), names)
-    editor.set(VISION_HOOKS, locate(family.path("Model")), _with_shared_tower)
+    editor.set(HOOKS, (locate(family.path("Model")), VISION), _with_shared_tower)
 
 
 class _Batch(NamedTuple):
-    spread: Spread
+    shard: Shard
     media: list[Media]
     positions: Tensor | None
-    """For this rank's tokens, if the batch came without rotary positions."""
+    """The rotary positions of this rank's tokens, if the batch came without any."""
 
 
 @contextmanager
 def _with_shared_tower(model: Any, scope: Scope, arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    state, tokens = current_state(), tokens_of(arguments)
+    state, tokens = parallel.current, tokens_of(arguments)
     if tokens is None:
         yield {}
         return
@@ -104,7 +105,7 @@ def _with_shared_tower(model: Any, scope: Scope, arguments: dict[str, Any]) -> I
 
 
 def _check_positions(scope: Scope, tokens: Tensor) -> None:
-    positions, (rows, length) = scope.facts.positions, tokens.shape[:2]
+    positions, (rows, length) = scope.boundaries.positions, tokens.shape[:2]
     if positions is None:
         return
     shape = tuple(positions.shape)
@@ -117,7 +118,7 @@ def _check_positions(scope: Scope, tokens: Tensor) -> None:
 
 def _read(model: Any, scope: Scope, arguments: dict[str, Any]) -> _Batch | None:
     """None if the batch is unsharded and has no pixels, as when decoding."""
-    shard, positions = scope.facts.shard, scope.facts.positions
+    shard, positions = scope.boundaries.shard, scope.boundaries.positions
     inputs = arguments | (shard.media if shard else {})
     if shard is None and all(inputs.get(kind.pixels) is None for kind in KINDS):
         return None
@@ -125,22 +126,20 @@ def _read(model: Any, scope: Scope, arguments: dict[str, Any]) -> _Batch | None:
         if all(inputs.get(kind.pixels) is None for kind in KINDS):
             return None
         raise UnsupportedError(f"{scope.model} finds its placeholders in input_ids. Pass those, not inputs_embeds.")
-    if shard is not None:
-        assert shard.input_ids is not None
-        spread, ids = Spread.of_shard(shard), shard.input_ids.flatten().cpu()[shard.kept].numpy()
-    else:
-        spread = Spread.of_documents(documents_of(scope, arguments))
-        ids = arguments["input_ids"].flatten().cpu().numpy()[spread.places]
-    media = read_media(model.config, ids, spread.offsets, inputs)
+    whole_ids = arguments["input_ids"] if shard is None else shard.input_ids
+    assert whole_ids is not None
+    shard = shard_of(scope, arguments)
+    ids = whole_ids.flatten().cpu().numpy()[shard.kept]
+    media = read_media(model.config, ids, shard.plan.offsets, inputs)
     shape = arguments["input_ids"].shape
     # The model finds rotary positions only for whole rows, and only if it is given no positions at all.
     cached = any(x is not None and x.get_seq_length() for x in map(arguments.get, CACHE_KEYS))
-    if not media or cached or (positions.dim() == 3 if positions is not None else not is_packed(scope, shape[0])):
-        return _Batch(spread, media, None)
+    if not media or cached or (positions.dim() == 3 if positions is not None else not scope.is_packed(shape[0])):
+        return _Batch(shard, media, None)
     mine = torch.zeros(4, shape.numel(), dtype=torch.long)
-    whole = four_row_positions(model, ids, spread.offsets, media, inputs.get(SECONDS))
-    mine[:, spread.places] = whole[:, spread.held[spread.rank]]
-    return _Batch(spread, media, mine.view(4, *shape))
+    whole = four_row_positions(model, ids, shard.plan.offsets, media, inputs.get(SECONDS))
+    mine[:, shard.places] = whole[:, shard.held[shard.rank]]
+    return _Batch(shard, media, mine.view(4, *shape))
 
 
 def share_frames(patches: np.ndarray, ranks: int) -> np.ndarray:
@@ -156,23 +155,23 @@ def _features(tower: Any, batch: _Batch | None, device: torch.device) -> tuple[T
     """Where this rank's placeholders are, and their features: the main ones, then each deepstack level's."""
     if batch is None or not batch.media:
         return torch.zeros(0, dtype=torch.long, device=device), [x[:0] for x in _encode(tower, [], [], device)]
-    spread, media, _ = batch
+    shard, media, _ = batch
     # A tower attends within a frame and no further, so a video's frames may go to different ranks.
     sides = [np.repeat(x.grids[:, 1:], x.grids[:, 0], 0) for x in media]
     frames = [frame for x, side in zip(media, sides, strict=True) for frame in x.pixels.split(side.prod(1).tolist())]
     grids = np.concatenate(sides)
-    owners = share_frames(grids.prod(1), len(spread.held))
-    mine = np.flatnonzero(owners == spread.rank)
+    owners = share_frames(grids.prod(1), len(shard.held))
+    mine = np.flatnonzero(owners == shard.rank)
     levels = _encode(tower, [frames[frame] for frame in mine], grids[mine].tolist(), device)
 
-    feature_of = np.full(spread.offsets[-1], -1)
+    feature_of = np.full(shard.plan.offsets[-1], -1)
     placeholders = np.concatenate([x.tokens for x in media])
     feature_of[placeholders] = np.arange(len(placeholders))
     maker = np.repeat(owners, grids.prod(1) // tower.config.spatial_merge_size**2)
-    wanted = [feature_of[tokens] for tokens in spread.held]
+    wanted = [feature_of[tokens] for tokens in shard.held]
     made = [np.flatnonzero(maker == rank) for rank in range(len(wanted))]
-    features = Fetch(made, [x[x >= 0] for x in wanted], spread.group, device)(torch.stack(levels, 1))
-    return torch.from_numpy(spread.places[wanted[spread.rank] >= 0]).to(device), list(features.unbind(1))
+    features = Fetch(made, [x[x >= 0] for x in wanted], shard.group, device)(torch.stack(levels, 1))
+    return torch.from_numpy(shard.places[wanted[shard.rank] >= 0]).to(device), list(features.unbind(1))
 
 
 def _encode(tower: Any, frames: list[Tensor], sides: list[list[int]], device: torch.device) -> list[Tensor]:

@@ -17,6 +17,8 @@ SECONDS = "second_per_grid_ts"
 
 
 class Kind(NamedTuple):
+    """The names under which images, or videos, come: two keywords and one setting of the config."""
+
     pixels: str
     grids: str
     token: str
@@ -38,11 +40,11 @@ class Media(NamedTuple):
     tokens: np.ndarray
     """Where its placeholders are, in order."""
     documents: np.ndarray
-    """Each item's."""
+    """The document that each image or video belongs to."""
 
 
 def read_media(config: Any, ids: np.ndarray, offsets: np.ndarray, inputs: Mapping[str, Any]) -> list[Media]:
-    """`ids` are the documents' tokens, joined at `offsets`."""
+    """Check the inputs against their placeholders in `ids`, which holds all the documents, starting at `offsets`."""
     found, merged = [], config.vision_config.spatial_merge_size
     for kind in KINDS:
         pixels, tokens = inputs.get(kind.pixels), np.flatnonzero(ids == getattr(config, kind.token))
@@ -106,8 +108,19 @@ def four_row_positions(model: Any, ids: np.ndarray, offsets: np.ndarray, media: 
 def pack_samples(samples: Iterable[Mapping[str, Any]], config: Any) -> dict[str, Any]:
     """Join a Qwen vision-language processor's outputs, one for each sample, into one row with `[4, 1, T]` positions.
 
-    `config` is the model's; no weights are needed, so this can run in a data loader's workers. A sample's `labels`
-    default to its text tokens. Padding is dropped.
+    No weights are needed, so this can run in a data loader's workers.
+
+    Args:
+        samples: Each has `input_ids`, and may have `labels`, an `attention_mask`, and pixels with their grids.
+            Padding is dropped. The labels default to the sample's text tokens.
+        config: The model's config, or the model.
+
+    Returns:
+        A batch with `[1, T]` `input_ids` and `labels`, the `position_ids`, and all the samples' pixels and grids.
+
+    Raises:
+        InputError: If there are no samples, or one's shapes or placeholders disagree. The message has its index.
+        UnsupportedError: If the config is not that of a Qwen vision-language model.
     """
     from transformers import MODEL_MAPPING
 

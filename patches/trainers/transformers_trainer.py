@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,48 +15,34 @@ from torch.utils.data import IterableDataset
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.patching import locate
-from mm_fsdp_ops.distributed.meshes import ParallelState, current_state, init_parallel_state
+from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.patches.transformers.names import is_ours
-from mm_fsdp_ops.patches.transformers.refusals import check_shardable
 from mm_fsdp_ops.sequence.batch import count_targets, shard_batch
 from mm_fsdp_ops.sequence.documents import IGNORED
 
-T = TypeVar("T")
 CAUSAL_LOSSES = ("transformers", "Trainer"), ("trl", "SFTTrainer")
 
 
-def parallelize_trainer(trainer: T, ulysses_size: int = 1, ring_size: int = 1) -> T:
-    """Make groups of `ulysses_size * ring_size` ranks share each training batch. Changes the trainer, and returns it.
-
-    `per_device_train_batch_size` then counts for a group. The loss is the causal-LM token mean over a whole step. The
-    trainer keeps its own wrapping (DDP, or FSDP through its arguments), optimiser, saving and resuming.
-    """
+def check_trainer(trainer: Any) -> None:
+    """Raise unless `attach` can serve this trainer. Nothing is changed."""
     if not isinstance(trainer, locate("transformers:Trainer")) or isinstance(trainer, _Sharding):
         raise InputError(f"Got a {type(trainer).__name__}. Pass a transformers Trainer, and only once.")
-    host: Any = trainer
     for name in vars(_Sharding):
         if not name.startswith("_"):
             locate(f"transformers:Trainer.{name}")
-    if obstacle := next(_obstacles(host), None):
+    if obstacle := next(_obstacles(trainer), None):
         raise UnsupportedError(f"parallelize_trainer cannot serve {obstacle}")
-    if ulysses_size * ring_size > 1:
-        check_shardable(host.model)
-    state = current_state() or init_parallel_state(
-        ulysses_size, ring_size, device_type=host.args.device.type, timeout=host.args.ddp_timeout
-    )
-    if (state.ulysses_size, state.ring_size) != (ulysses_size, ring_size):
-        raise InputError(
-            f"The parallel state has ulysses_size={state.ulysses_size} and ring_size={state.ring_size}. Pass those, or "
-            "leave init_parallel_state to parallelize_trainer."
-        )
-    if host.args.device.type == "cpu":
+
+
+def attach(trainer: Any, state: ParallelState) -> None:
+    """Make the trainer deal its batches by replica, and shard each one over the replica's ranks."""
+    if trainer.args.device.type == "cpu":
         # Ranks get "cpu:0", which transformers 5.17 and older hand to torch.load on resuming, and which it refuses.
-        host.args._setup_devices = torch.device("cpu")
-    host.__class__ = type(type(host).__name__, (_Sharding, type(host)), {})
-    host._parallel_state = state
+        trainer.args._setup_devices = torch.device("cpu")
+    trainer.__class__ = type(type(trainer).__name__, (_Sharding, type(trainer)), {})
+    trainer._parallel_state = state
     # The patch makes every head take the divisor. See compute_loss for the averaging.
-    host.model_accepts_loss_kwargs, host.args.average_tokens_across_devices = True, False
-    return trainer
+    trainer.model_accepts_loss_kwargs, trainer.args.average_tokens_across_devices = True, False
 
 
 def _obstacles(trainer: Any) -> Iterator[str]:
@@ -96,7 +82,7 @@ class _Stream(IterableDataset):
 
 
 class _Sharding:
-    """Goes in front of the trainer's class."""
+    """The methods that change. This class is put in front of the trainer's own, as a mixin."""
 
     _parallel_state: ParallelState
     accelerator: Any
@@ -170,8 +156,8 @@ class _Sharding:
         if state.cp_size == 1 or not prediction_loss_only or inputs.get("labels") is None:
             return self._stock().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
         batches: list[Any] = [None] * state.cp_size
-        on_host = {name: x.cpu() if isinstance(x, Tensor) else x for name, x in inputs.items()}
-        dist.all_gather_object(batches, on_host, group=state.cp_group)
+        on_cpu = {name: x.cpu() if isinstance(x, Tensor) else x for name, x in inputs.items()}
+        dist.all_gather_object(batches, on_cpu, group=state.cp_group)
         sums = torch.zeros(state.cp_size, 2, device=state.device)
         with torch.no_grad(), self._stock().compute_loss_context_manager():
             for row, batch in zip(sums, batches, strict=True):

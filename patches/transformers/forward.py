@@ -5,22 +5,21 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mm_fsdp_ops.core.patching import Editor, locate
-from mm_fsdp_ops.patches.transformers import checkpointing as transformers_checkpointing
-from mm_fsdp_ops.patches.transformers import loss as transformers_loss
-from mm_fsdp_ops.patches.transformers.hooks import RECURRENT_HOOKS, VISION_HOOKS, hook_of
+from mm_fsdp_ops.patches.transformers import checkpointing, loss
+from mm_fsdp_ops.patches.transformers.hooks import hooks_of
 from mm_fsdp_ops.patches.transformers.names import is_ours
 from mm_fsdp_ops.patches.transformers.refusals import check_batch, check_result
 from mm_fsdp_ops.patches.transformers.registration import LOAD_CHECK
-from mm_fsdp_ops.sequence.boundaries import mark_length_dynamic
-from mm_fsdp_ops.sequence.cpu_copies import announce
-from mm_fsdp_ops.sequence.scope import OFFSET_KEYS, SCOPE, SHARD_KEY, BatchFacts, Scope
+from mm_fsdp_ops.sequence.boundaries import OFFSET_KEYS, mark_length_dynamic
+from mm_fsdp_ops.sequence.scope import SCOPE, Boundaries, Scope
+from mm_fsdp_ops.sequence.shard import SHARD_KEY
 
 
 def install(editor: Editor) -> None:
@@ -67,25 +66,20 @@ def _scoped(forward: Callable[..., Any], editor: Editor) -> Callable[..., Any]:
         scope = _open(self, arguments, names) if editor.active else None
         if scope is None:
             return forward(self, *args, **kwargs)
-        outer = SCOPE.get()
+        outer = scope.outer
         # The scope delivers these. A tower must not see the text's, and some forwards have no **kwargs.
         if (outer is not None and not _reads_text(arguments, names)) or not takes_any:
-            ours = SHARD_KEY, *OFFSET_KEYS, *transformers_loss.KEYS, transformers_checkpointing.KEY
+            ours = SHARD_KEY, *OFFSET_KEYS, *loss.KEYS, checkpointing.KEY
             kwargs = {name: value for name, value in kwargs.items() if name in names or name not in ours}
-        token = SCOPE.set(scope)
-        try:
-            announce(scope.facts.positions, scope.facts.q_offsets, scope.facts.k_offsets)
+        with ExitStack() as stack:
+            stack.enter_context(scope.entered())
             check_batch(self, scope, arguments, names)
-            with (
-                transformers_checkpointing.keeping_attention(self, arguments),
-                transformers_loss.supplied(self, arguments) as with_exact_loss,
-                _family_hook(self, scope, arguments) as changes,
-            ):
-                if changes:
-                    args, kwargs = (), _by_name(positional, args, kwargs | changes)
-                output = with_exact_loss(forward(self, *args, **kwargs))
-        finally:
-            SCOPE.reset(token)
+            stack.enter_context(checkpointing.keeping_attention(self, arguments))
+            with_exact_loss = stack.enter_context(loss.supplied(self, arguments))
+            for hook in hooks_of(self).values():
+                if changes := stack.enter_context(hook(self, scope, arguments)):
+                    args, kwargs, arguments = (), _by_name(positional, args, kwargs | changes), arguments | changes
+            output = with_exact_loss(forward(self, *args, **kwargs))
         if outer is None:
             check_result(scope)
         return output
@@ -96,11 +90,6 @@ def _scoped(forward: Callable[..., Any], editor: Editor) -> Callable[..., Any]:
 @torch.compiler.disable
 def _by_name(positional: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     return dict(zip(positional, args, strict=False)) | kwargs
-
-
-def _family_hook(model: Any, scope: Scope, arguments: dict[str, Any]) -> AbstractContextManager[dict[str, Any]]:
-    hook = hook_of(model, VISION_HOOKS) or hook_of(model, RECURRENT_HOOKS)
-    return hook(model, scope, arguments) if hook else nullcontext({})
 
 
 def _reads_text(arguments: dict[str, Any], names: set[str]) -> bool:
@@ -116,20 +105,20 @@ def _open(model: Any, arguments: dict[str, Any], names: set[str]) -> Scope | Non
         if not (from_shard_batch or is_ours(model.config._attn_implementation)):
             return None
     elif not _reads_text(arguments, names):
-        return Scope(name, BatchFacts(), shared=outer.shared)
-    inherited = outer.facts if outer else BatchFacts()
+        return Scope(name, Boundaries(), outer=outer)
+    inherited = outer.boundaries if outer else Boundaries()
 
     def given(key: str, default: Any) -> Any:
         return default if arguments.get(key) is None else arguments[key]
 
-    facts = BatchFacts(
+    boundaries = Boundaries(
         given("position_ids", inherited.positions) if _reads_text(arguments, names) else None,
         given("cu_seq_lens_q", inherited.q_offsets),
         given("cu_seq_lens_k", inherited.k_offsets),
         given(SHARD_KEY, inherited.shard),
     )
-    mark_length_dynamic(facts.q_offsets)
-    mark_length_dynamic(facts.k_offsets)
+    mark_length_dynamic(boundaries.q_offsets)
+    mark_length_dynamic(boundaries.k_offsets)
     mask = arguments.get("attention_mask")
     padding = mask if isinstance(mask, Tensor) and mask.dim() == 2 else None
-    return Scope(name, facts, padding, outer.shared if outer else {})
+    return Scope(name, boundaries, padding, outer)

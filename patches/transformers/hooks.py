@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
@@ -14,25 +14,30 @@ from mm_fsdp_ops.core.errors import PatchError
 from mm_fsdp_ops.core.patching import Editor, Patch
 from mm_fsdp_ops.sequence.documents import Documents, read_documents
 from mm_fsdp_ops.sequence.scope import Scope
+from mm_fsdp_ops.sequence.shard import Shard
 
 Hook = Callable[[Any, Scope, dict[str, Any]], AbstractContextManager[dict[str, Any]]]
 """Runs round a model's forward. Given the model, its scope and its arguments, it yields the arguments to change."""
 
+HOOKS: dict[tuple[type, str], Hook] = {}
+"""By model class and the hook's name. A class may have several, and they run in the order in which they were added."""
+VISION, RECURRENCE = "vision", "recurrence"
+"""A model with a hook of such a name may be packed and sharded although it has a tower, or recurrent layers."""
 CACHE_KEYS = ("past_key_values", "cache")
-VISION_HOOKS: dict[type, Hook] = {}
-RECURRENT_HOOKS: dict[type, Hook] = {}
-"""By model class. A model with one may be packed and sharded although it has a tower, or recurrent layers."""
 
 
-def hook_of(model: object, hooks: Mapping[type, Hook]) -> Hook | None:
-    return next((hooks[parent] for parent in type(model).__mro__ if parent in hooks), None)
+def hooks_of(model: object) -> dict[str, Hook]:
+    """The hooks of the model's class and its parents. Of two with one name, the later replaces the earlier."""
+    return {name: hook for (model_class, name), hook in HOOKS.items() if isinstance(model, model_class)}
 
 
 class Family(NamedTuple):
+    """One of transformers' model families."""
+
     name: str
     """Its folder in `transformers.models`."""
     prefix: str
-    """Of its class names."""
+    """What its class names start with."""
 
     @property
     def module(self) -> str:
@@ -42,7 +47,7 @@ class Family(NamedTuple):
         return f"{self.module}:{self.prefix}{suffix}"
 
     def patch(self, kind: str, install: Callable[[Editor, Family], None]) -> list[Patch]:
-        """No patch if this transformers has no such family."""
+        """A list with the one patch that `install` makes, or an empty list if this transformers lacks the family."""
 
         def guarded(editor: Editor) -> None:
             with self._naming_the_way_out():
@@ -64,11 +69,16 @@ def require_arguments(function: Callable[..., Any], path: str, names: str) -> No
         raise PatchError(f"The patch target {path} has no argument {missing[0]}. Install a supported transformers.")
 
 
-def documents_of(scope: Scope, arguments: dict[str, Any]) -> Documents:
-    """Of an unsharded batch."""
+def shard_of(scope: Scope, arguments: dict[str, Any]) -> Shard:
+    """This rank's part of the batch, which is all of it if the batch is not sharded."""
+    return scope.boundaries.shard or Shard.whole(_documents_of(scope, arguments))
+
+
+def _documents_of(scope: Scope, arguments: dict[str, Any]) -> Documents:
+    """The documents of an unsharded batch."""
     batch = {name: arguments.get(name) for name in ("input_ids", "inputs_embeds")}
-    facts = {"position_ids": scope.facts.positions, "cu_seq_lens_q": scope.facts.q_offsets}
-    return read_documents(batch | facts | {"attention_mask": scope.padding})
+    boundaries = {"position_ids": scope.boundaries.positions, "cu_seq_lens_q": scope.boundaries.q_offsets}
+    return read_documents(batch | boundaries | {"attention_mask": scope.padding})
 
 
 def tokens_of(arguments: dict[str, Any]) -> Tensor | None:

@@ -14,10 +14,10 @@ from transformers import masking_utils
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.log import warn_once
 from mm_fsdp_ops.ops.attention.kernels.interface import Band
-from mm_fsdp_ops.ops.attention.layer_mask import is_packed
+from mm_fsdp_ops.ops.attention.layer_mask import LayerMask
 from mm_fsdp_ops.patches.transformers.names import VEOMNI_NAMES, is_ours, is_presharded
-from mm_fsdp_ops.sequence.cpu_copies import announce
-from mm_fsdp_ops.sequence.scope import SCOPE, LayerMask
+from mm_fsdp_ops.sequence.cpu_copies import queue_for_copy
+from mm_fsdp_ops.sequence.scope import SCOPE
 
 
 @torch.compiler.disable
@@ -35,12 +35,12 @@ def layer_mask(
     if isinstance(attention_mask, LayerMask):  # generate() prepared it, for a static cache.
         return attention_mask
     scope = SCOPE.get()
-    shard = scope and scope.facts.shard
+    shard = scope and scope.boundaries.shard
     sliced = is_presharded(name)  # Then the whole sequence may be of any length.
     reach = shard.shape[1] if shard else math.inf if sliced else kv_length + kv_offset
     band = _band_of(kwargs.get("mask_function", masking_utils.causal_mask_function), reach)
     if band is None:
-        if scope and (shard or sliced or is_packed(scope, batch_size)):
+        if scope and (shard or sliced or scope.is_packed(batch_size)):
             raise UnsupportedError(
                 f"{scope.model} lays a pattern of its own over the attention mask (image blocks or chunks, say), which "
                 "cannot be combined with packing or context parallelism. Pass one unsharded document in each row."
@@ -50,8 +50,8 @@ def layer_mask(
             batch_size=batch_size, kv_length=kv_length, kv_offset=kv_offset, attention_mask=attention_mask, **kwargs
         )
     filled = _filled(kv_length, kv_offset, kwargs) if band.right == 0 else None
-    announce(attention_mask)
-    return LayerMask(band, attention_mask, kv_offset, filled, scope.facts if scope else None)
+    queue_for_copy(attention_mask)
+    return LayerMask(band, attention_mask, kv_offset, filled, scope.boundaries if scope else None)
 
 
 def _filled(kv_length: int, kv_offset: int, arguments: dict[str, Any]) -> int | None:

@@ -13,9 +13,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
-from mm_fsdp_ops.ops.attention.layer_mask import is_packed
-from mm_fsdp_ops.patches.trainers.peers import require_same_slicing
-from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, RECURRENT_HOOKS, VISION_HOOKS, hook_of, tokens_of
+from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, RECURRENCE, VISION, hooks_of, tokens_of
 from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
 from mm_fsdp_ops.patches.transformers.structure import submodels
 from mm_fsdp_ops.sequence.scope import Scope
@@ -35,20 +33,18 @@ def check_shardable(model: nn.Module) -> None:
 
 @torch.compiler.disable
 def check_batch(model: Any, scope: Scope, arguments: dict[str, Any], parameters: set[str]) -> None:
-    """Depends on nothing that differs between the ranks of a group, so all refuse or none does."""
+    """Raise if the model cannot take this batch. The ranks of a group all raise, or none does."""
     tokens = tokens_of(arguments)
     if tokens is None:
         return
     name = model.config._attn_implementation
-    if is_ours(name) and scope.facts.shard is None:
-        require_same_slicing(scope.model, is_presharded(name))
     # A family's hooks need the plan, which a caller that shards for itself does not give.
-    mixer = _token_mixer(model) if scope.facts.shard is None and is_presharded(name) else _unhandled_mixer(model)
+    mixer = _token_mixer(model) if scope.boundaries.shard is None and is_presharded(name) else _unhandled_mixer(model)
     obstacle = _CROSS_ATTENTION if arguments.get("encoder_hidden_states") is not None else mixer
-    if scope.facts.shard is not None or is_presharded(name):
+    if scope.boundaries.shard is not None or is_presharded(name):
         if obstacle:
             _refuse_sharding(scope.model, f"has {obstacle}", _UNSHARDED)
-        if scope.facts.positions is None:
+        if scope.boundaries.positions is None:
             _refuse_sharding(scope.model, "would count positions from each shard's start", "Pass global position_ids.")
         for problem, remedy in _sharding_problems(model, scope, arguments, parameters):
             _refuse_sharding(scope.model, problem, remedy)
@@ -56,7 +52,7 @@ def check_batch(model: Any, scope: Scope, arguments: dict[str, Any], parameters:
     elif is_ours(name):
         if "position_ids" not in parameters and len(list(submodels(model))) == 1:
             obstacle = obstacle or "no position_ids argument, and counts positions from the start of the row"
-        if obstacle and is_packed(scope, len(tokens)):
+        if obstacle and scope.is_packed(len(tokens)):
             raise UnsupportedError(
                 f"{scope.model} cannot take packed rows, because it has {obstacle}. Pass one document in each row."
             )
@@ -66,15 +62,15 @@ def check_batch(model: Any, scope: Scope, arguments: dict[str, Any], parameters:
 def _check_first_position(model: Any, scope: Scope, rows: int) -> None:
     """RoBERTa and its kin keep their lowest positions for padding, and collators count from 0."""
     table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
-    if getattr(table, "padding_idx", None) is None or scope.facts.positions is None:
+    if getattr(table, "padding_idx", None) is None or scope.boundaries.positions is None:
         return
-    shard, first = scope.facts.shard, model.embeddings.position_embeddings.padding_idx + 1
-    if shard.positions.start < first if shard else is_packed(scope, rows) and scope.facts.positions.min() < first:
+    shard, first = scope.boundaries.shard, model.embeddings.position_embeddings.padding_idx + 1
+    if shard.positions.start < first if shard else scope.is_packed(rows) and scope.boundaries.positions.min() < first:
         raise InputError(f"{scope.model} counts positions from {first}. Pass position_ids that restart at {first}.")
 
 
 def check_result(scope: Scope) -> None:
-    if scope.facts.shard is not None and not scope.shared.get("attended"):
+    if scope.boundaries.shard is not None and not scope.attended_across_ranks:
         _refuse_sharding(scope.model, "never called the patched attention", "Load it with flash_attention_2.")
 
 
@@ -85,7 +81,7 @@ def _refuse_sharding(model: str, problem: str, remedy: str) -> NoReturn:
 def _sharding_problems(
     model: Any, scope: Scope, arguments: dict[str, Any], names: set[str]
 ) -> Iterator[tuple[str, str]]:
-    config, shard = model.config.get_text_config(), scope.facts.shard
+    config, shard = model.config.get_text_config(), scope.boundaries.shard
     if not is_ours(config._attn_implementation):
         yield f"runs {config._attn_implementation} attention", "Load it with attn_implementation='flash_attention_2'."
     if "position_ids" not in names or model.config.is_encoder_decoder or getattr(config, "alibi", False):
@@ -100,9 +96,9 @@ def _sharding_problems(
         return
     if any(arguments.get(name) is not None for name in CACHE_KEYS):
         yield "was given a KV cache", "Generate from an unsharded batch."
-    if any(hook_of(submodel, VISION_HOOKS) for submodel in submodels(model)):
-        scope.shared["sees media"] = True
-    unseen = shard.media and not scope.shared.get("sees media")
+    if any(VISION in hooks_of(submodel) for submodel in submodels(model)):
+        scope.outermost.handles_media = True
+    unseen = shard.media and not scope.outermost.handles_media
     if unseen or any(
         name.startswith(("pixel_values", "input_features")) and x is not None for name, x in arguments.items()
     ):
@@ -127,7 +123,7 @@ def _length_dependent_ropes(config: Any) -> Iterator[tuple[str, int]]:
 
 
 def _unhandled_mixer(model: nn.Module) -> str | None:
-    return None if hook_of(model, RECURRENT_HOOKS) else _token_mixer(model)
+    return None if RECURRENCE in hooks_of(model) else _token_mixer(model)
 
 
 def _token_mixer(model: nn.Module) -> str | None:

@@ -58,6 +58,7 @@ def test_doctor_tells_requested_from_available_from_effective():
     ]
 
 
+@pytest.mark.slow
 def test_doctor_survives_a_torch_npu_that_breaks_import_torch(tmp_path):
     (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so: cannot open shared object file')")
     (info := tmp_path / "torch_npu-2.1.0.dist-info").mkdir()

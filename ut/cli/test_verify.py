@@ -12,6 +12,8 @@ from mm_fsdp_ops.checks import verify
 from mm_fsdp_ops.ops.attention import engine
 from mm_fsdp_ops.ops.attention.kernels import npu
 from mm_fsdp_ops.ops.attention.verify import ascend
+from mm_fsdp_ops.ops.attention.verify import checks as attention_checks
+from mm_fsdp_ops.ops.verification import DTYPES, Check
 from ut import models
 from ut.commands import assert_refused, command
 
@@ -19,8 +21,8 @@ CPU = torch.device("cpu")
 
 
 def small():
-    verify.LARGE = {}
-    verify.DTYPES["cpu"] = [torch.float32]
+    attention_checks.LARGE = {}
+    DTYPES["cpu"] = [torch.float32]
 
 
 def test_a_sound_backend_passes_and_leaves_a_report(tmp_path):
@@ -56,6 +58,7 @@ def test_a_wrong_backend_fails(tmp_path, fault, finding):
     assert "EMULATOR" in outcome.out
 
 
+@pytest.mark.slow
 def test_under_torchrun_it_adds_collectives_and_every_split(tmp_path):
     outcome = command("verify", "--backend", "npu-emulated", "--json", folder=tmp_path, ranks=4, prepare=small)
     checks = json.loads(outcome.out)["checks"]
@@ -106,7 +109,7 @@ def top_left(kwargs):
     ],
 )
 def test_each_assumption_about_the_npu_fails_on_its_own(device, broken):
-    results = [verify._result(verify.Check("", *x)) for x in ascend.assumptions(device, CPU, sinks=True).items()]
+    results = [verify._result(Check("", *x)) for x in ascend.assumptions(device, CPU, sinks=True).items()]
     failed = [result["name"] for result in results if not result["passed"]]
     assert len(failed) == len(broken), failed
     assert all(map(str.startswith, failed, broken))

@@ -11,7 +11,7 @@ import torch
 from mm_fsdp_ops.emulator import npu_fusion_attention as forward
 from mm_fsdp_ops.emulator import npu_fusion_attention_grad as grad
 from mm_fsdp_ops.ops.attention.verify import oracle
-from mm_fsdp_ops.ops.attention.verify.oracle import assert_close
+from mm_fsdp_ops.ops.verification import assert_close
 
 C = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
 I, J = torch.arange(5)[:, None], torch.arange(7)  # noqa: E741

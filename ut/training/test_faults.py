@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.ops.attention.verify.oracle import assert_close
+from mm_fsdp_ops.ops.verification import assert_close
 from ut import models
 from ut.ranks import KILLED_ON_PURPOSE, run_ranks
 
@@ -100,6 +100,8 @@ def _refusals():
     ]:
         with pytest.raises(mm.UnsupportedError, match=message):
             model(**local)
+    with pytest.raises(mm.UnsupportedError, match="cross attention"):
+        models.build("gpt2", add_cross_attention=True)(**local, encoder_hidden_states=torch.ones(1, 4, 48))
     model = models.build("llama", **dynamic)  # Below its limit the scaling does nothing, so it is exact.
     assert_close(mm.gather_sequence(model(**local).logits, local), model(**good).logits, 1e-5)
     with pytest.raises(mm.InputError, match="shard is 1 x 4"):
@@ -126,7 +128,7 @@ def test_every_rank_refuses():
 
 def _one_rank_stops(sizes, how):
     mm.apply_transformers_attention_patch()
-    mm.init_parallel_state(**sizes, timeout=5)
+    mm.init_parallel_state(**sizes, timeout=3)
     model, local = models.build("llama"), mm.shard_batch(models.packed(models.documents([12])))
     if dist.get_rank() == 1:
         return os._exit(KILLED_ON_PURPOSE) if how == "dies" else None
@@ -138,4 +140,4 @@ def _one_rank_stops(sizes, how):
 @pytest.mark.parametrize("how", ["dies", "stalls"])
 @pytest.mark.parametrize("sizes", [{"ring_size": 3}, {"ulysses_size": 3}])
 def test_the_others_end_when_one_rank_stops(sizes, how):
-    assert run_ranks(3, _one_rank_stops, sizes, how, timeout=60) == ["raised", None, "raised"]
+    assert run_ranks(3, _one_rank_stops, sizes, how, timeout=60, fresh=True) == ["raised", None, "raised"]

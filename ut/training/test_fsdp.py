@@ -1,14 +1,23 @@
 """Loss and every gradient under FSDP2, against one eager process that sees each document alone."""
 
+import copy
+import math
+import os
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.ops.attention.verify.oracle import assert_close
+from mm_fsdp_ops.ops.verification import assert_close
 from ut import models
-from ut.ranks import run_ranks
+from ut.meshes import pairwise, with_backends
+from ut.ranks import free_port, run_ranks
 
 
 def mean_over_ranks(loss):
@@ -38,8 +47,9 @@ def train(families, backend, sizes, options):
     mm.apply_transformers_attention_patch(backend)
     state = mm.init_parallel_state(**sizes, timeout=60)
     for family in families:
-        model, eager = mm.parallelize_model(models.build(family), **options), models.build(family, "eager")
-        assert list(model.state_dict()) == list(eager.state_dict())
+        model = models.build(family)
+        names = list(model.state_dict())
+        assert list(mm.parallelize_model(model, **options).state_dict()) == names
         # Replicas hold unequal token counts, and the last window is two micro-batches.
         for forms, lengths in [
             ([models.packed], [3, 14, 1, 5]),
@@ -53,21 +63,20 @@ def train(families, backend, sizes, options):
             ]
             batches = [form(docs) for form, docs in zip(forms, data[state.dp_rank], strict=True)]
             everything = [doc for replica in data for docs in replica for doc in docs]
-            assert_matches(step(model, batches), models.reference(eager, everything))
+            assert_matches(step(model, batches), models.expected(family, everything))
 
 
-@pytest.mark.parametrize("backend", ["torch", "npu-emulated"])
-@pytest.mark.parametrize(
-    ("replicas", "ulysses", "ring"),
-    [(2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 3), (1, 4, 1), (1, 2, 2), (1, 1, 4), (2, 2, 1), (2, 1, 2)],
-)
-def test_meshes(replicas, ulysses, ring, backend):
-    sizes = {"ulysses_size": ulysses, "ring_size": ring}
-    run_ranks(
-        replicas * ulysses * ring, train, ["llama", "gpt_oss"], backend, sizes, {"activation_checkpointing": True}
-    )
+MESHES = [(2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 1, 3), (1, 4, 1), (1, 2, 2), (1, 1, 4), (2, 2, 1), (2, 1, 2)]
+"""Replicas, Ulysses ranks and ring ranks."""
 
 
+@pairwise(MESHES, ["llama", "gpt_oss"])
+def test_meshes(mesh, family, backend):
+    sizes = {"ulysses_size": mesh[1], "ring_size": mesh[2]}
+    run_ranks(math.prod(mesh), train, [family], backend, sizes, {"activation_checkpointing": True})
+
+
+@pytest.mark.slow
 def test_more_families_under_hybrid():
     families = ["gemma2", "gpt_bigcode", "persimmon", "qwen3_moe"]
     run_ranks(4, train, families, "torch", {"ulysses_size": 2, "ring_size": 2}, {})
@@ -91,7 +100,7 @@ def _few_labels(sizes):
     model = mm.parallelize_model(models.build("llama"))
     ids = models.documents([8])[0][None]
     last_two, nothing = ids.masked_fill(torch.arange(8) < 6, -100), torch.full_like(ids, -100)
-    expected = models.reference(models.build("llama", "eager"), [{"input_ids": ids, "labels": last_two}])
+    expected = models.expected("llama", [{"input_ids": ids, "labels": last_two}])
     assert_matches(step(model, [{"input_ids": ids, "labels": nothing if state.dp_rank else last_two}]), expected)
     for batch in {"labels": nothing}, {"labels": ids, "attention_mask": torch.zeros_like(ids)}:
         loss, grads = step(model, [{"input_ids": ids} | batch])
@@ -114,7 +123,7 @@ def _mixed_precision():
     assert model(**local).logits.dtype == torch.bfloat16
     model.reshard()
     assert all(isinstance(x, DTensor) and x.dtype == torch.float32 for x in model.parameters())
-    assert_matches(step(model, [models.packed(docs)]), models.reference(models.build("llama", "eager"), docs), 6e-2)
+    assert_matches(step(model, [models.packed(docs)]), models.expected("llama", docs), 6e-2)
 
 
 def test_mixed_precision_keeps_fp32_weights():
@@ -127,7 +136,7 @@ def _ddp():
     docs = models.documents([3, 9])
     model = torch.nn.parallel.DistributedDataParallel(models.build("llama"))
     loss, _ = step(model, [models.packed(docs)])
-    assert_matches((loss, models.gradients(model.module)), models.reference(models.build("llama", "eager"), docs))
+    assert_matches((loss, models.gradients(model.module)), models.expected("llama", docs))
 
 
 def test_ddp_in_place_of_fsdp():
@@ -169,33 +178,97 @@ def test_two_batches_in_flight_and_generation_between_steps(sizes):
     run_ranks(2, _interleaved, sizes)
 
 
-def _skipped_recompute(sizes, backend):
+def _skipped_recompute(mesh, backend):
     mm.apply_transformers_attention_patch(backend)
-    mm.init_parallel_state(**sizes)
-    exchanges = []
-    for name in "batch_isend_irecv", "all_to_all_single":
-        real = getattr(dist, name)
-        setattr(dist, name, lambda *args, _real=real, **kwargs: exchanges.append(1) or _real(*args, **kwargs))
+    state = mm.init_parallel_state(*mesh)
 
     def run(checkpointing, option=False, **keywords):
         model = models.build("gpt_oss", attention_dropout=0.3)
         mm.parallelize_model(model, activation_checkpointing=checkpointing, skip_flash_attn_recompute=option)
         local = mm.shard_batch(models.packed(models.documents([3, 14])))
-        exchanges.clear()
-        with mm.record_routes() as routes:
+        with (
+            mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as ring,
+            mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as ulysses,
+            mm.record_routes() as routes,
+        ):
             model(**local, **keywords).loss.backward()
-        return len(routes), len(exchanges), models.gradients(model)
+        return len(routes), ring.call_count + ulysses.call_count, models.gradients(model)
 
     plain, recomputed = run(False), run(True)
     assert (plain[0], recomputed[0]) == (2, 4)
-    assert recomputed[1] > plain[1] or not sizes
+    assert recomputed[1] > plain[1] or state.cp_size == 1
     models.assert_same_gradients(recomputed[2], plain[2], 1e-6)
     for kept in run(True, option=True), run(True, skip_flash_attn_recompute=True):
         assert kept[:2] == plain[:2]
         models.assert_same_gradients(kept[2], plain[2], 1e-6)
 
 
-@pytest.mark.parametrize("backend", ["torch", "npu-emulated"])
-@pytest.mark.parametrize("sizes", [{}, {"ulysses_size": 2}, {"ring_size": 2}, {"ulysses_size": 2, "ring_size": 2}])
-def test_skipping_the_recompute_runs_attention_and_its_exchange_once(sizes, backend):
-    run_ranks(2 ** len(sizes), _skipped_recompute, sizes, backend)
+@with_backends([(1, 1), (2, 1), (1, 2), (2, 2)])
+def test_skipping_the_recompute_runs_attention_and_its_exchange_once(mesh, backend):
+    run_ranks(math.prod(mesh), _skipped_recompute, mesh, backend)
+
+
+@pytest.fixture
+def one_rank(patched):
+    yield mm.init_parallel_state(device_type="cpu")
+    mm.destroy_parallel_state()
+
+
+@pytest.mark.parametrize(
+    "basic_modules", [(), ["LlamaMLP"], "LlamaMLP", [transformers.models.llama.modeling_llama.LlamaMLP]]
+)
+def test_each_layer_and_each_basic_module_is_gathered_on_its_own(one_rank, basic_modules):
+    model = mm.parallelize_model(models.build("llama"), basic_modules)
+    layers = ["model.layers.0", "model.layers.1"]
+    expected = {"", *layers, *(f"{layer}.mlp" for layer in layers if basic_modules)}
+    assert {name for name, module in model.named_modules() if isinstance(module, FSDPModule)} == expected
+
+
+class Matmuls(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.count += operator is torch.ops.aten.mm.default
+        return operator(*args, **kwargs or {})
+
+
+def test_skipping_the_recompute_keeps_nothing_but_attention(one_rank):
+    def matmuls_in_backward(**options):
+        model = mm.parallelize_model(models.build("llama"), **options)
+        loss = model(**mm.shard_batch(models.packed(models.documents([3, 5])))).loss
+        with Matmuls() as matmuls:
+            loss.backward()
+        return matmuls.count
+
+    recomputed = matmuls_in_backward(activation_checkpointing=True)
+    assert matmuls_in_backward(activation_checkpointing=True, skip_flash_attn_recompute=True) == recomputed
+    assert matmuls_in_backward() < recomputed
+
+
+class Block(torch.nn.Linear):
+    def forward(self, x):
+        return x + mm.flash_attention_forward(None, *[super().forward(x)] * 3, None, input_layout="BSND")[0]
+
+
+@pytest.mark.parametrize(("keep", "calls"), [(False, 4), (True, 2)])
+def test_checkpointing_in_a_model_that_is_not_from_transformers(one_rank, keep, calls):
+    plain, x = torch.nn.Sequential(Block(8, 8), Block(8, 8)), torch.randn(1, 5, 2, 8)
+    options = {"activation_checkpointing": True, "skip_flash_attn_recompute": keep}
+    model = mm.parallelize_model(copy.deepcopy(plain), [Block], **options)
+    with mm.record_routes() as routes:
+        model(x).sin().sum().backward()
+    plain(x).sin().sum().backward()
+    assert len(routes) == calls
+    models.assert_same_gradients(models.gradients(model), models.gradients(plain), 1e-6)
+
+
+def _one_state_after_another(ports):
+    for sizes in {"ring_size": 2}, {}, {"ulysses_size": 2}:
+        train(["llama"], "torch", sizes, {})
+        dist.barrier()
+        mm.destroy_parallel_state()
+        os.environ["MASTER_PORT"] = str(ports.pop())
+
+
+def test_a_new_state_inherits_nothing_from_a_destroyed_one():
+    run_ranks(2, _one_state_after_another, [free_port() for _ in range(3)])

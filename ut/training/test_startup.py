@@ -1,4 +1,4 @@
-"""The patch manager, and the transformers patch as a whole."""
+"""The transformers patch as a whole."""
 
 import subprocess
 import sys
@@ -11,49 +11,9 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, PreTrainedModel
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.core import registry
-from mm_fsdp_ops.core.patching import Patch, PatchManager
+from mm_fsdp_ops.core.devices import default_device
+from mm_fsdp_ops.ops.attention import OPERATOR
 from ut import models
-
-
-def setter(target, name, requires=(), settings=None):
-    return Patch(name, lambda editor: editor.set(target, name, len(target)), requires, settings)
-
-
-def test_patches_apply_in_dependency_order_and_undo_with_their_dependents():
-    manager, target = PatchManager(), {}
-    first = manager.apply([setter(target, "b", ("a",)), setter(target, "a")])
-    manager.apply([setter(target, "c", ("b",)), setter(target, "d")])
-    assert (target["a"], target["b"]) == (0, 1)
-    first.undo()
-    assert [status.name for status in manager.status()] == list(target) == ["d"]
-
-
-@pytest.mark.parametrize(
-    ("broken", "message"),
-    [
-        (
-            Patch("x", lambda editor: editor.wrap("json:JSONDecoder.gone", id), ("a",)),
-            "json:JSONDecoder.gone is missing",
-        ),
-        (Patch("x", print, ("absent",)), "'absent' is neither active"),
-        (Patch("x", print, ("x",)), "depend on each other"),
-    ],
-)
-def test_all_or_nothing(broken, message):
-    manager, target = PatchManager(), {"a": "original"}
-    with pytest.raises(mm.PatchError, match=message):
-        manager.apply([setter(target, "a"), broken])
-    assert (target, manager.status()) == ({"a": "original"}, [])
-
-
-def test_a_stale_handle_leaves_a_later_application_alone():
-    manager, target = PatchManager(), {}
-    stale = manager.apply([setter(target, "a")])
-    stale.undo()
-    manager.apply([setter(target, "a")])
-    stale.undo()
-    assert "a" in target
 
 
 def snapshot():
@@ -130,7 +90,7 @@ def test_resolve_attn_implementation(caplog):
 def test_a_backend_that_cannot_run_fails_at_once(monkeypatch, backend, error, message):
     for module in "torch_npu", "flash_attn", "flash_attn_interface":
         monkeypatch.setitem(sys.modules, module, None)
-    monkeypatch.setattr(registry, "kernels_for", registry.kernels_for.__wrapped__)
+    OPERATOR._loaded.clear()
     with pytest.raises(error, match=message):
         mm.apply_transformers_attention_patch(backend)
 
@@ -139,10 +99,10 @@ def test_a_broken_cann_is_named_and_does_not_stop_other_platforms(monkeypatch, t
     (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so: cannot open shared object file')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "torch_npu", raising=False)
-    monkeypatch.setattr(registry, "kernels_for", registry.kernels_for.__wrapped__)
+    OPERATOR._loaded.clear()
     with pytest.raises(mm.UnsupportedError, match=r"libhccl\.so.*set_env\.sh"):
         mm.apply_transformers_attention_patch("npu")
-    assert registry.default_device().type != "npu"
+    assert default_device().type != "npu"
 
 
 def test_importing_loads_no_torch():

@@ -17,7 +17,7 @@ NAN = float("nan")
 
 
 @dataclass
-class Launch:
+class Computation:
     """The checked arguments that the forward and the grad operator share."""
 
     shapes: Shapes

@@ -1,4 +1,4 @@
-"""Runs a job under autograd: layouts at the edge, dropout's seed, and the tape."""
+"""Runs prepared attention under autograd. It converts the caller's layout, seeds dropout and saves the tape."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from torch.autograd.function import once_differentiable
 
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.ops.attention.engine import Tape
-from mm_fsdp_ops.ops.attention.kernels.interface import Gradients, Options
-from mm_fsdp_ops.ops.attention.prepare import Job
-from mm_fsdp_ops.ops.attention.routing import record
+from mm_fsdp_ops.ops.attention.kernels.interface import Gradients, Scoring
+from mm_fsdp_ops.ops.attention.prepare import PreparedAttention
+from mm_fsdp_ops.ops.attention.routing import record, recorders
 from mm_fsdp_ops.ops.attention.selective_checkpoint import is_keeping, run_once
 
 
 def draw_seed() -> Tensor:
-    """From the CPU's default generator, which checkpointing restores, so a recomputation drops the same weights."""
+    """Draw from the CPU's default generator. Checkpointing restores that, so a recomputation drops the same weights."""
     return torch.randint(2**62, (), device="cpu")
 
 
@@ -39,7 +39,7 @@ def _seeded(device: torch.device, seed: int) -> Iterator[None]:
 
 @contextmanager
 def _deterministic() -> Iterator[None]:
-    """torch's and CANN's kernels take no such argument. They read this switch, and torch's ignore `warn_only`."""
+    """The kernels of torch and CANN have no argument for determinism, only this switch. torch's ignore `warn_only`."""
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
     torch.use_deterministic_algorithms(True)
     try:
@@ -48,21 +48,28 @@ def _deterministic() -> Iterator[None]:
         torch.use_deterministic_algorithms(before[0], warn_only=before[1])
 
 
-def options_with(job: Job, bias: Tensor | None, sinks: Tensor | None) -> Options:
-    return job.options if bias is None and sinks is None else job.options._replace(bias=bias, sinks=sinks)
+def scoring_with(prepared: PreparedAttention, bias: Tensor | None, sinks: Tensor | None) -> Scoring:
+    return prepared.scoring if bias is None and sinks is None else prepared.scoring._replace(bias=bias, sinks=sinks)
 
 
 def run_forward(
-    job: Job, q: Tensor, k: Tensor, v: Tensor, options: Options, seed: Tensor | None
+    prepared: PreparedAttention, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, seed: Tensor | None
 ) -> tuple[Tensor, Tape]:
     if seed is None:
-        return job.attention.forward(q, k, v, options)
+        return prepared.attention.forward(q, k, v, scoring)
     with _seeded(q.device, int(seed)):
-        return job.attention.forward(q, k, v, options)
+        return prepared.attention.forward(q, k, v, scoring)
 
 
 def run_backward(
-    job: Job, heads_first: bool, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, tape: Tape, options: Options
+    prepared: PreparedAttention,
+    heads_first: bool,
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tape: Tape,
+    scoring: Scoring,
 ) -> Gradients:
     """q, k and v, and their gradients, are in the caller's layout."""
     if heads_first:
@@ -70,17 +77,18 @@ def run_backward(
     with ExitStack() as stack:
         if torch.is_autocast_enabled(dout.device.type):
             stack.enter_context(torch.autocast(dout.device.type, enabled=False))
-        if options.deterministic:
+        if scoring.deterministic:
             stack.enter_context(_deterministic())
-        dq, dk, dv, dbias, dsinks = job.attention.backward(dout, q, k, v, tape, options)
+        dq, dk, dv, dbias, dsinks = prepared.attention.backward(dout, q, k, v, tape, scoring)
     if heads_first:
         dq, dk, dv = dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)
     return Gradients(dq, dk, dv, dbias, dsinks)
 
 
-def _recorded_forward(job: Job, *arguments: Any) -> tuple[Tensor, Tape]:
-    record(job.route)
-    return run_forward(job, *arguments)
+def _recorded_forward(prepared: PreparedAttention, *arguments: Any) -> tuple[Tensor, Tape]:
+    if recorders:
+        record(prepared.route)
+    return run_forward(prepared, *arguments)
 
 
 class _Attend(torch.autograd.Function):
@@ -88,31 +96,35 @@ class _Attend(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, job: Job, heads_first: bool, q: Tensor, k: Tensor, v: Tensor, bias: Any, sinks: Any
+        ctx: Any, prepared: PreparedAttention, heads_first: bool, q: Tensor, k: Tensor, v: Tensor, bias: Any, sinks: Any
     ) -> Tensor:
         inputs = q, k, v
         if heads_first:
             q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        options, seed = options_with(job, bias, sinks), draw_seed() if job.options.dropout else None
+        scoring, seed = scoring_with(prepared, bias, sinks), draw_seed() if prepared.scoring.dropout else None
         if not is_keeping():
-            out, tape = _recorded_forward(job, q, k, v, options, seed)
-        elif job.keepable:
-            out, tape = run_once(functools.partial(_recorded_forward, job, q, k, v, options, seed), q)
+            out, tape = _recorded_forward(prepared, q, k, v, scoring, seed)
+        elif prepared.keepable:
+            out, tape = run_once(functools.partial(_recorded_forward, prepared, q, k, v, scoring, seed), q)
         else:
-            raise UnsupportedError(f"{job.route.kernel} cannot run under skip_flash_attn_recompute. Turn that off.")
+            raise UnsupportedError(
+                f"{prepared.route.kernel} cannot run under skip_flash_attn_recompute. Turn that off."
+            )
         ctx.save_for_backward(
-            bias, sinks, *(inputs if job.saves_inputs else [q.new_empty(0, 0, 0, 0)] * 3), *tape.tensors
+            bias, sinks, *(inputs if prepared.saves_inputs else [q.new_empty(0, 0, 0, 0)] * 3), *tape.tensors
         )
-        ctx.rest = job, heads_first, tape.states
+        ctx.rest = prepared, heads_first, tape.states
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> Any:
-        job, heads_first, states = ctx.rest
+        prepared, heads_first, states = ctx.rest
         bias, sinks, q, k, v, *tensors = ctx.saved_tensors
         ctx.maybe_clear_saved_tensors()  # Unless the graph is retained, the tape now has the only references.
-        grads = run_backward(job, heads_first, dout, q, k, v, Tape(tensors, states), options_with(job, bias, sinks))
+        grads = run_backward(
+            prepared, heads_first, dout, q, k, v, Tape(tensors, states), scoring_with(prepared, bias, sinks)
+        )
         return None, None, *grads
 
 

@@ -9,27 +9,18 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mm_fsdp_ops.ops.attention.kernels.interface import Band
-
-
-class Run(NamedTuple):
-    """Consecutive tokens of one document."""
-
-    position: int
-    """Of the first token, in the document. A query's own key has the query's position."""
-    at: int
-    """Of the first token, in the tensor that holds it."""
-    length: int
+from mm_fsdp_ops.sequence.plan import Run
 
 
 class Block(NamedTuple):
-    """Queries `q0:q1` against keys `k0:k1`. It meets the guarantees that `Call` gives to kernels."""
+    """Queries `q0:q1` against keys `k0:k1`. It meets the guarantees that `KernelCall` gives to kernels."""
 
     q0: int
     q1: int
     k0: int
     k1: int
     band: Band
-    """Only the sides that hide something."""
+    """A side that hides no key of this block is None."""
 
     def fits(self, band: Band) -> bool:
         """Whether `band` shows this block the same keys as its own, so that it can join a call under that band."""
@@ -38,6 +29,7 @@ class Block(NamedTuple):
 
 
 def _binding(band: Band, q_len: int, k_len: int) -> Band:
+    """The band without the sides that hide nothing in a block of this size."""
     left, right = band
     return Band(
         None if left is None or left >= k_len - 1 else left, None if right is None or right >= q_len - 1 else right
@@ -64,7 +56,7 @@ def blocks_between(queries: Sequence[Run], keys: Sequence[Run], band: Band) -> l
 
 
 def _is_one_square(queries: Sequence[Run], keys: Sequence[Run], band: Band) -> bool:
-    """Tokens against themselves: unless a window measures it, the gap between two runs changes nothing."""
+    """Whether the queries and keys are the same tokens, and no window would notice the gaps between their runs."""
     if len(queries) != len(keys):
         return False
     reach = queries[-1].position + queries[-1].length - queries[0].position

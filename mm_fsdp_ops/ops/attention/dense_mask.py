@@ -8,18 +8,19 @@ import torch
 from torch import Tensor
 
 from mm_fsdp_ops.ops.attention.engine import Attention, Tape
-from mm_fsdp_ops.ops.attention.kernels.interface import Gradients, Options
-from mm_fsdp_ops.sequence.cpu_copies import TensorCache
+from mm_fsdp_ops.ops.attention.kernels.interface import Gradients, Scoring
+from mm_fsdp_ops.sequence.cpu_copies import PerTensor
 
 
 class DenseMask(NamedTuple):
     mask: Tensor
-    """Boolean wherever that says it all. Blind queries see everything in it, since kernels mishandle empty rows."""
+    """Boolean, unless it adds values other than 0 and -inf. The row of a query that sees no key is made to show
+    every key, since kernels mishandle empty rows."""
     blind: Tensor | None
     """`[B, Sq, N, 1]` or broadcast to it: the queries that see no key. None if there are none."""
 
 
-_prepared: TensorCache[DenseMask] = TensorCache()
+_prepared: PerTensor[DenseMask] = PerTensor()
 
 
 def hidden_by(additive: Tensor) -> Tensor:
@@ -39,15 +40,15 @@ def prepare_dense_mask(mask: Tensor) -> DenseMask:
 
 
 class Masked:
-    """Runs `inner` under a 4-D mask. A blind query gets zero output, and passes no gradient on."""
+    """Runs `inner` under a 4-D mask. A query that sees no key gets zero output, and passes no gradient on."""
 
     def __init__(self, inner: Attention, mask: DenseMask) -> None:
         self._inner, (self._mask, self._blind) = inner, mask
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tape]:
-        out, tape = self._inner.forward(q, k, v, options._replace(mask=self._mask))
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tape]:
+        out, tape = self._inner.forward(q, k, v, scoring._replace(mask=self._mask))
         return out if self._blind is None else out.masked_fill_(self._blind, 0), tape
 
-    def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, tape: Tape, options: Options) -> Gradients:
+    def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, tape: Tape, scoring: Scoring) -> Gradients:
         dout = dout if self._blind is None else dout.masked_fill(self._blind, 0)
-        return self._inner.backward(dout, q, k, v, tape, options._replace(mask=self._mask))
+        return self._inner.backward(dout, q, k, v, tape, scoring._replace(mask=self._mask))

@@ -1,4 +1,4 @@
-"""Runs steps on a kernel, and merges their results in fp32."""
+"""Runs kernel calls, and merges their results in fp32."""
 
 from __future__ import annotations
 
@@ -9,8 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mm_fsdp_ops.ops.attention.kernel_calls import Step, Tokens
-from mm_fsdp_ops.ops.attention.kernels.interface import Gradients, Kernel, Options, Partial, accumulator_dtype
+from mm_fsdp_ops.ops.attention.kernels.interface import (
+    Gradients,
+    Kernel,
+    KernelCall,
+    Partial,
+    Scoring,
+    accumulator_dtype,
+)
+from mm_fsdp_ops.sequence.selection import Selection
 
 
 class Tape(NamedTuple):
@@ -19,35 +26,36 @@ class Tape(NamedTuple):
     tensors: list[Tensor]
     """A backward pass may empty this list, to free them early."""
     states: list[Any]
-    """The kernel's, one for each step."""
+    """The `state` that each kernel call returned."""
 
 
 class Attention(Protocol):
     """Attention over `[B, S, N, D]` tensors, on one rank or many. It is prepared once and serves every layer."""
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tape]: ...
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tape]: ...
 
-    def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, tape: Tape, options: Options) -> Gradients: ...
+    def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, tape: Tape, scoring: Scoring) -> Gradients: ...
 
 
 class ForwardPass:
-    """The running output and LSE of some queries, as they meet their keys step by step."""
+    """The running output and LSE of some queries, as they meet their keys one kernel call at a time."""
 
-    def __init__(self, kernel: Kernel, q: Tensor, value_dim: int, options: Options) -> None:
+    def __init__(self, kernel: Kernel, q: Tensor, value_dim: int, scoring: Scoring) -> None:
         self._kernel, self._q, self._value_dim = kernel, q, value_dim
-        self._sinks = options.sinks
-        self._options = options if options.sinks is None else options._replace(sinks=None)
+        self._sinks = scoring.sinks
+        self._scoring = scoring if scoring.sinks is None else scoring._replace(sinks=None)
         self._merged: tuple[Tensor, Tensor] | None = None
         self.states: list[Any] = []
 
-    def run(self, steps: Sequence[Step], k: Tensor, v: Tensor) -> None:
+    def run(self, calls: Sequence[KernelCall], k: Tensor, v: Tensor) -> None:
         kernel, q = self._kernel, self._q
-        for queries, keys, call in steps:
-            options = self._options
+        for call in calls:
+            queries, keys = call.queries, call.keys
+            scoring = self._scoring
             # A sink counts once for each query, so only a call that has all the queries may take it.
             if self._sinks is not None and queries.covers(q) and kernel.has_sinks(q.device):
-                options, self._sinks = options._replace(sinks=self._sinks), None
-            out, lse, state = kernel.forward(*_fit(kernel, queries.take(q), keys.take(k), keys.take(v)), call, options)
+                scoring, self._sinks = scoring._replace(sinks=self._sinks), None
+            out, lse, state = kernel.forward(*_fit(kernel, queries.take(q), keys.take(k), keys.take(v)), call, scoring)
             self.states.append(state)
             self._merge(queries, _trimmed(out, self._value_dim), lse)
 
@@ -59,7 +67,7 @@ class ForwardPass:
             out, lse = out * _per_token((lse - total).exp()), total
         return out if out.dtype == self._q.dtype else out.to(self._q.dtype), lse
 
-    def _merge(self, queries: Tokens, out: Tensor, lse: Tensor) -> None:
+    def _merge(self, queries: Selection, out: Tensor, lse: Tensor) -> None:
         if self._merged is None and queries.covers(self._q):
             self._merged = out, lse
             return
@@ -87,7 +95,7 @@ class GradientSum:
         self._like = like
         self._sum: Tensor | None = None
 
-    def add(self, tokens: Tokens, term: Tensor) -> None:
+    def add(self, tokens: Selection, term: Tensor) -> None:
         if self._sum is None and tokens.covers(self._like):
             self._sum = term
             return
@@ -100,29 +108,30 @@ class GradientSum:
 
 
 class BackwardPass:
-    """Each step differentiates against the merged output and LSE, so the steps' gradients simply add up."""
+    """Each kernel call differentiates against the merged output and LSE, so their gradients simply add up."""
 
-    def __init__(self, kernel: Kernel, dout: Tensor, q: Tensor, tape: Tape, options: Options) -> None:
+    def __init__(self, kernel: Kernel, dout: Tensor, q: Tensor, tape: Tape, scoring: Scoring) -> None:
         self._kernel, self._dout, self._q = kernel, dout, q
         self._out, self._lse = tape.tensors
-        self._sinks = options.sinks
-        self._options = options._replace(sinks=None)
+        self._sinks = scoring.sinks
+        self._scoring = scoring._replace(sinks=None)
         self._dq = GradientSum(q)
         self._dbias: Tensor | None = None
 
     def run(
-        self, steps: Sequence[Step], states: Iterator[Any], k: Tensor, v: Tensor, dk: GradientSum, dv: GradientSum
+        self, calls: Sequence[KernelCall], states: Iterator[Any], k: Tensor, v: Tensor, dk: GradientSum, dv: GradientSum
     ) -> None:
-        """With no dropout, `states` may be empty."""
-        for queries, keys, call in steps:
+        """Add these calls' gradients to dq, `dk` and `dv`. With no dropout, `states` may be empty."""
+        for call in calls:
+            queries, keys = call.queries, call.keys
             operands = _fit(self._kernel, queries.take(self._q), keys.take(k), keys.take(v))
             dout, out = (_padded(queries.take(x), operands[2].shape[3]) for x in (self._dout, self._out))
             merged = Partial(out, queries.take(self._lse, 2), next(states, None))
-            grads = self._kernel.backward(dout, *operands, merged, call, self._options)
+            grads = self._kernel.backward(dout, *operands, merged, call, self._scoring)
             self._dq.add(queries, _trimmed(grads.query, k.shape[3]))
             dk.add(keys, _trimmed(grads.key, k.shape[3]))
             dv.add(keys, _trimmed(grads.value, v.shape[3]))
-            self._dbias = grads.bias  # A call with a bias has one step.
+            self._dbias = grads.bias  # Attention with a bias is always one kernel call.
 
     def query_gradient(self) -> Tensor:
         return self._dq.total()
@@ -137,23 +146,23 @@ class BackwardPass:
 
 
 class LocalAttention:
-    def __init__(self, kernel: Kernel, steps: Sequence[Step], direct: bool = False) -> None:
-        """`direct` says that one step takes q, k and v as they are, so there is nothing to select, pad or merge."""
-        self._kernel, self._steps, self._direct = kernel, steps, direct
+    def __init__(self, kernel: Kernel, calls: Sequence[KernelCall], direct: bool = False) -> None:
+        """`direct` says that one kernel call takes q, k and v as they are, with nothing to select, pad or merge."""
+        self._kernel, self._calls, self._direct = kernel, calls, direct
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tape]:
-        if self._direct and options.sinks is None:
-            out, lse, state = self._kernel.forward(q, k, v, self._steps[0].call, options)
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tape]:
+        if self._direct and scoring.sinks is None:
+            out, lse, state = self._kernel.forward(q, k, v, self._calls[0], scoring)
             return out, Tape([out, lse], [state])
-        running = ForwardPass(self._kernel, q, v.shape[3], options)
-        running.run(self._steps, k, v)
+        running = ForwardPass(self._kernel, q, v.shape[3], scoring)
+        running.run(self._calls, k, v)
         out, lse = running.finish()
         return out, Tape([out, lse], running.states)
 
-    def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, tape: Tape, options: Options) -> Gradients:
-        running = BackwardPass(self._kernel, dout, q, tape, options)
+    def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, tape: Tape, scoring: Scoring) -> Gradients:
+        running = BackwardPass(self._kernel, dout, q, tape, scoring)
         dk, dv = GradientSum(k), GradientSum(v)
-        running.run(self._steps, iter(tape.states), k, v, dk, dv)
+        running.run(self._calls, iter(tape.states), k, v, dk, dv)
         return running.finish(dk, dv)
 
 
@@ -163,12 +172,12 @@ class Flattened:
     def __init__(self, inner: Attention) -> None:
         self._inner = inner
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tape]:
-        out, tape = self._inner.forward(_one_row(q), _one_row(k), _one_row(v), options)
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tape]:
+        out, tape = self._inner.forward(_one_row(q), _one_row(k), _one_row(v), scoring)
         return out[0].unflatten(0, q.shape[:2]), tape
 
-    def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, tape: Tape, options: Options) -> Gradients:
-        dq, dk, dv, *rest = self._inner.backward(_one_row(dout), _one_row(q), _one_row(k), _one_row(v), tape, options)
+    def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, tape: Tape, scoring: Scoring) -> Gradients:
+        dq, dk, dv, *rest = self._inner.backward(_one_row(dout), _one_row(q), _one_row(k), _one_row(v), tape, scoring)
         return Gradients(dq.reshape(q.shape), dk.reshape(k.shape), dv.reshape(v.shape), *rest)
 
 

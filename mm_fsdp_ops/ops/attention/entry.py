@@ -1,4 +1,4 @@
-"""`flash_attention_forward`: reads every argument that a host may pass, and hands a job to the engine."""
+"""`flash_attention_forward`: reads every argument that a model may pass, and runs the call."""
 
 from __future__ import annotations
 
@@ -10,19 +10,27 @@ from torch import Tensor
 from mm_fsdp_ops.core import settings
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.log import warn_once
-from mm_fsdp_ops.ops.attention import autograd as execute
-from mm_fsdp_ops.ops.attention.arguments import HEADS_FIRST, Layout, parse_layout
+from mm_fsdp_ops.distributed import state as parallel
+from mm_fsdp_ops.ops.attention.arguments import HEADS_FIRST, Arguments, Layout, band_of, parse_layout
+from mm_fsdp_ops.ops.attention.autograd import attend
 from mm_fsdp_ops.ops.attention.compiled import compiled_attention
-from mm_fsdp_ops.ops.attention.context.presharded import CONTIGUOUS_KEY, Split, presharded_job
+from mm_fsdp_ops.ops.attention.context.presharded import (
+    CONTIGUOUS_KEY,
+    is_presharded,
+    prepare_presharded,
+    require_whole,
+)
+from mm_fsdp_ops.ops.attention.context.sharded import prepare_sharded
 from mm_fsdp_ops.ops.attention.dense_mask import hidden_by
 from mm_fsdp_ops.ops.attention.kernels.interface import Band
-from mm_fsdp_ops.ops.attention.layer_mask import check_delivery
-from mm_fsdp_ops.ops.attention.prepare import Inputs, local_job
+from mm_fsdp_ops.ops.attention.layer_mask import LayerMask, check_delivery
+from mm_fsdp_ops.ops.attention.prepare import PreparedAttention, prepare_local
 from mm_fsdp_ops.ops.attention.selective_checkpoint import warn_if_recomputing
-from mm_fsdp_ops.ops.attention.validation import Request, band_of
-from mm_fsdp_ops.sequence.scope import SHARD_KEY, BatchFacts, LayerMask, Offsets
+from mm_fsdp_ops.sequence.boundaries import Offsets
+from mm_fsdp_ops.sequence.scope import SCOPE, Boundaries
+from mm_fsdp_ops.sequence.shard import SHARD_KEY, Shard
 
-# Hosts leak many keywords, so unknown ones pass. These would change the result.
+# Models leak many keywords into attention, so unknown ones pass. These would change the result.
 _EAGER = "Load the model with attn_implementation='eager'."
 REFUSED_KEYWORDS = {
     "head_mask": _EAGER,
@@ -67,15 +75,40 @@ def flash_attention_forward(
     output_layout: str | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """Exact attention on the best kernel for the tensors' device. Returns `(output, None)`.
+    """Exact attention on the best kernel for the tensors' device. The signature is that of transformers' functions.
 
-    With B rows, N heads, S tokens and head size D, the inputs are `[B, N, S, D]` under 1NTD and BNSD, and
-    `[B, S, N, D]` under 1TND and BSND. Keys may have fewer heads, and values another head size. The output is
-    `[B, S, N, Dv]`, except under BNSD, where it is `[B, N, S, Dv]`; `output_layout` overrides that.
+    Shapes have B rows, N heads, S tokens and head size D. docs/attention.md has the routing table and the limits.
 
-    `attention_mask` is a `[B, keys]` padding mask, or a 4-D mask that replaces causality, window and boundaries.
-    `is_causal`, `position_ids`, `s_aux` (sinks), `position_bias` and `deterministic` are read from `kwargs`.
-    docs/attention.md gives the full meaning of each argument.
+    Args:
+        module: The calling layer, or None. Its `is_causal` is the default for that keyword.
+        query: `[B, N, S, D]` under the layouts 1NTD and BNSD, and `[B, S, N, D]` under 1TND and BSND.
+        key: Likewise. It may have fewer heads, which must divide the query's, and another number of tokens.
+        value: Shaped like `key`, with any head size Dv.
+        attention_mask: None; a `[B, keys]` mask that is 0 on padding; or a 4-D boolean or additive mask that
+            broadcasts to `[B, N, queries, keys]`, and replaces causality, window and boundaries.
+        dropout: The probability of dropping an attention weight.
+        scaling: The factor on the scores. None is `D ** -0.5`.
+        sliding_window: The keys that a query sees, its own included, or a `(left, right)` pair with -1 for no bound.
+        softcap: Scores become `softcap * tanh(score / softcap)`.
+        cu_seq_lens_q: The offsets of packed documents over the flattened batch, from 0, as a tensor or a list.
+        cu_seq_lens_k: The same for the keys. Without offsets, a document starts wherever `position_ids` restart.
+        input_layout: `1NTD`, `1TND`, `BSND` or `BNSD`. Only the first two may hold several documents in a row.
+        ring_in_bnsd: Under a ring, run unpacked input in BNSD and not in SBH.
+        skip_ulysses: Every rank holds this call's whole input, so exchange nothing.
+        total_seq_len: For callers that shard for themselves, the number of tokens before the split.
+        seq_split_lens: For those callers, the tokens on each ring rank: `[ranks]` or `[ranks, documents]`.
+        skip_flash_attn_recompute: Warn if a checkpoint recomputes this call. `keep_attention` prevents that.
+        output_layout: Any of the four layouts, for the output.
+        **kwargs: `is_causal`; `position_ids`; `s_aux`, which is `[N]` sink logits; `position_bias`, which is like an
+            additive mask but gets a gradient; and `deterministic`. Unknown keywords are ignored.
+
+    Returns:
+        `(output, None)`. The output is `[B, S, N, Dv]`, except under BNSD, where it is `[B, N, S, Dv]`.
+
+    Raises:
+        InputError: If shapes, dtypes, devices, offsets or positions are malformed or disagree.
+        UnsupportedError: For a keyword that would change the result and is not served, for a size past the device's
+            limits, or under `strict` if no fused kernel can run the call.
     """
     layout = parse_layout(input_layout, "input_layout")
     if output_layout is None:
@@ -84,11 +117,13 @@ def flash_attention_forward(
         heads_first_out = parse_layout(output_layout, "output_layout") in HEADS_FIRST
     _check_keywords(kwargs)
     band = _band(module, attention_mask, kwargs.get("is_causal"), sliding_window)
-    mask, first_key, filled, facts = _read_mask(attention_mask)
-    if facts is None:
-        facts = BatchFacts(kwargs.get("position_ids"), shard=kwargs.get(SHARD_KEY))
-    if cu_seq_lens_q is None and cu_seq_lens_k is None:
-        cu_seq_lens_q, cu_seq_lens_k = facts.q_offsets, facts.k_offsets
+    mask, first_key, filled, boundaries = _read_mask(attention_mask)
+    if boundaries is None:
+        positions, shard = kwargs.get("position_ids"), kwargs.get(SHARD_KEY)
+    else:
+        positions, shard = boundaries.positions, boundaries.shard
+        if cu_seq_lens_q is None and cu_seq_lens_k is None:
+            cu_seq_lens_q, cu_seq_lens_k = boundaries.q_offsets, boundaries.k_offsets
     bias = kwargs.get("position_bias")
     if mask is not None and mask.requires_grad and mask.dim() == 4:
         mask, bias = ~hidden_by(mask.detach()), mask if bias is None else mask + bias
@@ -96,53 +131,85 @@ def flash_attention_forward(
     if filled is not None and key.dim() == value.dim() == 4 and filled < key.shape[tokens] == value.shape[tokens]:
         key, value = key.narrow(tokens, 0, filled), value.narrow(tokens, 0, filled)
 
-    deterministic = bool(kwargs.get("deterministic")) or torch.are_deterministic_algorithms_enabled()
-    active = settings.active or settings.DEFAULTS
-    request = Request(layout, band, scaling, softcap, dropout, deterministic, ring_in_bnsd, first_key, active)
-    inputs = Inputs(query, key, value, bias, kwargs.get("s_aux"), mask, facts.positions, cu_seq_lens_q, cu_seq_lens_k)
-    split = Split(skip_ulysses, total_seq_len, seq_split_lens, kwargs.get(CONTIGUOUS_KEY, False))
+    device_type = query.device.type
+    autocasting = torch.is_autocast_enabled(device_type)
+    if autocasting:
+        query, key, value = (_autocast(x, torch.get_autocast_dtype(device_type)) for x in (query, key, value))
+    arguments = Arguments(
+        query,
+        key,
+        value,
+        bias,
+        kwargs.get("s_aux"),
+        mask,
+        positions,
+        cu_seq_lens_q,
+        cu_seq_lens_k,
+        layout,
+        band,
+        scaling,
+        softcap,
+        dropout,
+        bool(kwargs.get("deterministic")) or torch.are_deterministic_algorithms_enabled(),
+        ring_in_bnsd,
+        first_key,
+        settings.active or settings.DEFAULTS,
+    )
     if skip_flash_attn_recompute and not torch.compiler.is_compiling():
         warn_if_recomputing()
-    device_type = query.device.type
-    if torch.is_autocast_enabled(device_type):
-        with torch.autocast(device_type, enabled=False):
-            out = _attend(module, request, _autocast(inputs, torch.get_autocast_dtype(device_type)), facts, split)
+
+    contiguous = kwargs.get(CONTIGUOUS_KEY, False)
+    if shard is not None or (parallel.current is not None and is_presharded(contiguous)):
+        run, rest = _attend_across_ranks, (module, shard, skip_ulysses, total_seq_len, seq_split_lens, contiguous)
     else:
-        out = _attend(module, request, inputs, facts, split)
+        if total_seq_len is not None and not skip_ulysses:
+            require_whole(arguments, total_seq_len)
+        run, rest = _attend_locally, ()  # type: ignore[assignment]
+    if autocasting:
+        with torch.autocast(device_type, enabled=False):
+            out = run(arguments, *rest)
+    else:
+        out = run(arguments, *rest)
     return out.transpose(1, 2) if heads_first_out else out, None
 
 
-def _attend(module: object, request: Request, inputs: Inputs, facts: BatchFacts, split: Split) -> Tensor:
-    if facts.shard is not None or split.may_be_sharded():
-        return _attend_across_ranks(module, request, inputs, facts, split)
-    split.require_whole(request, inputs)
+def _attend_locally(arguments: Arguments) -> Tensor:
     if torch.compiler.is_compiling():
-        return compiled_attention(request, inputs)
-    check_delivery(inputs, facts)
-    return execute.attend(local_job(request, inputs), request.layout in HEADS_FIRST, *inputs[:5])
+        return compiled_attention(arguments)
+    if SCOPE.get() is not None:
+        check_delivery(arguments, None)
+    return _run(prepare_local(arguments), arguments)
 
 
 @torch.compiler.disable
-def _attend_across_ranks(module: object, request: Request, inputs: Inputs, facts: BatchFacts, split: Split) -> Tensor:
-    check_delivery(inputs, facts)
-    if split.replicated:
-        job = local_job(request, inputs)
-    elif facts.shard is not None:
-        job = facts.shard.job(request, inputs)
-    else:
-        job = presharded_job(module, request, inputs, split)
-    return execute.attend(job, request.layout in HEADS_FIRST, *inputs[:5])
+def _attend_across_ranks(
+    arguments: Arguments,
+    module: object,
+    shard: Shard | None,
+    replicated: bool,
+    total: int | None,
+    shares: Tensor | None,
+    contiguous: bool,
+) -> Tensor:
+    check_delivery(arguments, shard)
+    if replicated:
+        return _run(prepare_local(arguments), arguments)
+    if shard is not None:
+        return _run(prepare_sharded(arguments, shard), arguments)
+    return _run(prepare_presharded(arguments, module, total, shares, contiguous), arguments)
 
 
-def _autocast(inputs: Inputs, dtype: torch.dtype) -> Inputs:
-    """As for SDPA. Under autocast, RoPE often leaves q and k in fp32 beside a bf16 v."""
-    q, k, v, *rest = inputs
-    q, k, v = (x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in (q, k, v))
-    return Inputs(q, k, v, *rest)  # type: ignore[arg-type]
+def _run(prepared: PreparedAttention, x: Arguments) -> Tensor:
+    return attend(prepared, x.layout in HEADS_FIRST, x.query, x.key, x.value, x.bias, x.sinks)
+
+
+def _autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast as SDPA does. Under autocast, RoPE often leaves q and k in fp32 beside a bf16 v."""
+    return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
 
 
 def _check_keywords(kwargs: dict[str, Any]) -> None:
-    for name in kwargs:  # Not items(): torch.compile would guard on every value that a host leaks.
+    for name in kwargs:  # Not items(): torch.compile would guard on every value that a model leaks.
         if name in REFUSED_KEYWORDS and kwargs[name] is not None:
             raise UnsupportedError(f"The attention argument {name} is not supported. {REFUSED_KEYWORDS[name]}")
         if name in _TENSOR_KEYWORDS and kwargs[name] is not None and not isinstance(kwargs[name], Tensor):
@@ -152,7 +219,7 @@ def _check_keywords(kwargs: dict[str, Any]) -> None:
 
 
 def _band(module: object, mask: object, causal: bool | None, window: Any) -> Band:
-    """The mask function's word is final, since it is all that the eager model goes by.
+    """A layer's mask decides on causality, and on the window if it has one, since the eager model goes by the mask.
 
     GPT-2 in transformers 4, for one, passes `is_causal=False` whenever it has a mask.
     """
@@ -163,12 +230,12 @@ def _band(module: object, mask: object, causal: bool | None, window: Any) -> Ban
     return band_of(mask.band.right == 0, window)
 
 
-def _read_mask(mask: object) -> tuple[Tensor | None, int | None, int | None, BatchFacts | None]:
-    """The mask tensor, its column for key 0, the number of keys to use, and the facts that it carries."""
+def _read_mask(mask: object) -> tuple[Tensor | None, int | None, int | None, Boundaries | None]:
+    """The mask tensor, its column for key 0, the number of keys to use, and the boundaries that it carries."""
     if mask is None:
         return None, None, None, None
     if isinstance(mask, LayerMask):
-        return mask.padding, mask.first_key, mask.filled, mask.facts
+        return mask.padding, mask.first_key, mask.filled, mask.boundaries
     if isinstance(mask, Tensor) and mask.dim() in (2, 4):
         return mask, None, mask.shape[1] if mask.dim() == 2 else None, None
     given = tuple(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__

@@ -1,4 +1,4 @@
-"""Which query sees which key: a validated value, worked out on the host."""
+"""Which query sees which key: the documents and the padding of one call, worked out on the CPU."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from mm_fsdp_ops.core.errors import InputError
-from mm_fsdp_ops.ops.attention.blocks import Block, Run, blocks_between
+from mm_fsdp_ops.ops.attention.blocks import Block, blocks_between
 from mm_fsdp_ops.ops.attention.kernels.interface import Band, Segments
 from mm_fsdp_ops.ops.attention.kernels.spans import key_spans
-from mm_fsdp_ops.sequence.boundaries import checked_offsets, document_starts, offsets_of
+from mm_fsdp_ops.sequence.boundaries import checked_padding, document_starts, offsets_of, paired_offsets
+from mm_fsdp_ops.sequence.plan import Run
 
 MAX_HOLES = 16
 """Each gap in a document's keys costs a kernel call. Past this many, the fallback masks them instead."""
@@ -22,7 +23,7 @@ class Geometry:
     q_len: int
     k_len: int
     documents: Segments
-    """Over the flattened batch."""
+    """The query and key offsets of the documents, over the flattened batch."""
     visible: np.ndarray | None = None
     """`[B, k_len]`, False on padded keys. None if there are none."""
 
@@ -40,10 +41,10 @@ class Geometry:
         k_offsets: np.ndarray | None = None,
     ) -> Geometry:
         """Take the boundaries from offsets, else from positions, else from the rows."""
-        visible = _checked_padding(padding, batch, k_len)
+        visible = checked_padding(padding, batch, k_len)
         queries, keys = (np.arange(batch + 1) * length for length in (q_len, k_len))
         if q_offsets is not None or k_offsets is not None:
-            queries, keys = _paired_offsets(q_offsets, k_offsets, batch, q_len, k_len)
+            queries, keys = paired_offsets(q_offsets, k_offsets, batch, q_len, k_len)
         elif positions is not None and (q_len == k_len or (causal and q_len < k_len)):
             starts = document_starts(positions, None if visible is None else visible[:, k_len - q_len :])
             if starts[:, 1:].any():
@@ -66,19 +67,21 @@ class Geometry:
 
     @property
     def scattered(self) -> bool:
+        """Whether some document's keys have more than MAX_HOLES gaps of padding."""
         if self.visible is None:
             return False
         hole_ends = np.flatnonzero(np.diff(self.visible.ravel().astype(np.int8)) > 0) + 1
         return bool(np.diff(np.searchsorted(hole_ends, self.documents.keys)).max() > MAX_HOLES)
 
     def blocks(self, band: Band) -> list[Block]:
-        """Over one row, which stands for all, if the batch is dense. Otherwise over the flattened batch."""
+        """The blocks of the flattened batch or, if every row is one unpadded document, those of a single row."""
         bounds = [(0, self.q_len, 0, self.k_len)] if self.dense else self.documents.bounds()
         visible = None if self.visible is None else self.visible.ravel()
         blocks = []
         for q0, q1, k0, k1 in bounds:
             if q1 > q0 and k1 > k0:
-                keys = visible_runs(Run(0, k0, k1 - k0), None if visible is None else visible[k0:k1])
+                run = Run(0, k0, k1 - k0)
+                keys = [run] if visible is None else run.without_padding(visible[k0:k1])
                 blocks += blocks_between([Run((k1 - k0) - (q1 - q0), q0, q1 - q0)], keys, band)
         return blocks
 
@@ -87,46 +90,6 @@ class Geometry:
         row_start = np.arange(self.batch)[:, None] * self.k_len
         first, stop = (side.reshape(self.batch, self.q_len) - row_start for side in key_spans(self.documents, band))
         return first.clip(0, self.k_len), stop.clip(0, self.k_len)
-
-
-def visible_runs(run: Run, visible: np.ndarray | None) -> list[Run]:
-    """What is left of a run without its padding."""
-    if visible is None:
-        return [run]
-    edges = np.flatnonzero(np.diff(visible, prepend=False, append=False)).reshape(-1, 2).tolist()
-    return [Run(run.position + start, run.at + start, stop - start) for start, stop in edges]
-
-
-def _checked_padding(padding: np.ndarray | None, batch: int, k_len: int) -> np.ndarray | None:
-    if padding is None:
-        return None
-    if padding.shape != (batch, k_len):
-        raise InputError(
-            f"attention_mask has shape {padding.shape}, but there are {batch} rows of {k_len} keys. Pass a "
-            "[rows, keys] padding mask, or a 4-D mask."
-        )
-    if ((padding != 0) & (padding != 1)).any():
-        raise InputError("A 2-D attention_mask holds 1 for tokens and 0 for padding. Pass additive masks as 4-D.")
-    return None if padding.all() else padding.astype(bool)
-
-
-def _paired_offsets(
-    queries: np.ndarray | None, keys: np.ndarray | None, batch: int, q_len: int, k_len: int
-) -> tuple[np.ndarray, np.ndarray]:
-    if queries is None or (keys is None and q_len != k_len):
-        raise InputError("Only one of cu_seq_lens_q and cu_seq_lens_k is given. Pass both.")
-    queries = checked_offsets(queries, "cu_seq_lens_q", batch, q_len)
-    keys = queries if keys is None else checked_offsets(keys, "cu_seq_lens_k", batch, k_len)
-    if len(queries) != len(keys):
-        raise InputError(
-            f"cu_seq_lens_q has {len(queries) - 1} documents and cu_seq_lens_k has {len(keys) - 1}. "
-            "Give every document both a query and a key length; either may be 0."
-        )
-    q_lengths, k_lengths = np.diff(queries), np.diff(keys)
-    if ((queries[:-1] // q_len != keys[:-1] // k_len) & (q_lengths > 0) & (k_lengths > 0)).any():
-        raise InputError("cu_seq_lens_q and cu_seq_lens_k put one document in two rows. End each row in both at once.")
-    kept = np.append(True, q_lengths + k_lengths > 0)
-    return queries[kept], keys[kept]
 
 
 def _check_packing(shape: tuple[int, ...], batch: int, q_len: int, k_len: int) -> None:

@@ -1,4 +1,4 @@
-"""Turns a request into a job: checked, routed, scheduled, and cached for the other layers of the batch."""
+"""Checks a call, routes it and plans its kernel calls. The result is cached for the other layers of the batch."""
 
 from __future__ import annotations
 
@@ -8,67 +8,27 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from mm_fsdp_ops.core.errors import InputError
-from mm_fsdp_ops.core.registry import choose_kernel
+from mm_fsdp_ops.ops.attention.arguments import Arguments
 from mm_fsdp_ops.ops.attention.dense_mask import Masked, prepare_dense_mask
 from mm_fsdp_ops.ops.attention.engine import Attention, Flattened, LocalAttention
 from mm_fsdp_ops.ops.attention.geometry import MAX_HOLES, Geometry
-from mm_fsdp_ops.ops.attention.kernel_calls import Step, Tokens, steps_for
-from mm_fsdp_ops.ops.attention.kernels.interface import FULL, Call, KernelLayout, Options
-from mm_fsdp_ops.ops.attention.routing import Route, choose_layout
-from mm_fsdp_ops.ops.attention.validation import (
-    Request,
-    Sizes,
-    check_per_score,
-    check_sinks,
-    checked_options,
-    checked_sizes,
-)
-from mm_fsdp_ops.sequence.cpu_copies import HostArray, to_host, values_of
-from mm_fsdp_ops.sequence.scope import Offsets
+from mm_fsdp_ops.ops.attention.kernel_calls import calls_for
+from mm_fsdp_ops.ops.attention.kernels.interface import FULL, AttentionSpec, KernelCall, KernelLayout, Scoring
+from mm_fsdp_ops.ops.attention.routing import Route, choose_kernel, choose_layout
+from mm_fsdp_ops.ops.attention.validation import check_per_score, checked_scoring, checked_spec
+from mm_fsdp_ops.sequence.cpu_copies import CpuCopy, cpu_copies, values_of
+from mm_fsdp_ops.sequence.selection import Selection
 
 T = TypeVar("T")
-CACHED_JOBS = 64
+Cache = dict[Hashable, Any]
+CACHE_ENTRIES = 64
 
 
-class Inputs(NamedTuple):
-    """A call's tensors, in the caller's layout."""
+class PreparedAttention(NamedTuple):
+    """All that is needed to run a call, but for its tensors."""
 
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    bias: Tensor | None
-    sinks: Tensor | None
-    mask: Tensor | None
-    positions: Tensor | None
-    q_offsets: Offsets | None
-    k_offsets: Offsets | None
-
-    def signature(self) -> Hashable:
-        """All that `checked` reads."""
-        q, k, v, bias, sinks = self[:5]
-        extras = None if bias is None and sinks is None else tuple(map(_describe, (bias, sinks)))
-        return q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, q.device, k.device, v.device, extras
-
-    def checked(self, request: Request, shard: bool = False) -> Sizes:
-        sizes = checked_sizes(self.query, self.key, self.value, request.layout, shard)
-        if self.bias is not None:
-            check_per_score(self.bias, "position_bias", sizes)
-        if self.sinks is not None:
-            check_sinks(self.sinks, sizes)
-        for offsets in self.q_offsets, self.k_offsets:
-            if isinstance(offsets, Tensor) and offsets.is_floating_point():
-                raise InputError(f"The offsets are {offsets.dtype}. Pass cu_seq_lens_q and cu_seq_lens_k as integers.")
-        return sizes
-
-
-def _describe(x: Tensor | None) -> Hashable:
-    return None if x is None else (x.shape, x.dtype, x.device)
-
-
-class Job(NamedTuple):
     attention: Attention
-    options: Options
+    scoring: Scoring
     route: Route
     saves_inputs: bool = True
     """False if the tape holds q, k and v in another form."""
@@ -76,90 +36,97 @@ class Job(NamedTuple):
     """False if the tape holds an autograd graph, which selective checkpointing cannot keep."""
 
 
-def cached(store: dict[Hashable, Any], key: Hashable, build: Callable[[], T]) -> T:
-    if (value := store.get(key)) is None:
+def cached(cache: Cache, key: Hashable, build: Callable[[], T]) -> T:
+    if (value := cache.get(key)) is None:
         with torch.inference_mode(False):
             value = build()
-        if len(store) >= CACHED_JOBS:
-            store.clear()
-        store[key] = value
+        if len(cache) >= CACHE_ENTRIES:
+            cache.clear()
+        cache[key] = value
     return value
 
 
-def job_cache(arrays: list[HostArray | None], fallback: dict[Hashable, Any]) -> tuple[dict[Hashable, Any], Hashable]:
-    """A job holds index tensors, so it is stored with the arrays that it came from and freed with them."""
-    store, serials = fallback, []
-    for array in arrays:
-        serials.append(array and array.serial)
-        if array is not None and store is fallback:
-            store = array.derived
-    return store, tuple(serials)
+def cache_of(copies: list[CpuCopy | None], default: Cache) -> tuple[Cache, Hashable]:
+    """Return the cache for what is built from these copies, and a key that stands for them.
+
+    What is built holds index tensors on the device, so it is stored with the first copy and freed with it.
+    """
+    cache, serials = default, []
+    for copy in copies:
+        serials.append(copy and copy.serial)
+        if copy is not None and cache is default:
+            cache = copy.derived
+    return cache, tuple(serials)
 
 
-_plain_jobs: dict[Hashable, Any] = {}
+_without_boundaries: Cache = {}
 
 
-def local_job(request: Request, inputs: Inputs) -> Job:
-    mask = inputs.mask
+def prepare_local(arguments: Arguments) -> PreparedAttention:
+    """Attention over tensors that this rank holds whole."""
+    mask = arguments.mask
     if mask is not None and mask.dim() == 4:
-        return _masked_job(request, inputs, mask)
-    arrays = to_host(mask, inputs.positions, inputs.q_offsets, inputs.k_offsets)
-    store, serials = job_cache(arrays, _plain_jobs)
-
-    def build() -> Job:
-        sizes, first = inputs.checked(request), request.first_key
-        padding, positions, q_offsets, k_offsets = values_of(arrays)
-        geometry = Geometry.of(
-            *sizes[:3],
-            causal=request.band.right == 0,
-            padding=padding if padding is None or first is None else padding[:, first : first + sizes.k_len],
-            positions=positions,
-            q_offsets=q_offsets,
-            k_offsets=k_offsets,
-        )
-        return job_for(request, sizes, geometry, biased=inputs.bias is not None)
-
-    return cached(store, (request, inputs.signature(), serials), build)
+        return _with_dense_mask(arguments, mask)
+    copies = cpu_copies(mask, arguments.positions, arguments.q_offsets, arguments.k_offsets)
+    cache, serials = cache_of(copies, _without_boundaries)
+    return cached(cache, (arguments.cache_key(), serials), lambda: _with_boundaries(arguments, copies))
 
 
-def job_for(request: Request, sizes: Sizes, geometry: Geometry, biased: bool = False) -> Job:
-    options = checked_options(request, sizes)
-    unfused = "position bias" if biased else f"over {MAX_HOLES} gaps in the padding" if geometry.scattered else None
-    kernel, gap = choose_kernel(request.settings, sizes.problem(request, geometry.longest), unfused)
+def _with_boundaries(arguments: Arguments, copies: list[CpuCopy | None]) -> PreparedAttention:
+    spec = checked_spec(arguments)
+    geometry = _geometry(spec, arguments.first_key, copies)
+    scoring, band = checked_scoring(arguments, spec), arguments.band
+    unfused = None
+    if arguments.bias is not None or geometry.scattered:
+        unfused = "position bias" if arguments.bias is not None else f"over {MAX_HOLES} gaps in the padding"
+    kernel, gap = choose_kernel(arguments.settings, spec._replace(longest=geometry.longest), unfused)
+    padded = geometry.visible is not None
     layout, reason = choose_layout(
-        request.layout,
-        kernel,
-        packed=geometry.packed,
-        padded=geometry.visible is not None,
-        in_bnsd=request.ring_in_bnsd,
+        arguments.layout, kernel, packed=geometry.packed, padded=padded, in_bnsd=arguments.ring_in_bnsd
     )
     attention: Attention
     if unfused:
         layout = KernelLayout.BNSD
-        attention = LocalAttention(kernel, [_whole(sizes, Call(layout, FULL, spans=geometry.spans(request.band)))])
+        attention = LocalAttention(kernel, [KernelCall(*_all_tokens(spec), layout, FULL, spans=geometry.spans(band))])
         if geometry.visible is not None:
-            options = options._replace(mask=torch.from_numpy(geometry.visible).to(sizes.device)[:, None, None])
+            scoring = scoring._replace(mask=torch.from_numpy(geometry.visible).to(spec.device)[:, None, None])
     else:
-        steps = steps_for(geometry.blocks(request.band), request.band, layout)
-        rows, dims = 1 if geometry.dense else sizes.batch, (sizes.head_dim, sizes.value_dim)
-        whole = [x.queries.are_all(rows * sizes.q_len) and x.keys.are_all(rows * sizes.k_len) for x in steps] == [True]
-        attention = LocalAttention(kernel, steps, direct=whole and kernel.head_dims(*dims) == dims)
+        calls = calls_for(geometry.blocks(band), band, layout)
+        rows, dims = 1 if geometry.dense else spec.batch, (spec.head_dim, spec.value_dim)
+        whole = [x.queries.are_all(rows * spec.q_len) and x.keys.are_all(rows * spec.k_len) for x in calls] == [True]
+        attention = LocalAttention(kernel, calls, direct=whole and kernel.head_dims(*dims) == dims)
         if rows > 1:
             attention = Flattened(attention)
-    return Job(attention, options, Route.of(kernel, layout, reason, gap))
+    return PreparedAttention(attention, scoring, Route.of(kernel, layout, reason, gap))
 
 
-def _masked_job(request: Request, inputs: Inputs, mask: Tensor) -> Job:
-    sizes = inputs.checked(request)
-    options = checked_options(request, sizes)
-    check_per_score(mask, "attention_mask", sizes)
+def _geometry(spec: AttentionSpec, first_key: int | None, copies: list[CpuCopy | None]) -> Geometry:
+    padding, positions, q_offsets, k_offsets = values_of(copies)
+    if padding is not None and first_key is not None:
+        padding = padding[:, first_key : first_key + spec.k_len]
+    return Geometry.of(
+        spec.batch,
+        spec.q_len,
+        spec.k_len,
+        causal=spec.band.right == 0,
+        padding=padding,
+        positions=positions,
+        q_offsets=q_offsets,
+        k_offsets=k_offsets,
+    )
+
+
+def _with_dense_mask(arguments: Arguments, mask: Tensor) -> PreparedAttention:
+    spec = checked_spec(arguments)
+    scoring = checked_scoring(arguments, spec)
+    check_per_score(mask, "attention_mask", spec)
     dense = prepare_dense_mask(mask)
-    problem = sizes.problem(request, max(sizes.q_len, sizes.k_len), dense.mask.dtype)
-    kernel, gap = choose_kernel(request.settings, problem, None if inputs.bias is None else "position bias")
-    layout, _ = choose_layout(request.layout, kernel, packed=False)
-    attention = Masked(LocalAttention(kernel, [_whole(sizes, Call(layout, FULL))]), dense)
-    return Job(attention, options, Route.of(kernel, layout, "a 4-D mask", gap))
+    unfused = None if arguments.bias is None else "position bias"
+    kernel, gap = choose_kernel(arguments.settings, spec._replace(mask=dense.mask.dtype), unfused)
+    layout, _ = choose_layout(arguments.layout, kernel, packed=False)
+    attention = Masked(LocalAttention(kernel, [KernelCall(*_all_tokens(spec), layout, FULL)]), dense)
+    return PreparedAttention(attention, scoring, Route.of(kernel, layout, "a 4-D mask", gap))
 
 
-def _whole(sizes: Sizes, call: Call) -> Step:
-    return Step(Tokens([(0, sizes.q_len)]), Tokens([(0, sizes.k_len)]), call)
+def _all_tokens(spec: AttentionSpec) -> tuple[Selection, Selection]:
+    return Selection([(0, spec.q_len)]), Selection([(0, spec.k_len)])

@@ -13,21 +13,29 @@ from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint
 from mm_fsdp_ops.core.log import warn_once
 from mm_fsdp_ops.ops.attention.engine import Tape
 
-# A policy can only keep what an operator returns, and a job, with its process groups, is no operator argument.
-# So this operator takes a ticket for the work.
+# A policy can only keep what an operator returns, and prepared attention, with its process groups, cannot be an
+# operator's argument. So this operator takes a ticket, under which it finds the work.
 _work: dict[int, Callable[[], list[Tensor]]] = {}
 _library = torch.library.Library("mm_fsdp_ops", "FRAGMENT")
 _library.define("attend_once(Tensor query, int ticket) -> Tensor[]")
 _library.impl("attend_once", lambda query, ticket: _work[ticket](), "CompositeExplicitAutograd")
+_KEPT = ("mm_fsdp_ops::attend_once", "mm_fsdp_ops::attention")  # The second is attention under torch.compile.
 
 
 def _policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    ours = getattr(operator, "namespace", None) == "mm_fsdp_ops"
-    return CheckpointPolicy.MUST_SAVE if ours else CheckpointPolicy.PREFER_RECOMPUTE
+    is_attention = getattr(operator, "_name", None) in _KEPT
+    return CheckpointPolicy.MUST_SAVE if is_attention else CheckpointPolicy.PREFER_RECOMPUTE
 
 
 def keep_attention() -> tuple[Any, Any]:
-    """Pass as `checkpoint(..., use_reentrant=False, context_fn=keep_attention)` to recompute all but attention."""
+    """Make a checkpoint keep attention's results, and recompute everything else.
+
+    Pass the function itself, as in `checkpoint(layer, x, use_reentrant=False, context_fn=keep_attention)`. For each
+    layer this keeps the output, which is as large as the queries, and one fp32 number for each head and token.
+
+    Returns:
+        The two contexts that `torch.utils.checkpoint.checkpoint` asks its `context_fn` for.
+    """
     modes = create_selective_checkpoint_contexts(_policy)
     for mode in modes:
         mode.keeps_attention = True
@@ -41,7 +49,10 @@ def is_keeping() -> bool:
 
 
 def run_once(attend: Callable[[], tuple[Tensor, Tape]], query: Tensor) -> tuple[Tensor, Tape]:
-    """A recomputation gets the tensors back and no states, which the first pass's autograd node still holds."""
+    """Run `attend` in the first pass, and return its kept tensors in the recomputation.
+
+    The recomputed tape has no states. The autograd node of the first pass still holds those.
+    """
     states: list[Any] = []
 
     def work() -> list[Tensor]:

@@ -89,7 +89,7 @@ def _table_across_ranks(sizes):
     [({"ulysses_size": 2}, "ulysses"), ({"ring_size": 2}, "ring"), ({"ulysses_size": 2, "ring_size": 2}, "hybrid")],
 )
 def test_table_across_ranks(sizes, mode):
-    assert set(run_ranks(2 ** len(sizes), _table_across_ranks, sizes)) == {mode}
+    assert set(run_ranks(2 ** len(sizes), _table_across_ranks, sizes, fresh=True)) == {mode}
 
 
 def test_positions_count_as_offsets_and_padding_goes_to_tnd(calls):
@@ -119,7 +119,7 @@ def test_calls_are_split_at_the_token_limit(calls, monkeypatch):
     assert [call["actual_seq_qlen"] for call in calls] == [[3, 7], [5]] * 2
 
 
-def test_one_mask_for_the_device_and_one_host_copy_for_the_batch(calls, monkeypatch):
+def test_one_mask_for_the_device_and_one_cpu_copy_for_the_batch(calls, monkeypatch):
     model = models.build("gpt_oss", num_hidden_layers=4, layer_types=["sliding_attention", "full_attention"] * 2)
     copies, numpy = [], torch.Tensor.numpy
     monkeypatch.setattr(torch.Tensor, "numpy", lambda self: copies.append(1) or numpy(self))

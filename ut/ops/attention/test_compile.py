@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.ops.attention.verify.case import Case, compare
 from mm_fsdp_ops.ops.attention.verify.cases import CASES
-from mm_fsdp_ops.ops.attention.verify.oracle import assert_close
+from mm_fsdp_ops.ops.verification import assert_close
 from ut import models
 from ut.ranks import run_ranks
 from ut.training.test_fsdp import assert_matches, step
@@ -45,6 +45,7 @@ def test_a_layer_is_one_graph_whatever_the_packing(backend, family, form):
         assert counter.frame_count == 1
 
 
+@pytest.mark.slow
 def test_inductor(patched):
     model, docs = models.build("llama", num_hidden_layers=1), models.documents([3, 5])
     compile_layers(model, "inductor")
@@ -54,6 +55,7 @@ def test_inductor(patched):
     assert_matches((loss, models.gradients(model)), expected)
 
 
+@pytest.mark.slow
 def test_the_whole_model_compiles_with_breaks(patched):
     model, batch = models.build("llama"), models.packed(models.documents([3, 5]))
     assert_close(torch.compile(model, backend="eager")(**batch).logits, model(**batch).logits, 1e-6)
@@ -87,6 +89,7 @@ def _ring():
     assert len(set(counts)) == 1
 
 
+@pytest.mark.slow
 def test_context_parallelism_breaks_the_graph_but_does_not_recompile():
     run_ranks(2, _ring)
 
@@ -110,3 +113,15 @@ def test_a_checkpoint_that_the_flag_cannot_reach_says_so(caplog):
 
     Case().check(attend=attend, skip_flash_attn_recompute=True)
     assert "context_fn=mm_fsdp_ops.keep_attention" in caplog.text
+
+
+def test_keep_attention_keeps_no_other_operator_of_ours():
+    library, calls = torch.library.Library("mm_fsdp_ops", "FRAGMENT"), []
+    library.define("another(Tensor x) -> Tensor")
+    library.impl("another", lambda x: calls.append(1) or x + 1, "CPU")
+
+    def layer(x):
+        return (torch.ops.mm_fsdp_ops.another(x.detach()) * x).sum()
+
+    checkpoint(layer, torch.ones(2, requires_grad=True), use_reentrant=False, context_fn=mm.keep_attention).backward()
+    assert len(calls) == 2

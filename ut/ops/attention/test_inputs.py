@@ -2,14 +2,16 @@
 
 import gc
 import logging
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.ops.attention import autograd as execute
+from mm_fsdp_ops.ops.attention import entry
 from mm_fsdp_ops.ops.attention.verify.case import Case, compare, positions_of
-from mm_fsdp_ops.sequence import cpu_copies as host
+from mm_fsdp_ops.sequence import cpu_copies
 
 T = torch.tensor
 
@@ -76,7 +78,7 @@ BAD = [
 
 @pytest.mark.parametrize(("changes", "message"), BAD, ids=[message for _, message in BAD])
 def test_bad_input_raises_before_any_kernel(backend, monkeypatch, changes, message):
-    monkeypatch.setattr(execute, "attend", None)
+    monkeypatch.setattr(entry, "attend", None)
     with pytest.raises(mm.InputError, match=message):
         call(**changes)
 
@@ -179,10 +181,10 @@ def test_boundaries_changed_in_place_are_read_again(mode):
 
 def test_nothing_is_kept_of_a_batch_that_is_gone():
     gc.collect()
-    before = len(host._copies._entries)
+    before = len(cpu_copies._copies._entries)
     for _ in range(5):
         call(position_ids=positions_of([3, 5])[None], attention_mask=torch.ones(1, 8))
-    assert len(host._copies._entries) == before
+    assert len(cpu_copies._copies._entries) == before
 
 
 def test_deterministic_reaches_kernels_that_read_only_the_global_switch(emulated, monkeypatch):
@@ -196,3 +198,15 @@ def test_deterministic_reaches_kernels_that_read_only_the_global_switch(emulated
     for deterministic in True, False:
         Case().check(deterministic=deterministic)
     assert seen == [True, False]
+
+
+def test_a_warm_call_enters_few_files():
+    positions, files = positions_of([8])[None], set()
+    call(position_ids=positions)
+    sys.setprofile(lambda frame, event, _: files.add(frame.f_code.co_filename) if event == "call" else None)
+    try:
+        call(position_ids=positions)
+    finally:
+        sys.setprofile(None)
+    ours = {file for file in files if Path(mm.__file__).parent in Path(file).parents}
+    assert 0 < len(ours) <= 10, ours

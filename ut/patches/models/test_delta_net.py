@@ -8,8 +8,9 @@ import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.ops.attention.verify.oracle import assert_close
+from mm_fsdp_ops.ops.verification import assert_close
 from ut import models
+from ut.meshes import pairwise
 from ut.ranks import run_ranks
 from ut.training.test_fsdp import assert_matches, train
 
@@ -23,7 +24,7 @@ def test_state_restarts_at_each_document(backend, family, lengths, form):
     ours, docs = models.build(family), models.documents(lengths)
     loss = ours(**mm.shard_batch(form(docs))).loss
     loss.backward()
-    assert_matches((loss, models.gradients(ours)), models.reference(models.build(family, "eager"), docs))
+    assert_matches((loss, models.gradients(ours)), models.expected(family, docs))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -40,18 +41,18 @@ def test_several_packed_rows_with_padding_and_the_cache_left_on(patched, family)
         ours(**models.packed(docs[:2]), attention_mask=torch.tensor([[1, 0, 1, 1, 1, 1, 1]]))
 
 
-@pytest.mark.parametrize("backend", ["torch", "npu-emulated"])
-@pytest.mark.parametrize(("ulysses", "ring"), [(2, 1), (1, 2), (1, 3), (2, 2), (1, 5)])
-def test_meshes(ulysses, ring, backend):
+@pairwise([(2, 1), (1, 2), (1, 3), (2, 2), (1, 5)], FAMILIES)
+def test_meshes(mesh, family, backend):
     """Three ranks cut through a pair of heads that share keys, and five leave a rank with no head."""
+    ulysses, ring = mesh
     options = {"activation_checkpointing": True, "skip_flash_attn_recompute": ring == 2}
-    run_ranks(ulysses * ring, train, FAMILIES, backend, {"ulysses_size": ulysses, "ring_size": ring}, options)
+    run_ranks(ulysses * ring, train, [family], backend, {"ulysses_size": ulysses, "ring_size": ring}, options)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_kernel_that_takes_offsets_gets_the_whole_row_at_once(monkeypatch, family):
     docs = models.documents([3, 5, 4])
-    expected = models.reference(models.build(family, "eager"), docs)
+    expected = models.expected(family, docs)
     module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
     plain, calls = module.torch_chunk_gated_delta_rule, []
 

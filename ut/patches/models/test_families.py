@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.ops.attention.verify.oracle import assert_close
+from mm_fsdp_ops.ops.verification import assert_close
 from ut import models
 from ut.ranks import run_ranks
 from ut.training.test_fsdp import assert_matches, step
@@ -42,7 +42,7 @@ def test_training(patched, family, column):
     with outcome(family, column):
         loss = model(**mm.shard_batch(packed(family, model) if column == "packed" else models.collated(samples))).loss
         loss.backward()
-        assert_matches((loss, models.gradients(model)), models.reference(models.build(family, "eager"), samples))
+        assert_matches((loss, models.gradients(model)), models.expected(family, samples))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -62,11 +62,11 @@ def _sharded(column):
     for family in (x for x in FAMILIES if column == "sharded" or TABLE[x]["sharded"] == "yes"):
         with outcome(family, column):
             model = mm.parallelize_model(prepared(models.build(family)), activation_checkpointing=True)
-            expected = models.reference(prepared(models.build(family, "eager")), samples_of(family))
+            expected = models.expected(family, samples_of(family), lora=column == "lora")
             assert_matches(step(model, [packed(family, model)]), expected)
 
 
-@pytest.mark.parametrize("column", ["sharded", "lora"])
+@pytest.mark.parametrize("column", ["sharded", pytest.param("lora", marks=pytest.mark.slow)])
 def test_sharded(column):
     run_ranks(4, _sharded, column)
 

@@ -22,9 +22,7 @@ def _train(sizes):
         else:
             data = [models.documents([3, 11]), models.documents([5])]
             batch = models.packed(data[state.dp_rank])
-        expected = models.reference(
-            models.with_lora(models.build(family, "eager")), [x for xs in data[: state.dp_size] for x in xs]
-        )
+        expected = models.expected(family, [x for xs in data[: state.dp_size] for x in xs], lora=True)
         assert all("lora" in name for name in expected[1])
         assert_matches(step(model, [batch]), expected)
 
@@ -41,7 +39,7 @@ def _fp32_adapters():
     assert {x.dtype for x in model.parameters()} == {torch.bfloat16, torch.float32}
     assert_matches(
         step(model, [models.packed(docs)]),
-        models.reference(models.with_lora(models.build("qwen3", "eager")), docs),
+        models.expected("qwen3", docs, lora=True),
         6e-2,
     )
 

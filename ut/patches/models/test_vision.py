@@ -1,5 +1,6 @@
 """The Qwen vision-language models, against one eager process that sees each sample alone."""
 
+import math
 import random
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.patches.models.qwen_vl import share_frames
 from ut import models
+from ut.meshes import pairwise
 from ut.ranks import run_ranks
 from ut.training.test_fsdp import assert_matches, step
 
@@ -31,7 +33,7 @@ def samples_of(family, batch):
 @pytest.mark.parametrize("form", ["four rows", "three rows", "text positions", "offsets"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_packed_samples(backend, family, form):
-    ours, eager = models.build(family), models.build(family, "eager")
+    ours = models.build(family)
     samples = samples_of(family, BATCHES["images, video and text"])
     batch = mm.pack_samples(samples, ours.config)
     positions = batch.pop("position_ids")
@@ -46,7 +48,7 @@ def test_packed_samples(backend, family, form):
     }[form]
     loss = ours(**batch).loss
     loss.backward()
-    assert_matches((loss, models.gradients(ours)), models.reference(eager, samples))
+    assert_matches((loss, models.gradients(ours)), models.expected(family, samples))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -55,7 +57,7 @@ def test_a_row_with_one_sample_and_text_positions_keeps_its_rotary_positions(pat
     batch = mm.pack_samples(samples, ours.config)
     loss = ours(**batch | {"position_ids": batch["position_ids"][0]}).loss
     loss.backward()
-    assert_matches((loss, models.gradients(ours)), models.reference(models.build(family, "eager"), samples))
+    assert_matches((loss, models.gradients(ours)), models.expected(family, samples))
 
 
 def _train(families, backend, sizes):
@@ -65,13 +67,12 @@ def _train(families, backend, sizes):
         model = mm.parallelize_model(
             models.build(family), activation_checkpointing=True, skip_flash_attn_recompute=True
         )
-        eager = models.build(family, "eager")
         for name, batch in BATCHES.items():
             # Every replica but the first has text alone.
             data = [
                 samples_of(family, [(4 + replica,), (2,)] if replica else batch) for replica in range(state.dp_size)
             ]
-            expected = models.reference(eager, [x for samples in data for x in samples])
+            expected = models.expected(family, [x for samples in data for x in samples])
             actual = step(model, [mm.pack_samples(data[state.dp_rank], model.config)])
             assert_matches(actual, expected)
             assert any("visual" in x for x in actual[1]) == (name != "no image anywhere")
@@ -79,11 +80,12 @@ def _train(families, backend, sizes):
                 assert_matches(step(model, [models.collated(data[state.dp_rank])]), expected)
 
 
-@pytest.mark.parametrize("backend", ["torch", "npu-emulated"])
-@pytest.mark.parametrize(("replicas", "ulysses", "ring"), [(2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 2, 2), (2, 1, 2)])
-def test_meshes(replicas, ulysses, ring, backend):
-    families = FAMILIES if backend == "torch" or ulysses == ring else [x for x in FAMILIES if "moe" not in x]
-    run_ranks(replicas * ulysses * ring, _train, families, backend, {"ulysses_size": ulysses, "ring_size": ring})
+MESHES = [(2, 1, 1), (1, 2, 1), (1, 1, 2), (1, 2, 2), (2, 1, 2)]
+
+
+@pairwise(MESHES, FAMILIES)
+def test_meshes(mesh, family, backend):
+    run_ranks(math.prod(mesh), _train, [family], backend, {"ulysses_size": mesh[1], "ring_size": mesh[2]})
 
 
 def _tower_in_the_root_unit():
@@ -94,7 +96,7 @@ def _tower_in_the_root_unit():
     )
     samples = samples_of("qwen3_vl", [(1, (4, 4), 1), (5,)])
     actual = step(model, [mm.pack_samples([samples[state.dp_rank]], model.config)])
-    assert_matches(actual, models.reference(models.build("qwen3_vl", "eager"), samples))
+    assert_matches(actual, models.expected("qwen3_vl", samples))
 
 
 def test_a_text_only_replica_keeps_step_however_the_model_is_wrapped():

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.ops.attention.verify.oracle import assert_close
+from mm_fsdp_ops.ops.verification import assert_close
 from ut import models
 from ut.ranks import run_ranks
 
@@ -69,7 +69,7 @@ def _verl(folder):
 
 
 def test_verl(tmp_path):
-    run_ranks(2, _verl, unpack("verl", tmp_path))
+    run_ranks(2, _verl, unpack("verl", tmp_path), fresh=True)
 
 
 def _veomni(folder):
@@ -91,4 +91,4 @@ def _veomni(folder):
 
 
 def test_veomni(tmp_path):
-    run_ranks(2, _veomni, unpack("veomni", tmp_path))
+    run_ranks(2, _veomni, unpack("veomni", tmp_path), fresh=True)

@@ -1,5 +1,6 @@
 """Trainer and TRL's SFTTrainer across ranks, against the same trainer in one process with stock eager attention."""
 
+import functools
 import os
 
 import pytest
@@ -8,8 +9,9 @@ import transformers
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import mm_fsdp_ops as mm
-from ut import models
-from ut.ranks import run_ranks
+from ut import models, ranks
+
+run_ranks = functools.partial(ranks.run_ranks, fresh=True)  # accelerate keeps its state for the life of a process.
 
 LENGTHS = [9, 3, 17, 5, 2, 11, 4, 6] * 3
 # Nothing predicts a first token, but the stock trainer of transformers 4 would count its label.
@@ -89,22 +91,22 @@ def assert_same_run(actual, expected):
 
 
 @pytest.mark.parametrize(
-    ("kind", "ranks", "sizes"),
+    ("kind", "world", "sizes"),
     [
-        ("packed", 1, (1, 1)),
+        pytest.param("packed", 1, (1, 1), marks=pytest.mark.slow),
         ("packed", 2, (1, 2)),
-        ("padded", 2, (2, 1)),
+        pytest.param("padded", 2, (2, 1), marks=pytest.mark.slow),
         ("packed", 4, (1, 2)),
-        ("trl", 2, (1, 2)),
-        ("fsdp", 4, (1, 2)),
+        pytest.param("trl", 2, (1, 2), marks=pytest.mark.slow),
+        pytest.param("fsdp", 4, (1, 2), marks=pytest.mark.slow),
     ],
 )
-def test_training_evaluation_saving_and_resuming(tmp_path, kind, ranks, sizes):
+def test_training_evaluation_saving_and_resuming(tmp_path, kind, world, sizes):
     if kind == "trl":
         pytest.importorskip("trl.trainer.sft_trainer")
     (expected,) = run_ranks(1, _train, kind, tmp_path / "stock")
     for resume in None, str(tmp_path / "ours/checkpoint-2"):
-        for actual in run_ranks(ranks, _train, kind, tmp_path / "ours", sizes, resume):
+        for actual in run_ranks(world, _train, kind, tmp_path / "ours", sizes, resume):
             assert_same_run(actual, expected)
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours/checkpoint-5")
     assert abs(torch.cat([x.detach().flatten() for x in saved.parameters()]).numpy() - expected[0]).max() < 1e-5

@@ -1,5 +1,6 @@
 """Stock models, loaded as flash_attention_2 with no flash-attn, against their eager selves."""
 
+import contextlib
 import functools
 from unittest import mock
 
@@ -8,7 +9,8 @@ import torch
 import transformers
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.ops.attention.verify.oracle import assert_close
+from mm_fsdp_ops.ops.verification import assert_close
+from mm_fsdp_ops.patches.transformers.hooks import HOOKS
 from ut import models
 
 DECODERS = ["llama", "qwen3", "mistral", "gemma2", "gpt_oss", "deepseek_v3", "gpt2"]
@@ -212,3 +214,30 @@ def test_a_mask_overlay_is_honoured_alone_and_refused_with_packing(backend):
         assert_same_step(ours, eager, models.packed(models.documents([7])) | {"use_cache": False})
         with pytest.raises(mm.UnsupportedError, match="a pattern of its own"):
             ours(**models.packed(models.documents([3, 5])))
+
+
+def test_cross_attention_is_refused_on_a_packed_row_and_exact_on_a_plain_one(patched):
+    ours, eager = pair("gpt2", add_cross_attention=True)
+    states = {"encoder_hidden_states": torch.randn(1, 4, 48)}
+    with pytest.raises(mm.UnsupportedError, match="cross attention"):
+        ours(**models.packed(models.documents([3, 5])), **states)
+    assert_same_step(ours, eager, models.packed(models.documents([8])) | states)
+
+
+def test_a_model_class_may_have_several_hooks(patched, monkeypatch):
+    events = []
+
+    def hook(name, **changes):
+        @contextlib.contextmanager
+        def run(model, scope, arguments):
+            events.append((name, arguments["input_ids"].tolist()))
+            yield changes
+            events.append((name, "left"))
+
+        monkeypatch.setitem(HOOKS, (transformers.LlamaForCausalLM, name), run)
+
+    hook("first", input_ids=torch.tensor([[7, 8]]))
+    hook("second", logits_to_keep=1)
+    ours, eager = pair("llama")
+    assert_close(ours(torch.tensor([[5, 6]])).logits, eager(torch.tensor([[7, 8]])).logits[:, 1:], 2e-5)
+    assert events == [("first", [[5, 6]]), ("second", [[7, 8]]), ("second", "left"), ("first", "left")]

@@ -2,52 +2,52 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
-from mm_fsdp_ops.distributed.meshes import ParallelState, current_state
-from mm_fsdp_ops.ops.attention.arguments import HEADS_FIRST
-from mm_fsdp_ops.ops.attention.context.compose import checked_shard, sharded_job
-from mm_fsdp_ops.ops.attention.context.ring_schedule import Placement
+from mm_fsdp_ops.distributed import state as parallel
+from mm_fsdp_ops.distributed.splits import near_even
+from mm_fsdp_ops.distributed.state import ParallelState
+from mm_fsdp_ops.ops.attention.arguments import HEADS_FIRST, Arguments
+from mm_fsdp_ops.ops.attention.context.compose import checked_shard, compose
 from mm_fsdp_ops.ops.attention.geometry import Geometry
-from mm_fsdp_ops.ops.attention.prepare import Inputs, Job, cached, job_cache, local_job
-from mm_fsdp_ops.ops.attention.validation import Request, Sizes
-from mm_fsdp_ops.patches.transformers.structure import is_stock_tower
-from mm_fsdp_ops.sequence.cpu_copies import to_host, values_of
-from mm_fsdp_ops.sequence.plan import near_even
+from mm_fsdp_ops.ops.attention.kernels.interface import AttentionSpec
+from mm_fsdp_ops.ops.attention.prepare import Cache, PreparedAttention, cache_of, cached, prepare_local
+from mm_fsdp_ops.sequence.cpu_copies import cpu_copies, values_of
+from mm_fsdp_ops.sequence.plan import Piece, Plan
 
 CONTIGUOUS_KEY = "contiguous_shards"
 """The keyword by which a `_with_sp` name says that its input is sharded."""
 Ranges = list[list[tuple[int, int]]]
 """For each ring rank, the tokens of a row that it holds, in its order."""
 
+_caches: WeakKeyDictionary[ParallelState, Cache] = WeakKeyDictionary()
 
-class Split(NamedTuple):
-    """What the caller says about its own sharding."""
 
-    replicated: bool
-    total: int | None
-    shares: Tensor | None
-    contiguous: bool
+def is_presharded(contiguous: bool) -> bool:
+    """Whether a call that brings no shard may hold a slice of its sequence."""
+    state = parallel.current
+    return state is not None and state.cp_size > 1 and (state.presharded or contiguous)
 
-    def may_be_sharded(self) -> bool:
-        state = current_state()
-        return state is not None and state.cp_size > 1 and (state.presharded or self.contiguous)
 
-    def require_whole(self, request: Request, inputs: Inputs) -> None:
-        if self.total is None or self.replicated or inputs.query.dim() != 4:
-            return
-        rows, tokens = len(inputs.query), inputs.query.shape[2 if request.layout in HEADS_FIRST else 1]
-        if self.total not in (tokens, rows * tokens):
-            raise InputError(
-                f"total_seq_len is {self.total}, but this rank has {tokens} tokens and nothing says who has the rest. "
-                "Call init_parallel_state with the parallel sizes and presharded=True."
-            )
+def require_whole(arguments: Arguments, total: int) -> None:
+    """Raise if `total_seq_len` speaks of more tokens than an unsharded call has."""
+    if arguments.query.dim() != 4:
+        return
+    rows, tokens = len(arguments.query), arguments.query.shape[2 if arguments.layout in HEADS_FIRST else 1]
+    if total not in (tokens, rows * tokens):
+        raise InputError(
+            f"total_seq_len is {total}, but this rank has {tokens} tokens and nothing says who has the rest. "
+            "Call init_parallel_state with the parallel sizes and presharded=True."
+        )
 
 
 class _Report(NamedTuple):
@@ -55,40 +55,43 @@ class _Report(NamedTuple):
 
     tokens: int
     agreed: Any
+    """All that must be the same on every rank."""
     padding: np.ndarray | None
     positions: np.ndarray | None
 
 
-def presharded_job(module: object, request: Request, inputs: Inputs, split: Split) -> Job:
-    state = current_state()
+def prepare_presharded(
+    arguments: Arguments, module: object, total: int | None, shares: Tensor | None, contiguous: bool
+) -> PreparedAttention:
+    """`total` and `shares` are the caller's `total_seq_len` and `seq_split_lens`."""
+    state = parallel.current
     assert state is not None
-    if split.total is None and split.shares is None and is_stock_tower(module):
-        return local_job(request, inputs)
-    if split.contiguous and state.ring_size > 1:
+    if total is None and shares is None and state.is_replicated(module):
+        return prepare_local(arguments)
+    if contiguous and state.ring_size > 1:
         raise UnsupportedError(
             "A _with_sp implementation means contiguous slices, which the ring does not take. Use ulysses_size alone, "
             "or use flash_attention_2 with shard_batch."
         )
-    if split.shares is not None and not (isinstance(split.shares, Tensor) and split.shares.dim() in (1, 2)):
+    if shares is not None and not (isinstance(shares, Tensor) and shares.dim() in (1, 2)):
         raise InputError("seq_split_lens must be a tensor, shaped [ring ranks] or [ring ranks, documents].")
-    if inputs.mask is not None and inputs.mask.dim() == 4:
-        checked_shard(request, inputs)
-    arrays = to_host(inputs.mask, inputs.positions, inputs.q_offsets, inputs.k_offsets, split.shares)
-    store, serials = job_cache(arrays, state.jobs)
-    total = None if split.total is None else int(split.total)
+    if arguments.has_dense_mask:
+        checked_shard(arguments)
+    copies = cpu_copies(arguments.mask, arguments.positions, arguments.q_offsets, arguments.k_offsets, shares)
+    cache, serials = cache_of(copies, _caches.setdefault(state, {}))
+    total = None if total is None else int(total)
 
-    def build() -> Job:
-        return _build(request, inputs, total, state, *values_of(arrays))
+    def build() -> PreparedAttention:
+        return _build(arguments, total, state, *values_of(copies))
 
     # Building is a collective, so ranks must hit or miss the cache together. A shard's shape cannot ensure that.
-    if total is None and not any(arrays):
+    if total is None and not any(copies):
         return build()
-    return cached(store, (request, inputs.signature(), serials, total, state), build)
+    return cached(cache, (arguments.cache_key(), serials, total, state), build)
 
 
 def _build(
-    request: Request,
-    inputs: Inputs,
+    arguments: Arguments,
     total: int | None,
     state: ParallelState,
     padding: np.ndarray | None,
@@ -96,26 +99,33 @@ def _build(
     q_offsets: np.ndarray | None,
     k_offsets: np.ndarray | None,
     shares: np.ndarray | None,
-) -> Job:
-    sizes = checked_shard(request, inputs)
-    causal = request.band.right == 0
+) -> PreparedAttention:
+    spec = checked_shard(arguments)
+    causal = spec.band.right == 0
     shares = shares if state.ring_size > 1 else None
     if shares is not None:  # Callers pass rank-local offsets beside it, or none.
-        _check_shares(shares, state.ring_size, sizes.batch)
+        _check_shares(shares, state.ring_size, spec.batch)
         q_offsets = k_offsets = np.cumsum([0, *shares.sum(0)]) if shares.ndim == 2 else None
     offsets = None if q_offsets is None else q_offsets.tolist()
-    agreed = sizes.batch, sizes[3:8], request.band, total, offsets, shares is not None and shares.tolist()
-    reports = _exchange(state, _Report(sizes.q_len, agreed, padding, None if offsets else positions))
+    agreed = (
+        spec.batch,
+        (spec.heads, spec.kv_heads, spec.head_dim, spec.value_dim, spec.dtype),
+        spec.band,
+        total,
+        offsets,
+        shares is not None and shares.tolist(),
+    )
+    reports = _exchange(state, _Report(spec.q_len, agreed, padding, None if offsets else positions))
     counts = [report.tokens for report in reports]
-    if total is None and not causal and offsets and {sizes.batch * count for count in counts} == {offsets[-1]}:
-        return local_job(request, inputs)  # The offsets cover one rank's tokens, so each rank has the whole input.
+    if total is None and not causal and offsets and {spec.batch * count for count in counts} == {offsets[-1]}:
+        return prepare_local(arguments)  # The offsets cover one rank's tokens, so each rank has the whole input.
 
     length = sum(counts)
-    if total is not None and total not in (length, sizes.batch * length):
+    if total is not None and total not in (length, spec.batch * length):
         raise InputError(
             f"total_seq_len is {total}, but the ranks hold {counts} tokens. Pass the length before the split."
         )
-    by_offsets = Geometry.of(sizes.batch, length, length, q_offsets=q_offsets, k_offsets=k_offsets)
+    by_offsets = Geometry.of(spec.batch, length, length, q_offsets=q_offsets, k_offsets=k_offsets)
     if by_offsets.documents.queries != by_offsets.documents.keys:
         raise InputError("cu_seq_lens_q and cu_seq_lens_k differ. For sharded input, pass the same global offsets.")
     per_document = state.ring_size > 1 and (by_offsets.packed or (shares is not None and shares.ndim == 2))
@@ -130,10 +140,10 @@ def _build(
             f"The ranks hold {counts} tokens (ring-major), but MindSpeed-MM's placement gives {expected}. "
             "Split over the ring first and then near-evenly over Ulysses, or use shard_batch."
         )
-    geometry = _global_geometry(sizes, reports, ranges, q_offsets)
+    geometry = _global_geometry(spec, reports, ranges, q_offsets)
     first = state.cp_rank - state.ulysses_group.rank()
-    placement = Placement.of_ranges(ranges, geometry, per_document)
-    return sharded_job(request, inputs, sizes, placement, counts[first : first + ulysses], state)
+    plan = _plan_of(ranges, geometry, per_document)
+    return compose(arguments, spec, plan, per_document or geometry.packed, counts[first : first + ulysses], state)
 
 
 def _exchange(state: ParallelState, mine: _Report) -> list[_Report]:
@@ -187,7 +197,9 @@ def _row_ranges(length: int, shares: np.ndarray | None, ring_size: int, causal: 
     return [[edges] for edges in itertools.pairwise([0, *itertools.accumulate(counts)])]
 
 
-def _global_geometry(sizes: Sizes, reports: list[_Report], ranges: Ranges, offsets: np.ndarray | None) -> Geometry:
+def _global_geometry(
+    spec: AttentionSpec, reports: list[_Report], ranges: Ranges, offsets: np.ndarray | None
+) -> Geometry:
     order = np.concatenate([np.arange(start, stop) for held in ranges for start, stop in held]).argsort()
 
     def whole(parts: list[Any], name: str) -> np.ndarray | None:
@@ -203,10 +215,27 @@ def _global_geometry(sizes: Sizes, reports: list[_Report], ranges: Ranges, offse
 
     padding = whole([report.padding for report in reports], "attention_mask")
     positions = whole([report.positions for report in reports], "position_ids")
-    geometry = Geometry.of(sizes.batch, len(order), len(order), padding=padding, positions=positions, q_offsets=offsets)
+    geometry = Geometry.of(spec.batch, len(order), len(order), padding=padding, positions=positions, q_offsets=offsets)
     if geometry.packed and offsets is None and len(ranges) > 1:
         raise InputError(
-            "position_ids restart, but under a ring they do not say how the documents were split. "
+            "position_ids restart, but under a ring they do not say how the documents were  "
             "Pass the global cu_seq_lens_q and cu_seq_lens_k, or seq_split_lens."
         )
     return geometry
+
+
+def _plan_of(ranges: Ranges, geometry: Geometry, per_document: bool) -> Plan:
+    """Each ring rank holds the same ranges of every row. Rows that are all alike are planned as one."""
+    offsets, length = geometry.documents.queries, geometry.q_len
+    rows = range(geometry.batch if per_document or not geometry.dense else 1)
+
+    def pieces(held: list[tuple[int, int]]) -> Iterator[Piece]:
+        for start, stop in ((row * length + start, row * length + stop) for row in rows for start, stop in held):
+            while start < stop:
+                document = bisect.bisect_right(offsets, start) - 1
+                end = min(stop, offsets[document + 1])
+                yield Piece(document, start - offsets[document], end - offsets[document])
+                start = end
+
+    visible = None if geometry.visible is None else geometry.visible.ravel()
+    return Plan(tuple(np.diff(offsets).tolist()), tuple(tuple(pieces(held)) for held in ranges), visible=visible)

@@ -6,79 +6,15 @@ neither reads nor is read costs it no call.
 
 from __future__ import annotations
 
-import bisect
-import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
 
-from mm_fsdp_ops.ops.attention.blocks import Block
-from mm_fsdp_ops.ops.attention.context.ring_schedule import Placement
+from mm_fsdp_ops.ops.attention.context.ring_schedule import RingSchedule, Stage
 from mm_fsdp_ops.ops.attention.engine import BackwardPass, ForwardPass, GradientSum, Tape
-from mm_fsdp_ops.ops.attention.kernel_calls import Step, Tokens, steps_for
-from mm_fsdp_ops.ops.attention.kernels.interface import Band, Gradients, Kernel, KernelLayout, Options
-
-
-class Stage(NamedTuple):
-    owner: int
-    incoming: int
-    """The number of the owner's keys that this rank reads."""
-    steps: list[Step]
-    """On those keys."""
-    reader: int
-    outgoing: Tokens | None
-    """The keys of this rank that the reader reads."""
-
-    @property
-    def idle(self) -> bool:
-        return not self.incoming and self.outgoing is None
-
-
-class Schedule(NamedTuple):
-    own: list[Step]
-    stages: list[Stage]
-
-    @classmethod
-    def of(cls, placement: Placement, rank: int, band: Band, layout: KernelLayout) -> Schedule:
-        size = len(placement.queries)
-        stages = []
-        for shift in range(1, size):
-            owner, reader = (rank - shift) % size, (rank + shift) % size
-            blocks = placement.blocks(rank, owner, band)
-            read, sent = _keys_read(blocks), _keys_read(placement.blocks(reader, rank, band))
-            steps = steps_for(_rebased(blocks, read), band, layout)
-            incoming = sum(stop - start for start, stop in read)
-            stages.append(Stage(owner, incoming, steps, reader, Tokens(sent) if sent else None))
-        return cls(steps_for(placement.blocks(rank, rank, band), band, layout), stages)
-
-    @property
-    def keys_sent(self) -> int:
-        return sum(stage.outgoing.count for stage in self.stages if stage.outgoing)
-
-    @property
-    def keys_received(self) -> int:
-        return sum(stage.incoming for stage in self.stages)
-
-
-def _keys_read(blocks: list[Block]) -> list[tuple[int, int]]:
-    ranges: list[tuple[int, int]] = []
-    for start, stop in sorted((block.k0, block.k1) for block in blocks):
-        if ranges and start <= ranges[-1][1]:
-            start, stop = ranges[-1][0], max(stop, ranges.pop()[1])
-        ranges.append((start, stop))
-    return ranges
-
-
-def _rebased(blocks: list[Block], ranges: list[tuple[int, int]]) -> Iterator[Block]:
-    """From the owner's key indices to those of the buffer that holds `ranges`."""
-    starts = [start for start, _ in ranges]
-    placed = [0, *itertools.accumulate(stop - start for start, stop in ranges)]
-    for block in blocks:
-        at = bisect.bisect_right(starts, block.k0) - 1
-        shift = placed[at] - starts[at]
-        yield block._replace(k0=block.k0 + shift, k1=block.k1 + shift)
+from mm_fsdp_ops.ops.attention.kernels.interface import Gradients, Kernel, Scoring
+from mm_fsdp_ops.sequence.selection import Selection
 
 
 class _Exchange:
@@ -118,30 +54,30 @@ class RingAttention:
     """Messages match by order alone, and NCCL and HCCL run a group's calls one after another.
 
     So every rank posts its share of one common sequence: fetch 1, fetch 2, return 1, fetch 3, return 2 and so on. The
-    backward pass steps through its idle stages to keep that order. The forward pass has no returns, and may skip them.
+    backward pass calls through its idle stages to keep that order. The forward pass has no returns, and may skip them.
     """
 
-    def __init__(self, kernel: Kernel, schedule: Schedule, group: dist.ProcessGroup) -> None:
+    def __init__(self, kernel: Kernel, schedule: RingSchedule, group: dist.ProcessGroup) -> None:
         self._kernel, self._own, self._group = kernel, schedule.own, group
         ranks = dist.get_process_group_ranks(group)
         self._stages = [
             stage._replace(owner=ranks[stage.owner], reader=ranks[stage.reader]) for stage in schedule.stages
         ]
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tape]:
-        running = ForwardPass(self._kernel, q, v.shape[3], options)
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tape]:
+        running = ForwardPass(self._kernel, q, v.shape[3], scoring)
         fetched = self._prefetch(k, v, [stage for stage in self._stages if not stage.idle])
         running.run(self._own, k, v)
         for stage, (keys, values) in fetched:
-            running.run(stage.steps, keys, values)
+            running.run(stage.calls, keys, values)
         out, lse = running.finish()
         return out, Tape([out, lse], running.states)
 
-    def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, tape: Tape, options: Options) -> Gradients:
+    def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, tape: Tape, scoring: Scoring) -> Gradients:
         """The rank's own keys come last, so that their compute hides the return of the last gradients."""
-        running = BackwardPass(self._kernel, dout, q, tape, options)
+        running = BackwardPass(self._kernel, dout, q, tape, scoring)
         dk, dv = GradientSum(k), GradientSum(v)
-        returning: list[tuple[Tokens | None, _Exchange]] = []
+        returning: list[tuple[Selection | None, _Exchange]] = []
 
         def collect() -> None:
             while returning:
@@ -152,7 +88,7 @@ class RingAttention:
 
         def differentiate(stage: Stage, fetched: list[Tensor]) -> None:
             theirs = GradientSum(fetched[0]), GradientSum(fetched[1])
-            running.run(stage.steps, states, fetched.pop(0), fetched.pop(), *theirs)  # They end with this stage.
+            running.run(stage.calls, states, fetched.pop(0), fetched.pop(), *theirs)  # They end with this stage.
             collect()
             # The kernel has rounded these to the input dtype already, so sending them in it loses nothing.
             sent = [grad.total() for grad in theirs if stage.incoming]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -12,41 +11,27 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mm_fsdp_ops.distributed.splits import HeadShare, split_heads
 from mm_fsdp_ops.ops.attention.engine import Attention, Tape
 from mm_fsdp_ops.ops.attention.kernels.interface import (
-    Call,
+    AttentionSpec,
     Gradients,
     Kernel,
-    Options,
+    KernelCall,
     Partial,
-    Problem,
+    Scoring,
     accumulator_dtype,
 )
-from mm_fsdp_ops.ops.attention.validation import Sizes
-from mm_fsdp_ops.sequence.plan import near_even
 
 
-class Heads(NamedTuple):
-    """One rank's query heads, and the KV heads that they read and no others."""
-
-    query: range
-    kv: range
-
-
-def split_heads(heads: int, kv_heads: int, ranks: int) -> list[Heads]:
-    group = heads // kv_heads
-    edges = itertools.pairwise([0, *itertools.accumulate(near_even(heads, ranks))])
-    return [Heads(range(start, stop), range(start // group, -(-stop // group))) for start, stop in edges]
-
-
-def regroup(kernel: Kernel, sizes: Sizes, mine: Heads) -> Kernel:
+def regroup(kernel: Kernel, spec: AttentionSpec, mine: HeadShare) -> Kernel:
     """Kernels need equal groups. A cut through a group (9:3 on two ranks gives 3 + 2) needs local copies of keys."""
-    readers = Counter(head // (sizes.heads // sizes.kv_heads) - mine.kv.start for head in mine.query)
+    readers = Counter(head // (spec.heads // spec.kv_heads) - mine.kv.start for head in mine.query)
     if len(set(readers.values())) <= 1:
         return kernel
     group = math.gcd(*readers.values())
     index = [kv_head for kv_head, count in readers.items() for _ in range(count // group)]
-    return _Regrouped(kernel, torch.tensor(index, device=sizes.device))
+    return _Regrouped(kernel, torch.tensor(index, device=spec.device))
 
 
 class _Regrouped(Kernel):
@@ -55,8 +40,8 @@ class _Regrouped(Kernel):
     def __init__(self, kernel: Kernel, index: Tensor) -> None:
         self._kernel, self._index = kernel, index
 
-    def gap(self, problem: Problem) -> str | None:
-        return self._kernel.gap(problem)
+    def gap(self, spec: AttentionSpec) -> str | None:
+        return self._kernel.gap(spec)
 
     def has_sinks(self, device: torch.device) -> bool:
         return self._kernel.has_sinks(device)
@@ -64,14 +49,14 @@ class _Regrouped(Kernel):
     def head_dims(self, head_dim: int, value_dim: int) -> tuple[int, int]:
         return self._kernel.head_dims(head_dim, value_dim)
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, options: Options) -> Partial:
-        return self._kernel.forward(q, k.index_select(2, self._index), v.index_select(2, self._index), call, options)
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scoring: Scoring) -> Partial:
+        return self._kernel.forward(q, k.index_select(2, self._index), v.index_select(2, self._index), call, scoring)
 
     def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, call: Call, options: Options
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, call: KernelCall, scoring: Scoring
     ) -> Gradients:
         copies = k.index_select(2, self._index), v.index_select(2, self._index)
-        grads = self._kernel.backward(dout, q, *copies, merged, call, options)
+        grads = self._kernel.backward(dout, q, *copies, merged, call, scoring)
         dtype = accumulator_dtype(k.dtype)
         dk, dv = (
             x.new_zeros(x.shape, dtype=dtype).index_add_(2, self._index, grad.to(dtype)).to(x.dtype)
@@ -94,17 +79,17 @@ class _Cut(NamedTuple):
 class UlyssesAttention:
     """On the wire a token is one record holding its q, k and v, so what arrives is in order and needs no copy."""
 
-    def __init__(self, inner: Attention, group: dist.ProcessGroup, tokens: Sequence[int], sizes: Sizes) -> None:
+    def __init__(self, inner: Attention, group: dist.ProcessGroup, tokens: Sequence[int], spec: AttentionSpec) -> None:
         self._inner, self._group, self._rank = inner, group, group.rank()
-        self._tokens, self._rows = tokens, sizes.batch
-        query, kv = (list(side) for side in zip(*split_heads(sizes.heads, sizes.kv_heads, len(tokens)), strict=True))
+        self._tokens, self._rows = tokens, spec.batch
+        query, kv = (list(side) for side in zip(*split_heads(spec.heads, spec.kv_heads, len(tokens)), strict=True))
         self._heads = slice(query[self._rank].start, query[self._rank].stop)
         self._inputs = [
-            _Cut(query, sizes.heads, sizes.head_dim),
-            _Cut(kv, sizes.kv_heads, sizes.head_dim),
-            _Cut(kv, sizes.kv_heads, sizes.value_dim),
+            _Cut(query, spec.heads, spec.head_dim),
+            _Cut(kv, spec.kv_heads, spec.head_dim),
+            _Cut(kv, spec.kv_heads, spec.value_dim),
         ]
-        self._output = [_Cut(query, sizes.heads, sizes.value_dim)]
+        self._output = [_Cut(query, spec.heads, spec.value_dim)]
 
     def elements_sent(self) -> tuple[int, int]:
         """To other ranks, in the forward and in the backward pass."""
@@ -115,33 +100,33 @@ class UlyssesAttention:
 
         return total(self._inputs, self._output), total(self._output, self._inputs)
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tape]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tape]:
         q, k, v = self._to_heads([q, k, v], self._inputs)
         out, tape = v.new_empty(*q.shape[:3], v.shape[3]), Tape([], [])
         if q.shape[2]:  # With more ranks than heads, some get none.
-            out, tape = self._inner.forward(q, k, v, self._local(options))
+            out, tape = self._inner.forward(q, k, v, self._local(scoring))
         return self._to_tokens([out], self._output)[0], Tape([q, k, v, *tape.tensors], tape.states)
 
-    def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, tape: Tape, options: Options) -> Gradients:
+    def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, tape: Tape, scoring: Scoring) -> Gradients:
         """The tape has the exchanged q, k and v; the arguments are not read."""
-        *grads, _, my_dsinks = self._inner_backward(dout, tape, options)
-        dsinks = None if options.sinks is None else torch.zeros_like(options.sinks)
+        *grads, _, my_dsinks = self._inner_backward(dout, tape, scoring)
+        dsinks = None if scoring.sinks is None else torch.zeros_like(scoring.sinks)
         if dsinks is not None and my_dsinks is not None:
             dsinks[self._heads] = my_dsinks
         dq, dk, dv = self._to_tokens(grads, self._inputs)
         return Gradients(dq, dk, dv, sinks=dsinks)
 
-    def _inner_backward(self, dout: Tensor, tape: Tape, options: Options) -> Gradients:
+    def _inner_backward(self, dout: Tensor, tape: Tape, scoring: Scoring) -> Gradients:
         """The exchanged tensors end with this call, before the gradients need their buffers."""
         q, k, v, *tensors = tape.tensors
         tape.tensors.clear()
         (dout,) = self._to_heads([dout], self._output)
         if not q.shape[2]:
             return Gradients(q, k, v)
-        return self._inner.backward(dout, q, k, v, Tape(tensors, tape.states), self._local(options))
+        return self._inner.backward(dout, q, k, v, Tape(tensors, tape.states), self._local(scoring))
 
-    def _local(self, options: Options) -> Options:
-        return options if options.sinks is None else options._replace(sinks=options.sinks[self._heads])
+    def _local(self, scoring: Scoring) -> Scoring:
+        return scoring if scoring.sinks is None else scoring._replace(sinks=scoring.sinks[self._heads])
 
     def _splits(self, cuts: list[_Cut]) -> tuple[list[int], list[int]]:
         """The elements of my tokens in each rank's heads, and of each rank's tokens in my heads."""

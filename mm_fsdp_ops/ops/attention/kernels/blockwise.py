@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from mm_fsdp_ops.ops.attention.kernels.interface import (
-    Call,
+    AttentionSpec,
     Gradients,
     Kernel,
+    KernelCall,
     KernelLayout,
-    Options,
     Partial,
-    Problem,
+    Scoring,
     accumulator_dtype,
 )
 from mm_fsdp_ops.ops.attention.kernels.spans import outside, spans_of
@@ -42,18 +42,18 @@ class Blockwise(Kernel):
     name = "blockwise"
     dense_layout = KernelLayout.BNSD
 
-    def gap(self, problem: Problem) -> None:
+    def gap(self, spec: AttentionSpec) -> None:
         return None
 
     def head_dims(self, head_dim: int, value_dim: int) -> tuple[int, int]:
         return head_dim, value_dim
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, options: Options) -> Partial:
-        seed = int(torch.randint(2**62, (), device="cpu")) if options.dropout else None
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scoring: Scoring) -> Partial:
+        seed = int(torch.randint(2**62, (), device="cpu")) if scoring.dropout else None
         out = q.new_zeros(*q.shape[:3], v.shape[3])
         q, k, v = map(_heads_first, (q, k, v))
         lse = q.new_full(q.shape[:3], -torch.inf)
-        for tile in _tiles(q, k, call, options, seed):
+        for tile in _tiles(q, k, call, scoring, seed):
             lse[:, :, tile.rows] = tile.scores.logsumexp(-1)
             weights = _probabilities(tile, lse)
             if tile.kept is not None:
@@ -62,15 +62,15 @@ class Blockwise(Kernel):
         return Partial(out, lse, seed)
 
     def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, call: Call, options: Options
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, call: KernelCall, scoring: Scoring
     ) -> Gradients:
         dtype, kv_heads = q.dtype, k.shape[2]
         dout, q, k, v, out = map(_heads_first, (dout, q, k, v, merged.out))
         delta = (dout * out).sum(-1, keepdim=True)
         dq, dk, dv = map(torch.zeros_like, (q, k, v))
-        bias = options.bias
+        bias = scoring.bias
         dbias = None if bias is None else torch.zeros_like(bias, dtype=q.dtype)
-        for tile in _tiles(q, k, call, options, merged.state):
+        for tile in _tiles(q, k, call, scoring, merged.state):
             rows, keys = tile.rows, tile.keys
             weights = _probabilities(tile, merged.lse)
             dscores = _by_group(dout[:, :, rows], v[:, :, keys].mT)
@@ -82,7 +82,7 @@ class Blockwise(Kernel):
             if dbias is not None:
                 part = _window(dbias, rows, keys)
                 part += dscores.sum_to_size(part.shape)
-            dscores *= options.scale if tile.slope is None else tile.slope.mul_(options.scale)
+            dscores *= scoring.scale if tile.slope is None else tile.slope.mul_(scoring.scale)
             dq[:, :, rows] = _by_group(dscores, k[:, :, keys])
             dk[:, :, keys] += _grouped(dscores, kv_heads).mT @ _grouped(q[:, :, rows], kv_heads)
             dv[:, :, keys] += _grouped(weights, kv_heads).mT @ _grouped(dout[:, :, rows], kv_heads)
@@ -112,7 +112,7 @@ def _probabilities(tile: _Tile, lse: Tensor) -> Tensor:
     return tile.scores.sub_(lse.masked_fill(lse == -torch.inf, 0)).exp_()
 
 
-def _tiles(q: Tensor, k: Tensor, call: Call, options: Options, seed: int | None) -> Iterator[_Tile]:
+def _tiles(q: Tensor, k: Tensor, call: KernelCall, scoring: Scoring, seed: int | None) -> Iterator[_Tile]:
     """Both passes walk the same tiles in the same order, so one seed gives both the same dropout."""
     batch, heads, q_len, _ = q.shape
     device = q.device
@@ -122,13 +122,13 @@ def _tiles(q: Tensor, k: Tensor, call: Call, options: Options, seed: int | None)
     )
     generator = None if seed is None else torch.Generator(device).manual_seed(seed)
     for rows, keys in bounds:
-        scores = _by_group(q[:, :, rows], k[:, :, keys].mT).mul_(options.scale)
+        scores = _by_group(q[:, :, rows], k[:, :, keys].mT).mul_(scoring.scale)
         slope = kept = None
-        if options.softcap:
-            scores = scores.div_(options.softcap).tanh_()
+        if scoring.softcap:
+            scores = scores.div_(scoring.softcap).tanh_()
             slope = 1 - scores.square()
-            scores *= options.softcap
-        for term in options.bias, options.mask:
+            scores *= scoring.softcap
+        for term in scoring.bias, scoring.mask:
             if term is not None and term.dtype == torch.bool:
                 scores.masked_fill_(~_window(term, rows, keys), -torch.inf)
             elif term is not None:
@@ -136,12 +136,12 @@ def _tiles(q: Tensor, k: Tensor, call: Call, options: Options, seed: int | None)
         scores.masked_fill_(outside(first[:, rows], stop[:, rows], keys), -torch.inf)
         if generator is not None:
             chance = torch.rand(scores.shape, generator=generator, device=device, dtype=torch.float32)
-            kept = (chance >= options.dropout).to(scores.dtype).div_(1 - options.dropout)
+            kept = (chance >= scoring.dropout).to(scores.dtype).div_(1 - scoring.dropout)
         yield _Tile(rows, keys, scores, slope, kept)
 
 
 def _cut(
-    call: Call, planes: int, q_len: int, k_len: int, device: torch.device
+    call: KernelCall, planes: int, q_len: int, k_len: int, device: torch.device
 ) -> tuple[Tensor, Tensor, list[tuple[slice, slice]]]:
     first, stop = spans_of(call, q_len, k_len)
     budget = TILE_SCORES.get(device.type, DEVICE_TILE_SCORES) // planes

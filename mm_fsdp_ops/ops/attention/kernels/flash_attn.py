@@ -16,12 +16,12 @@ from packaging.version import Version
 from torch import Tensor
 
 from mm_fsdp_ops.core.errors import UnsupportedError
-from mm_fsdp_ops.ops.attention.kernels.flash_base import FlashKernel, Launch, capability
-from mm_fsdp_ops.ops.attention.kernels.interface import Kernel, Options, Partial, Problem
+from mm_fsdp_ops.ops.attention.kernels.flash_base import FlashArguments, FlashKernel, capability
+from mm_fsdp_ops.ops.attention.kernels.interface import AttentionSpec, Kernel, Partial, Scoring
 
 
 def _by_name(function: Callable[..., Any], needed: str) -> Callable[..., Any]:
-    """Call `function` with those keywords that it has, and None for the required ones that we do not know.
+    """KernelCall `function` with those keywords that it has, and None for the required ones that we do not know.
 
     The argument lists differ from release to release. `needed` names the arguments that change the result, with `|`
     between spellings, so that a renamed one is an error and not a silent default.
@@ -55,38 +55,38 @@ class _FlashAttn(FlashKernel):
         self._dense = [_by_name(getattr(module, name), needed) for name in self.dense]
         self._packed = [_by_name(getattr(module, name), needed + _OFFSETS) for name in self.packed]
 
-    def keywords(self, launch: Launch, options: Options) -> dict[str, Any]:
-        packed = launch.cu_q is not None
+    def keywords(self, flash: FlashArguments, scoring: Scoring) -> dict[str, Any]:
+        packed = flash.cu_q is not None
         return {
-            "cu_seqlens_q": launch.cu_q,
-            "cu_seqlens_k": launch.cu_k,
-            "max_seqlen_q": launch.max_q if packed else None,
-            "max_seqlen_k": launch.max_k if packed else None,
-            "softmax_scale": options.scale,
-            "causal": launch.causal,
-            "is_causal": launch.causal,
-            "window_size": (launch.left, launch.right),
-            "window_size_left": launch.left,
-            "window_size_right": launch.right,
-            "softcap": options.softcap or 0.0,
-            "dropout_p": options.dropout,
-            "deterministic": options.deterministic,
+            "cu_seqlens_q": flash.cu_q,
+            "cu_seqlens_k": flash.cu_k,
+            "max_seqlen_q": flash.max_q if packed else None,
+            "max_seqlen_k": flash.max_k if packed else None,
+            "softmax_scale": scoring.scale,
+            "causal": flash.causal,
+            "is_causal": flash.causal,
+            "window_size": (flash.left, flash.right),
+            "window_size_left": flash.left,
+            "window_size_right": flash.right,
+            "softcap": scoring.softcap or 0.0,
+            "dropout_p": scoring.dropout,
+            "deterministic": scoring.deterministic,
             "return_softmax": False,
             "return_lse": True,
         }
 
-    def launch_forward(self, q: Tensor, k: Tensor, v: Tensor, launch: Launch, options: Options) -> Partial:
-        forward, _ = self._dense if launch.cu_q is None else self._packed
-        results = forward(q=q, k=k, v=v, **self.keywords(launch, options))
+    def flash_forward(self, q: Tensor, k: Tensor, v: Tensor, flash: FlashArguments, scoring: Scoring) -> Partial:
+        forward, _ = self._dense if flash.cu_q is None else self._packed
+        results = forward(q=q, k=k, v=v, **self.keywords(flash, scoring))
         return Partial(results[0], results[1], results[3] if self.has_dropout else None)
 
-    def launch_backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, launch: Launch, options: Options
+    def flash_backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, flash: FlashArguments, scoring: Scoring
     ) -> tuple[Tensor, ...]:
-        _, backward = self._dense if launch.cu_q is None else self._packed
+        _, backward = self._dense if flash.cu_q is None else self._packed
         dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
         saved = {"out": merged.out, "softmax_lse": merged.lse, "lse": merged.lse, "rng_state": merged.state}
-        backward(dout=dout, q=q, k=k, v=v, dq=dq, dk=dk, dv=dv, **saved, **self.keywords(launch, options))
+        backward(dout=dout, q=q, k=k, v=v, dq=dq, dk=dk, dv=dv, **saved, **self.keywords(flash, scoring))
         return dq, dk, dv
 
 
@@ -97,11 +97,11 @@ class FlashAttn2(_FlashAttn):
     packed = "_flash_attn_varlen_forward", "_flash_attn_varlen_backward"
     marks = " dropout_p window_size_left"  # Before 2.7 the window was a pair, and the second result was not the LSE.
 
-    def gap(self, problem: Problem) -> str | None:
-        wide = max(problem.head_dim, problem.value_dim) > 192
-        if wide and problem.dropout and capability(problem.device) not in ((8, 0), (9, 0)):
+    def gap(self, spec: AttentionSpec) -> str | None:
+        wide = max(spec.head_dim, spec.value_dim) > 192
+        if wide and spec.dropout and capability(spec.device) not in ((8, 0), (9, 0)):
             return "dropout with heads wider than 192 on this GPU"
-        return super().gap(problem)
+        return super().gap(spec)
 
 
 class FlashAttn3(_FlashAttn):
@@ -111,10 +111,10 @@ class FlashAttn3(_FlashAttn):
     architectures = range(9, 10)
     has_dropout = False
 
-    def gap(self, problem: Problem) -> str | None:
-        if problem.deterministic and max(problem.head_dim, problem.value_dim) > 192:
+    def gap(self, spec: AttentionSpec) -> str | None:
+        if spec.deterministic and max(spec.head_dim, spec.value_dim) > 192:
             return "a deterministic backward with heads wider than 192"
-        return super().gap(problem)
+        return super().gap(spec)
 
 
 class FlashAttn4(_FlashAttn):
@@ -130,15 +130,15 @@ class FlashAttn4(_FlashAttn):
         if Version(release := importlib.metadata.version("flash-attn-4")) < Version("4.0.0b9"):
             raise ImportError(f"{release} has an incomplete backward; 4.0.0b9 is the first usable release")
 
-    def gap(self, problem: Problem) -> str | None:
-        if capability(problem.device)[0] > 9 and max(problem.head_dim, problem.value_dim) > 128:
+    def gap(self, spec: AttentionSpec) -> str | None:
+        if capability(spec.device)[0] > 9 and max(spec.head_dim, spec.value_dim) > 128:
             return "heads wider than 128 on this GPU"
-        return super().gap(problem)
+        return super().gap(spec)
 
-    def keywords(self, launch: Launch, options: Options) -> dict[str, Any]:
+    def keywords(self, flash: FlashArguments, scoring: Scoring) -> dict[str, Any]:
         # None is unbounded in every beta, while some read -1 as a distance.
-        sides = {"window_size_left": launch.left, "window_size_right": launch.right}
-        return super().keywords(launch, options) | {name: None for name, side in sides.items() if side < 0}
+        sides = {"window_size_left": flash.left, "window_size_right": flash.right}
+        return super().keywords(flash, scoring) | {name: None for name, side in sides.items() if side < 0}
 
 
 def load() -> list[Kernel]:

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from mm_fsdp_ops.ops.attention.kernels.interface import (
-    Call,
+    AttentionSpec,
     Gradients,
     Kernel,
+    KernelCall,
     KernelLayout,
-    Options,
     Partial,
-    Problem,
+    Scoring,
     unit_stride,
 )
 
@@ -27,7 +27,7 @@ def capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device)
 
 
-class Launch(NamedTuple):
+class FlashArguments(NamedTuple):
     """A call in the flash kernels' terms. Offsets are None for a dense call, and -1 is an unbounded window side."""
 
     cu_q: Tensor | None
@@ -39,8 +39,8 @@ class Launch(NamedTuple):
     right: int
 
     @classmethod
-    def of(cls, call: Call, q: Tensor, k: Tensor) -> Launch:
-        def build() -> Launch:
+    def of(cls, call: KernelCall, q: Tensor, k: Tensor) -> FlashArguments:
+        def build() -> FlashArguments:
             left, right = (-1 if side is None else side for side in call.band)
             window = right == 0, left, right if call.band.windowed else -1
             if call.segments is None:
@@ -60,45 +60,45 @@ class FlashKernel(Kernel):
     has_softcap = True
     has_dropout = True
 
-    def gap(self, problem: Problem) -> str | None:
-        if capability(problem.device)[0] not in self.architectures:
-            return "compute capability {}.{}".format(*capability(problem.device))
-        if problem.dtype not in (torch.float16, torch.bfloat16):
-            return str(problem.dtype)
-        if max(problem.head_dim, problem.value_dim) > 256:
+    def gap(self, spec: AttentionSpec) -> str | None:
+        if capability(spec.device)[0] not in self.architectures:
+            return "compute capability {}.{}".format(*capability(spec.device))
+        if spec.dtype not in (torch.float16, torch.bfloat16):
+            return str(spec.dtype)
+        if max(spec.head_dim, spec.value_dim) > 256:
             return "heads wider than 256"
-        if problem.mask is not None:
+        if spec.mask is not None:
             return "4-D masks"
-        if problem.softcap and not self.has_softcap:
+        if spec.softcap and not self.has_softcap:
             return "softcap"
-        if problem.dropout and (problem.softcap or not self.has_dropout):
+        if spec.dropout and (spec.softcap or not self.has_dropout):
             return "dropout with softcap" if self.has_dropout else "dropout"
         return None
 
     def head_dims(self, head_dim: int, value_dim: int) -> tuple[int, int]:
         return (-(-max(head_dim, value_dim) // 8) * 8,) * 2
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, options: Options) -> Partial:
-        launch = Launch.of(call, q, k)
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scoring: Scoring) -> Partial:
+        flash = FlashArguments.of(call, q, k)
         if call.segments is None:
-            return self.launch_forward(unit_stride(q), unit_stride(k), unit_stride(v), launch, options)
-        out, lse, state = self.launch_forward(unit_stride(q[0]), unit_stride(k[0]), unit_stride(v[0]), launch, options)
+            return self.flash_forward(unit_stride(q), unit_stride(k), unit_stride(v), flash, scoring)
+        out, lse, state = self.flash_forward(unit_stride(q[0]), unit_stride(k[0]), unit_stride(v[0]), flash, scoring)
         return Partial(out[None], lse[None], state)
 
     def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, call: Call, options: Options
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, call: KernelCall, scoring: Scoring
     ) -> Gradients:
-        launch = Launch.of(call, q, k)
+        flash = FlashArguments.of(call, q, k)
         # The kernels take the LSE by pointer, and never look at its strides.
         tensors = [*map(unit_stride, (dout, q, k, v, merged.out)), merged.lse.contiguous()]
         dout, q, k, v, out, lse = tensors if call.segments is None else (x[0] for x in tensors)
-        grads = self.launch_backward(dout, q, k, v, Partial(out, lse, merged.state), launch, options)
+        grads = self.flash_backward(dout, q, k, v, Partial(out, lse, merged.state), flash, scoring)
         return Gradients(*(grads if call.segments is None else (x[None] for x in grads)))
 
     @abstractmethod
-    def launch_forward(self, q: Tensor, k: Tensor, v: Tensor, launch: Launch, options: Options) -> Partial: ...
+    def flash_forward(self, q: Tensor, k: Tensor, v: Tensor, flash: FlashArguments, scoring: Scoring) -> Partial: ...
 
     @abstractmethod
-    def launch_backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, launch: Launch, options: Options
+    def flash_backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, flash: FlashArguments, scoring: Scoring
     ) -> tuple[Tensor, ...]: ...

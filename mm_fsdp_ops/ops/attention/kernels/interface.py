@@ -17,6 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mm_fsdp_ops.sequence.selection import Selection
+
 T = TypeVar("T")
 
 
@@ -28,7 +30,10 @@ class KernelLayout(enum.Enum):
 
 
 class Band(NamedTuple):
-    """How many keys before and after its own a query sees; None is no bound. The last query owns the last key."""
+    """How many keys a query sees to the left and to the right of its own key. None means all of them.
+
+    If there are more keys than queries, the last query's own key is the last key.
+    """
 
     left: int | None
     right: int | None
@@ -58,13 +63,16 @@ class Segments(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
-    """The geometry of one kernel call, shared by every layer of a batch.
+class KernelCall:
+    """Which queries meet which keys in one call of a kernel. Every layer of a batch uses the same ones.
 
     A kernel may assume that no segment is empty, that every query sees a key, and that a segment under any band but
     FULL has no more queries than keys. Vendors disagree, or crash, on the rest.
     """
 
+    queries: Selection
+    """No query occurs twice. The kernel is handed these tokens, and no others."""
+    keys: Selection
     layout: KernelLayout
     band: Band
     segments: Segments | None = None
@@ -80,7 +88,7 @@ class Call:
         return self._memo[key]
 
 
-class Options(NamedTuple):
+class Scoring(NamedTuple):
     """What turns `q . k` into weights."""
 
     scale: float
@@ -95,28 +103,36 @@ class Options(NamedTuple):
     """`[N]`. A kernel gets them only if `has_sinks`; for the others they are folded in afterwards."""
 
 
-class Problem(NamedTuple):
-    """What decides whether a kernel can run a layer. Ranks of one group all see the same values."""
+class AttentionSpec(NamedTuple):
+    """The sizes and features of an attention call, with no tensors. They decide which kernel can run it."""
 
     device: torch.device
     dtype: torch.dtype
     heads: int
+    kv_heads: int
     head_dim: int
     value_dim: int
     longest: int
+    """The most tokens of one document that a kernel call will hold."""
+    batch: int = 1
+    q_len: int = 0
+    k_len: int = 0
+    """These two may differ between the ranks of a group, so the choice of a kernel must not depend on them."""
+    band: Band = FULL
     softcap: bool = False
     dropout: bool = False
-    mask: torch.dtype | None = None
     deterministic: bool = False
-    band: Band = FULL
+    mask: torch.dtype | None = None
+    """The dtype of the 4-D mask, if there is one."""
 
 
 class Partial(NamedTuple):
-    """Attention over some of the keys, and what the kernel needs to repeat its dropout. None will do without any."""
+    """The result of attention over some of the keys."""
 
     out: Tensor
     lse: Tensor
     state: Any = None
+    """What the kernel needs to repeat its dropout in the backward pass. Without dropout, it must accept None."""
 
 
 class Gradients(NamedTuple):
@@ -134,8 +150,8 @@ class Kernel(ABC):
     """The layout of its dense calls, if it has only one. None follows the routing table."""
 
     @abstractmethod
-    def gap(self, problem: Problem) -> str | None:
-        """Say what this kernel lacks for the problem, if anything. Raise if the problem is past the device's limits."""
+    def gap(self, spec: AttentionSpec) -> str | None:
+        """Name the feature that this kernel lacks for such a call, or return None. Raise past the device's limits."""
 
     def has_sinks(self, device: torch.device) -> bool:
         return False
@@ -145,11 +161,11 @@ class Kernel(ABC):
         return (max(head_dim, value_dim),) * 2
 
     @abstractmethod
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, options: Options) -> Partial: ...
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scoring: Scoring) -> Partial: ...
 
     @abstractmethod
     def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, call: Call, options: Options
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, call: KernelCall, scoring: Scoring
     ) -> Gradients:
         """This call's share of the gradients. `merged` has the output and LSE over all keys, and this call's state."""
 

@@ -12,18 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mm_fsdp_ops.core.devices import import_torch_npu
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.log import log_once
 from mm_fsdp_ops.ops.attention.kernels.interface import (
     CAUSAL,
     FULL,
-    Call,
+    AttentionSpec,
     Gradients,
     Kernel,
+    KernelCall,
     KernelLayout,
-    Options,
     Partial,
-    Problem,
+    Scoring,
     Segments,
 )
 
@@ -43,8 +44,8 @@ def compressed_mask(device: torch.device) -> Tensor:
         return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu_(1)
 
 
-class _Launch(NamedTuple):
-    """One operator call. A packed call past the operator's limits takes several."""
+class _OperatorCall(NamedTuple):
+    """One call of the operator. A packed kernel call that is past the operator's limits takes several."""
 
     rows: slice
     keys: slice
@@ -62,26 +63,26 @@ class Ascend(Kernel):
         self._arguments = arguments
         self._sinks_work: dict[torch.device, bool] = {}
 
-    def gap(self, problem: Problem) -> str | None:
+    def gap(self, spec: AttentionSpec) -> str | None:
         for what, size, limit in (
-            ("query heads", problem.heads, MAX_HEADS),
-            ("channels in a head", max(problem.head_dim, problem.value_dim), MAX_HEAD_DIM),
-            ("tokens in one document", problem.longest, MAX_TOKENS),
+            ("query heads", spec.heads, MAX_HEADS),
+            ("channels in a head", max(spec.head_dim, spec.value_dim), MAX_HEAD_DIM),
+            ("tokens in one document", spec.longest, MAX_TOKENS),
         ):
             if size > limit:
                 raise UnsupportedError(
                     f"This call has {size} {what}, but npu_fusion_attention takes at most {limit}. "
                     "Make the call smaller; context parallelism divides heads (Ulysses) and tokens (ring)."
                 )
-        if problem.dtype == torch.float64:
-            return str(problem.dtype)
-        if problem.mask not in (None, torch.bool):
+        if spec.dtype == torch.float64:
+            return str(spec.dtype)
+        if spec.mask not in (None, torch.bool):
             return "additive masks"
-        if max(problem.head_dim, problem.value_dim) > MAX_BACKWARD_HEAD_DIM:
+        if max(spec.head_dim, spec.value_dim) > MAX_BACKWARD_HEAD_DIM:
             return f"heads wider than {MAX_BACKWARD_HEAD_DIM} in its TND backward"
-        if problem.band == (0, 0):
+        if spec.band == (0, 0):
             return "a window of one token in its TND backward"
-        return "softcap" if problem.softcap else None
+        return "softcap" if spec.softcap else None
 
     def has_sinks(self, device: torch.device) -> bool:
         if device not in self._sinks_work:
@@ -102,13 +103,13 @@ class Ascend(Kernel):
     def head_dims(self, head_dim: int, value_dim: int) -> tuple[int, int]:
         return max(head_dim, value_dim), value_dim
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, options: Options) -> Partial:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scoring: Scoring) -> Partial:
         heads, layout = q.shape[2], call.layout
-        keywords = _keywords(q, k, call, options) | {"scale": options.scale}
-        if options.sinks is not None:
-            keywords["sink"] = options.sinks.float()
+        keywords = _keywords(q, k, call, scoring) | {"scale": scoring.scale}
+        if scoring.sinks is not None:
+            keywords["sink"] = scoring.sinks.float()
         outs, lses, states = [], [], []
-        for rows, keys, lengths, order in _launches(call, heads, q.device):
+        for rows, keys, lengths, order in _operator_calls(call, heads, q.device):
             operands = (_to_layout(x, layout) for x in (q[:, rows], k[:, keys], v[:, keys]))
             out, maxima, sums, _, *state = self._operators.npu_fusion_attention(
                 *operands, heads, layout.value, **keywords, **lengths
@@ -120,13 +121,15 @@ class Ascend(Kernel):
         return Partial(_joined(outs, 1), _joined(lses, 2), states)
 
     def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, call: Call, options: Options
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, call: KernelCall, scoring: Scoring
     ) -> Gradients:
         heads, kv_heads, layout = q.shape[2], k.shape[2], call.layout
-        keywords = _keywords(q, k, call, options) | {"scale_value": options.scale}
+        keywords = _keywords(q, k, call, scoring) | {"scale_value": scoring.scale}
         parts: list[list[Tensor]] = [[], [], []]
-        launches = _launches(call, heads, q.device)
-        for (rows, keys, lengths, order), state in zip(launches, merged.state or [{}] * len(launches), strict=True):
+        operator_calls = _operator_calls(call, heads, q.device)
+        for (rows, keys, lengths, order), state in zip(
+            operator_calls, merged.state or [{}] * len(operator_calls), strict=True
+        ):
             lse = merged.lse[:, :, rows]
             if order is not None:
                 lse = lse.flatten().index_select(0, order[1]).view(-1, heads)
@@ -149,12 +152,12 @@ class Ascend(Kernel):
         return Gradients(*(_joined(part, 1) for part in parts))
 
 
-def _keywords(q: Tensor, k: Tensor, call: Call, options: Options) -> dict[str, Any]:
-    keywords: dict[str, Any] = {"keep_prob": 1 - options.dropout}
-    if options.mask is not None:
+def _keywords(q: Tensor, k: Tensor, call: KernelCall, scoring: Scoring) -> dict[str, Any]:
+    keywords: dict[str, Any] = {"keep_prob": 1 - scoring.dropout}
+    if scoring.mask is not None:
         # The operator's True means hidden. It broadcasts over heads, or over rows and heads, and nothing else.
-        rows, heads = options.mask.shape[:2]
-        mask = options.mask.expand(q.shape[0] if heads > 1 else rows, heads, q.shape[1], k.shape[1])
+        rows, heads = scoring.mask.shape[:2]
+        mask = scoring.mask.expand(q.shape[0] if heads > 1 else rows, heads, q.shape[1], k.shape[1])
         keywords.update(atten_mask=~mask, sparse_mode=WHOLE_MASK)
     elif call.band == CAUSAL:
         keywords.update(atten_mask=compressed_mask(q.device), sparse_mode=BOTTOM_RIGHT_CAUSAL)
@@ -184,25 +187,25 @@ def _joined(parts: list[Tensor], dim: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
-def _launches(call: Call, heads: int, device: torch.device) -> list[_Launch]:
+def _operator_calls(call: KernelCall, heads: int, device: torch.device) -> list[_OperatorCall]:
     segments = call.segments
     if segments is None:
-        return [_Launch(slice(None), slice(None), {}, None)]
+        return [_OperatorCall(slice(None), slice(None), {}, None)]
     return call.memo(("npu", heads, device), lambda: _split(segments, heads, device))
 
 
-def _split(segments: Segments, heads: int, device: torch.device) -> list[_Launch]:
+def _split(segments: Segments, heads: int, device: torch.device) -> list[_OperatorCall]:
     offsets = np.array(segments)
-    launches, first = [], 0
+    operator_calls, first = [], 0
     while first < offsets.shape[1] - 1:
         part = offsets[:, first : first + MAX_SEGMENTS + 1]
         part = part[:, (part - part[:, :1]).max(0) <= MAX_TOKENS]
         q_offsets, k_offsets = part - part[:, :1]
         lengths = {"actual_seq_qlen": q_offsets[1:].tolist(), "actual_seq_kvlen": k_offsets[1:].tolist()}
         rows, keys = (slice(int(side[0]), int(side[-1])) for side in part)
-        launches.append(_Launch(rows, keys, lengths, _statistics_order(q_offsets, heads, device)))
+        operator_calls.append(_OperatorCall(rows, keys, lengths, _statistics_order(q_offsets, heads, device)))
         first += part.shape[1] - 1
-    return launches
+    return operator_calls
 
 
 def _statistics_order(offsets: np.ndarray, heads: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -216,21 +219,6 @@ def _statistics_order(offsets: np.ndarray, heads: int, device: torch.device) -> 
     token, head = torch.arange(len(start), device=device), torch.arange(heads, device=device)[:, None]
     stored_at = (start * heads + head * length + token - start).flatten()
     return stored_at, torch.empty_like(stored_at).scatter_(0, stored_at, torch.arange(len(stored_at), device=device))
-
-
-def import_torch_npu() -> Any:
-    """Return torch_npu, or raise with what stands in the way."""
-    try:
-        import torch_npu
-    except (ImportError, OSError, RuntimeError) as error:
-        if isinstance(error, ModuleNotFoundError) and error.name == "torch_npu":
-            remedy = "Install the torch_npu that matches this torch, or use backend='npu-emulated' on the CPU."
-        else:
-            remedy = "Install the CANN release that matches torch_npu, and source its set_env.sh."
-        raise UnsupportedError(f"torch_npu cannot be imported: {error}. {remedy}") from error
-    if not torch_npu.npu.is_available():
-        raise UnsupportedError("torch_npu finds no NPU. Check `npu-smi info` and ASCEND_RT_VISIBLE_DEVICES.")
-    return torch_npu
 
 
 def load() -> list[Kernel]:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mm_fsdp_ops.ops.attention.kernels.interface import Band, Call, Segments
+from mm_fsdp_ops.ops.attention.kernels.interface import Band, KernelCall, Segments
 
 
 def key_spans(segments: Segments, band: Band) -> tuple[np.ndarray, np.ndarray]:
@@ -20,8 +20,8 @@ def key_spans(segments: Segments, band: Band) -> tuple[np.ndarray, np.ndarray]:
     return first, np.maximum(first, stop)
 
 
-def spans_of(call: Call, q_len: int, k_len: int) -> tuple[np.ndarray, np.ndarray]:
-    """`[B or 1, Sq]` arrays."""
+def spans_of(call: KernelCall, q_len: int, k_len: int) -> tuple[np.ndarray, np.ndarray]:
+    """The result of `key_spans` for a kernel call, as two `[B or 1, Sq]` arrays."""
     if call.spans is not None:
         return call.spans
     first, stop = key_spans(call.segments or Segments((0, q_len), (0, k_len)), call.band)

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from mm_fsdp_ops.ops.attention.kernels.interface import (
-    Call,
+    AttentionSpec,
     Gradients,
     Kernel,
+    KernelCall,
     KernelLayout,
-    Options,
     Partial,
-    Problem,
+    Scoring,
     Segments,
     accumulator_dtype,
     unit_stride,
@@ -32,7 +32,7 @@ SHARED_TOKENS = 64
 TILE_ROWS = 192
 
 
-class _Piece(NamedTuple):
+class _Rectangle(NamedTuple):
     rows: slice
     keys: slice
     causal: bool = False
@@ -44,48 +44,48 @@ class CpuFlash(Kernel):
     name = "cpu-flash"
     dense_layout = KernelLayout.BNSD
 
-    def gap(self, problem: Problem) -> str | None:
-        return "softcap" if problem.softcap else "dropout" if problem.dropout else None
+    def gap(self, spec: AttentionSpec) -> str | None:
+        return "softcap" if spec.softcap else "dropout" if spec.dropout else None
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, options: Options) -> Partial:
-        pieces, _ = _pieces(call, q.shape[1], k.shape[1])
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scoring: Scoring) -> Partial:
+        tiles, _ = _rectangles(call, q.shape[1], k.shape[1])
         q, k, v = _operands(q, k, v)
-        if len(pieces) == 1 and pieces[0].spans is None:
-            out, lse = _forward(q, k, v, 0.0, pieces[0].causal, attn_mask=_mask(options.mask, q), scale=options.scale)
+        if len(tiles) == 1 and tiles[0].spans is None:
+            out, lse = _forward(q, k, v, 0.0, tiles[0].causal, attn_mask=_mask(scoring.mask, q), scale=scoring.scale)
             return Partial(out.transpose(1, 2), lse)
         outs, lses = [], []
-        for piece in pieces:
-            rows, keys, causal, _ = piece
+        for tile in tiles:
+            rows, keys, causal, _ = tile
             operands = q[:, :, rows], k[:, :, keys], v[:, :, keys]
-            out, lse = _forward(*operands, 0.0, causal, attn_mask=_tile_mask(piece, q), scale=options.scale)
+            out, lse = _forward(*operands, 0.0, causal, attn_mask=_tile_mask(tile, q), scale=scoring.scale)
             outs.append(out.transpose(1, 2))
             lses.append(lse.mT)
         return Partial(torch.cat(outs, 1), torch.cat(lses, 1).mT)
 
     def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, call: Call, options: Options
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, call: KernelCall, scoring: Scoring
     ) -> Gradients:
-        pieces, keys_are_split = _pieces(call, q.shape[1], k.shape[1])
+        tiles, keys_are_split = _rectangles(call, q.shape[1], k.shape[1])
         kv_heads = k.shape[2]
         q, k, v = _operands(q, k, v)
         dout, out = unit_stride(dout).transpose(1, 2), unit_stride(merged.out).transpose(1, 2)
 
-        def run(piece: _Piece) -> list[Tensor]:
-            rows, keys, causal, _ = piece
-            mask = _tile_mask(piece, q) if options.mask is None else _mask(options.mask, q)
+        def run(tile: _Rectangle) -> list[Tensor]:
+            rows, keys, causal, _ = tile
+            mask = _tile_mask(tile, q) if scoring.mask is None else _mask(scoring.mask, q)
             operands = dout[:, :, rows], q[:, :, rows], k[:, :, keys], v[:, :, keys], out[:, :, rows]
-            grads = _backward(*operands, merged.lse[:, :, rows], 0.0, causal, attn_mask=mask, scale=options.scale)
+            grads = _backward(*operands, merged.lse[:, :, rows], 0.0, causal, attn_mask=mask, scale=scoring.scale)
             return [grad.transpose(1, 2) for grad in grads]
 
         if keys_are_split:
-            dq, dk, dv = (_joined(parts) for parts in zip(*map(run, pieces), strict=True))
+            dq, dk, dv = (_joined(parts) for parts in zip(*map(run, tiles), strict=True))
         else:
             dq = torch.empty_like(q).transpose(1, 2)
             dk, dv = (torch.zeros_like(x, dtype=accumulator_dtype(x.dtype)).transpose(1, 2) for x in (k, v))
-            for piece in pieces:
-                dq[:, piece.rows], dk_part, dv_part = run(piece)
-                dk[:, piece.keys] += dk_part
-                dv[:, piece.keys] += dv_part
+            for tile in tiles:
+                dq[:, tile.rows], dk_part, dv_part = run(tile)
+                dk[:, tile.keys] += dk_part
+                dv[:, tile.keys] += dv_part
         if k.shape[1] != kv_heads:
             dk, dv = (x.unflatten(2, (kv_heads, -1)).sum(3) for x in (dk, dv))
         return Gradients(dq, dk.to(q.dtype), dv.to(q.dtype))
@@ -117,33 +117,33 @@ def _mask(mask: Tensor | None, q: Tensor) -> Tensor | None:
     return mask.to(accumulator_dtype(q.dtype)).contiguous()
 
 
-def _tile_mask(piece: _Piece, q: Tensor) -> Tensor | None:
-    return None if piece.spans is None else _mask(~outside(*piece.spans, piece.keys), q)
+def _tile_mask(tile: _Rectangle, q: Tensor) -> Tensor | None:
+    return None if tile.spans is None else _mask(~outside(*tile.spans, tile.keys), q)
 
 
-def _pieces(call: Call, q_len: int, k_len: int) -> tuple[list[_Piece], bool]:
+def _rectangles(call: KernelCall, q_len: int, k_len: int) -> tuple[list[_Rectangle], bool]:
     """The kernel calls, in query order, and whether each key belongs to exactly one of them."""
 
-    def build() -> tuple[list[_Piece], bool]:
-        pieces = list(_cut(call, q_len, k_len))
-        return pieces, [0, *(piece.keys.stop for piece in pieces)] == [*(piece.keys.start for piece in pieces), k_len]
+    def build() -> tuple[list[_Rectangle], bool]:
+        tiles = list(_cut(call, q_len, k_len))
+        return tiles, [0, *(tile.keys.stop for tile in tiles)] == [*(tile.keys.start for tile in tiles), k_len]
 
     return call.memo(("cpu", q_len, k_len), build)
 
 
-def _cut(call: Call, q_len: int, k_len: int) -> Iterator[_Piece]:
+def _cut(call: KernelCall, q_len: int, k_len: int) -> Iterator[_Rectangle]:
     first, stop = map(torch.from_numpy, spans_of(call, q_len, k_len))
     left, right = call.band
     for q0, q1, k0, k1, count in _neighbours(call.segments or Segments((0, q_len), (0, k_len))):
         if count == 1 and (left is None or left >= k1 - k0 - 1):
             sees_all = right is None or right >= q1 - q0 - 1
             if sees_all or (right == 0 and q1 - q0 == k1 - k0):
-                yield _Piece(slice(q0, q1), slice(k0, k1), causal=not sees_all)
+                yield _Rectangle(slice(q0, q1), slice(k0, k1), causal=not sees_all)
                 continue
         for start in range(q0, q1, TILE_ROWS):
             rows = slice(start, min(start + TILE_ROWS, q1))
             keys = slice(int(first[0, rows.start]), int(stop[0, rows.stop - 1]))
-            yield _Piece(rows, keys, spans=(first[:, rows], stop[:, rows]))
+            yield _Rectangle(rows, keys, spans=(first[:, rows], stop[:, rows]))
 
 
 def _neighbours(segments: Segments) -> list[tuple[int, int, int, int, int]]:
@@ -156,3 +156,7 @@ def _neighbours(segments: Segments) -> list[tuple[int, int, int, int, int]]:
             count += earlier
         groups.append((q0, q1, k0, k1, count))
     return groups
+
+
+def load() -> list[Kernel]:
+    return [CpuFlash()]

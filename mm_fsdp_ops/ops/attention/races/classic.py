@@ -12,19 +12,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mm_fsdp_ops.bench.timing import Attend, Contender
 from mm_fsdp_ops.core import settings
-from mm_fsdp_ops.core.registry import choose_kernel
+from mm_fsdp_ops.distributed.collectives import all_to_all, reduce_scatter
 from mm_fsdp_ops.ops.attention.arguments import Layout
-from mm_fsdp_ops.ops.attention.context.ring_schedule import Placement
+from mm_fsdp_ops.ops.attention.context.ring_schedule import blocks_of
 from mm_fsdp_ops.ops.attention.engine import BackwardPass, ForwardPass, GradientSum, Tape
-from mm_fsdp_ops.ops.attention.kernel_calls import steps_for
-from mm_fsdp_ops.ops.attention.kernels.interface import CAUSAL, Kernel, KernelLayout, Options, Problem
-from mm_fsdp_ops.ops.attention.routing import choose_layout
+from mm_fsdp_ops.ops.attention.kernel_calls import calls_for
+from mm_fsdp_ops.ops.attention.kernels.interface import CAUSAL, AttentionSpec, Kernel, KernelLayout, Scoring
+from mm_fsdp_ops.ops.attention.races.single import Attend
+from mm_fsdp_ops.ops.attention.routing import choose_kernel, choose_layout
+from mm_fsdp_ops.ops.race import Contender
 from mm_fsdp_ops.ops.workloads import Workload
-from mm_fsdp_ops.sequence.gather import all_to_all
 from mm_fsdp_ops.sequence.plan import Piece, Plan
-from mm_fsdp_ops.training.fsdp import reduce_scatter
 
 
 def zigzag_plan(lengths: Sequence[int], ranks: int) -> Plan:
@@ -42,12 +41,14 @@ def zigzag_plan(lengths: Sequence[int], ranks: int) -> Plan:
     return Plan(tuple(lengths), tuple(map(pieces, range(ranks))), 1, True)
 
 
-def ring_kernel(workload: Workload) -> tuple[Kernel, KernelLayout, Options]:
+def ring_kernel(workload: Workload) -> tuple[Kernel, KernelLayout, Scoring]:
     heads = workload.heads
-    problem = Problem(workload.device, workload.dtype, heads.query, heads.dim, heads.dim, max(workload.lengths))
-    kernel, _ = choose_kernel(settings.active or settings.DEFAULTS, problem)
+    spec = AttentionSpec(
+        workload.device, workload.dtype, heads.query, heads.kv, heads.dim, heads.dim, max(workload.lengths)
+    )
+    kernel, _ = choose_kernel(settings.active or settings.DEFAULTS, spec)
     layout, _ = choose_layout(Layout.TND, kernel, packed=len(workload.lengths) > 1, ring=True)
-    return kernel, layout, Options(heads.dim**-0.5)
+    return kernel, layout, Scoring(heads.dim**-0.5)
 
 
 class Zigzag:
@@ -55,11 +56,10 @@ class Zigzag:
 
     def __init__(self, workload: Workload) -> None:
         self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
-        self._kernel, layout, self._options = ring_kernel(workload)
+        self._kernel, layout, self._scoring = ring_kernel(workload)
         plan = zigzag_plan(workload.lengths, self._ranks)
-        placement = Placement.of_pieces(plan.pieces, packed=True)
         self._owners = [(self._rank - shift) % self._ranks for shift in range(self._ranks)]
-        self._steps = [steps_for(placement.blocks(self._rank, x, CAUSAL), CAUSAL, layout) for x in self._owners]
+        self._calls = [calls_for(blocks_of(plan, self._rank, x, CAUSAL), CAUSAL, layout) for x in self._owners]
         self._tokens = plan.token_indices(self._rank).to(workload.device)
         self._q, k, v, self._dout = (x[:, self._tokens] for x in workload.tensors)
         self._kv = torch.stack([k, v])
@@ -71,11 +71,11 @@ class Zigzag:
         return Contender(self._run_all_gather, self._tokens, 3 * (self._ranks - 1) * self._kv.nbytes)
 
     def _run_ring(self) -> list[Tensor]:
-        forward = ForwardPass(self._kernel, self._q, self._kv.shape[-1], self._options)
+        forward = ForwardPass(self._kernel, self._q, self._kv.shape[-1], self._scoring)
         kv = self._kv
-        for stage, steps in enumerate(self._steps, 1):
+        for stage, calls in enumerate(self._calls, 1):
             arriving = _Passing(kv) if stage < self._ranks else None
-            forward.run(steps, *kv)
+            forward.run(calls, *kv)
             kv = arriving.wait() if arriving else kv
         out, backward = self._turn(forward)
         kv, earlier = self._kv, None
@@ -88,9 +88,9 @@ class Zigzag:
         return self._results(out, backward, earlier.wait())
 
     def _run_all_gather(self) -> list[Tensor]:
-        forward = ForwardPass(self._kernel, self._q, self._kv.shape[-1], self._options)
-        for steps, kv in zip(self._steps, self._gathered(), strict=True):
-            forward.run(steps, *kv)
+        forward = ForwardPass(self._kernel, self._q, self._kv.shape[-1], self._scoring)
+        for calls, kv in zip(self._calls, self._gathered(), strict=True):
+            forward.run(calls, *kv)
         out, backward = self._turn(forward)
         grads = {
             x: self._differentiate(backward, i, kv)
@@ -107,12 +107,12 @@ class Zigzag:
     def _turn(self, forward: ForwardPass) -> tuple[Tensor, BackwardPass]:
         out, lse = forward.finish()
         self._states = iter(forward.states)
-        return out, BackwardPass(self._kernel, self._dout, self._q, Tape([out, lse], []), self._options)
+        return out, BackwardPass(self._kernel, self._dout, self._q, Tape([out, lse], []), self._scoring)
 
     def _differentiate(self, backward: BackwardPass, stage: int, kv: Tensor) -> Tensor:
         k, v = kv
         dk, dv = GradientSum(k), GradientSum(v)
-        backward.run(self._steps[stage], self._states, k, v, dk, dv)
+        backward.run(self._calls[stage], self._states, k, v, dk, dv)
         return torch.stack([dk.total(), dv.total()])
 
     def _results(self, out: Tensor, backward: BackwardPass, dkv: Tensor) -> list[Tensor]:

@@ -6,20 +6,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
+import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
-import mm_fsdp_ops as mm
-from mm_fsdp_ops.bench.timing import OURS, Attend, Contender
-from mm_fsdp_ops.distributed.meshes import ParallelState
+from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.ops.attention.races import classic, single
+from mm_fsdp_ops.ops.attention.routing import record_routes
+from mm_fsdp_ops.ops.race import IDEAL, OURS, Contender
 from mm_fsdp_ops.ops.workloads import Heads, Workload
 from mm_fsdp_ops.sequence.plan import plan_sequence
-from mm_fsdp_ops.sequence.scope import SHARD_KEY
-from mm_fsdp_ops.sequence.shard import Shard
-
-IDEAL = "ideal"
+from mm_fsdp_ops.sequence.shard import SHARD_KEY, Shard
 
 
 def contenders(workload: Workload, backend: str, states: Sequence[ParallelState]) -> dict[str, Contender | str]:
@@ -34,11 +31,11 @@ def contenders(workload: Workload, backend: str, states: Sequence[ParallelState]
     return entries | {"Ulysses": classic.ulysses(workload, single.bare(workload, backend))}
 
 
-def sharded(workload: Workload, state: ParallelState, **keywords: Any) -> tuple[Attend, Tensor]:
+def sharded(workload: Workload, state: ParallelState, **keywords: Any) -> tuple[single.Attend, Tensor]:
     """Attention on this rank's tokens, and which those are."""
     tokens = sum(workload.lengths)
     plan = plan_sequence(workload.lengths, state.ring_size, state.ulysses_size)
-    shard = Shard(plan, state, (1, tokens), torch.arange(tokens), False, range(plan.longest))
+    shard = Shard(plan, state, (1, tokens), np.arange(tokens), False, range(plan.longest))
     attend = single.ours(workload, **keywords, **{SHARD_KEY: shard})
     return attend, plan.token_indices(state.cp_rank).to(workload.device)
 
@@ -46,7 +43,7 @@ def sharded(workload: Workload, state: ParallelState, **keywords: Any) -> tuple[
 def ours(workload: Workload, state: ParallelState, **keywords: Any) -> Contender:
     attend, tokens = sharded(workload, state, **keywords)
     contender = Contender.of(attend, workload.tensors, tokens)
-    with mm.record_routes() as routes:
+    with record_routes() as routes:
         contender.run()
     return contender._replace(bytes_sent=routes[0].bytes_sent + routes[0].backward_bytes_sent)
 

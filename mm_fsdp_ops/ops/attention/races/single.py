@@ -13,11 +13,16 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-import mm_fsdp_ops as mm
-from mm_fsdp_ops.bench.timing import OURS, Attend, Contender
-from mm_fsdp_ops.ops.attention.kernels.npu import BOTTOM_RIGHT_CAUSAL, compressed_mask, import_torch_npu
+from mm_fsdp_ops import emulator
+from mm_fsdp_ops.core.devices import import_torch_npu
+from mm_fsdp_ops.ops.attention.entry import flash_attention_forward
+from mm_fsdp_ops.ops.attention.kernels.npu import BOTTOM_RIGHT_CAUSAL, compressed_mask
+from mm_fsdp_ops.ops.race import OURS, Contender
 from mm_fsdp_ops.ops.workloads import Workload
+from mm_fsdp_ops.sequence.boundaries import prepare_flash_attention_kwargs
 
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Attention on `[1, T, N, D]` tensors."""
 BARE, STOCK_SDPA = "bare kernel", "transformers sdpa"
 MAX_MASKED_TOKENS = {"cpu": 2**14}
 """Stock SDPA takes a T x T mask for a packed row. Elsewhere the device says when that does not fit."""
@@ -50,11 +55,11 @@ def _heads_first(*tensors: Tensor) -> list[Tensor]:
 
 
 def ours(workload: Workload, **keywords: Any) -> Attend:
-    """As a decoder layer calls it, after the batch's first layer."""
+    """This package's attention, as every decoder layer but a batch's first calls it."""
     keywords = keywords or {"position_ids": workload.positions()}
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return mm.flash_attention_forward(None, q, k, v, None, input_layout="1TND", **keywords)[0]
+        return flash_attention_forward(None, q, k, v, None, input_layout="1TND", **keywords)[0]
 
     return attend
 
@@ -87,7 +92,7 @@ def _per_document(workload: Workload) -> Attend:
 
 def _ascend(workload: Workload, backend: str, layout: str) -> Attend:
     """Equal documents are the same work as one TND row and as a batch of dense rows."""
-    operator = (mm.emulator if backend == "npu-emulated" else import_torch_npu()).npu_fusion_attention
+    operator = (emulator if backend == "npu-emulated" else import_torch_npu()).npu_fusion_attention
     keywords: dict[str, Any] = {"atten_mask": compressed_mask(workload.device), "sparse_mode": BOTTOM_RIGHT_CAUSAL}
     if layout == "TND":
         keywords |= dict.fromkeys(("actual_seq_qlen", "actual_seq_kvlen"), workload.offsets[1:])
@@ -146,10 +151,10 @@ def _stock_sdpa(workload: Workload) -> Attend:
 
 def _stock_flash(workload: Workload) -> Attend:
     """On an NPU this is transformers' own path to npu_fusion_attention."""
-    from transformers.integrations.flash_attention import flash_attention_forward
+    from transformers.integrations.flash_attention import flash_attention_forward as stock
 
     if workload.device.type == "cpu":
         raise NotImplementedError("it needs a GPU or an NPU")
-    layer, keywords = _layer(workload), mm.prepare_flash_attention_kwargs(workload.positions())
+    layer, keywords = _layer(workload), prepare_flash_attention_kwargs(workload.positions())
     keywords = keywords if len(workload.lengths) > 1 else {}
-    return lambda *qkv: flash_attention_forward(layer, *_heads_first(*qkv), None, **keywords)[0]
+    return lambda *qkv: stock(layer, *_heads_first(*qkv), None, **keywords)[0]

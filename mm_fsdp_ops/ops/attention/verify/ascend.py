@@ -22,7 +22,7 @@ from mm_fsdp_ops.ops.attention.kernels.npu import (
     WHOLE_MASK,
     compressed_mask,
 )
-from mm_fsdp_ops.ops.attention.verify.oracle import assert_close, require
+from mm_fsdp_ops.ops.verification import assert_close, require
 
 HEADS, KV_HEADS, DTYPE, TOLERANCE = 4, 2, torch.float16, 1e-2
 

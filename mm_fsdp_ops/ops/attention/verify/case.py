@@ -9,8 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-import mm_fsdp_ops as mm
+from mm_fsdp_ops.ops.attention.entry import flash_attention_forward
 from mm_fsdp_ops.ops.attention.verify import oracle
+from mm_fsdp_ops.ops.verification import assert_close, require
+from mm_fsdp_ops.sequence.batch import shard_batch
+from mm_fsdp_ops.sequence.gather import gather_sequence
 
 Tensors = dict[str, Tensor]
 Device = torch.device | str
@@ -127,9 +130,9 @@ class Case:
     ) -> Tensors:
         x = self.leaves(dtype, device)
         q, k, v = (x[name] if self.layout in ("1NTD", "BNSD") else x[name].transpose(1, 2) for name in "qkv")
-        attend = attend or mm.flash_attention_forward
+        attend = attend or flash_attention_forward
         out, weights = attend(None, q, k, v, input_layout=self.layout, **self.keywords(x) | extra)
-        oracle.require(weights is None and out.dtype == dtype, f"the result is not ({dtype} output, None)")
+        require(weights is None and out.dtype == dtype, f"the result is not ({dtype} output, None)")
         return results(out.transpose(1, 2) if self.layout == "BNSD" else out, x)
 
     def sharded(self, dtype: torch.dtype = torch.float32, device: Device = "cpu", **extra: Any) -> Tensors:
@@ -138,10 +141,10 @@ class Case:
         keywords = self.keywords(x)
         batch = {name: keywords.pop(name, None) for name in ("attention_mask", "cu_seq_lens_q", "cu_seq_lens_k")}
         batch |= {name: x[name].transpose(1, 2) for name in "qkv"}
-        local = mm.shard_batch(batch | {"input_ids": torch.zeros(self.batch, self.q_len, dtype=torch.long)})
+        local = shard_batch(batch | {"input_ids": torch.zeros(self.batch, self.q_len, dtype=torch.long)})
         q, k, v = (local.pop(name).transpose(1, 2 if self.layout in ("1NTD", "BNSD") else 1) for name in "qkv")
         keywords |= local | extra | {"input_layout": self.layout, "output_layout": "BSND"}
-        found = results(mm.gather_sequence(mm.flash_attention_forward(None, q, k, v, None, **keywords)[0], local), x)
+        found = results(gather_sequence(flash_attention_forward(None, q, k, v, None, **keywords)[0], local), x)
         for name in [name for name in found if name != "out"]:
             found[name] = found[name].float().contiguous() / dist.get_world_size()
             dist.all_reduce(found[name])
@@ -158,7 +161,7 @@ class Case:
         actual = self.actual(dtype, device, dropout=0.25)
         kept = (actual["out"] != 0).cpu().transpose(1, 2)
         share = kept[self.seen().expand_as(kept)].double().mean()
-        oracle.require(abs(share - 0.75) < 0.04, f"dropout of 0.25 kept {share:.2f} of the weights")
+        require(abs(share - 0.75) < 0.04, f"dropout of 0.25 kept {share:.2f} of the weights")
         return compare(actual, self.expected(dtype, kept=kept.double() / 0.75), TOLERANCE[dtype])
 
 
@@ -174,5 +177,5 @@ def results(out: Tensor, x: Tensors) -> Tensors:
 
 def compare(actual: Tensors, expected: Tensors, tolerance: float, what: object = "") -> float:
     """A result that is zero in exact arithmetic is held to the scale of the inputs, which is 1."""
-    oracle.require(actual.keys() == expected.keys(), f"got {list(actual)}, expected {list(expected)}")
-    return max(oracle.assert_close(actual[x], expected[x], tolerance, f"{what} {x}".strip(), 1.0) for x in expected)
+    require(actual.keys() == expected.keys(), f"got {list(actual)}, expected {list(expected)}")
+    return max(assert_close(actual[x], expected[x], tolerance, f"{what} {x}".strip(), 1.0) for x in expected)

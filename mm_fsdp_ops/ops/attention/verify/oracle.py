@@ -62,20 +62,3 @@ def attention(
         scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], -1)
     weights = scores.softmax(-1)[..., : k.shape[2]] * seen * kept
     return (weights @ v).transpose(1, 2)
-
-
-def require(condition: object, problem: str) -> None:
-    """An `assert` that `python -O` cannot remove."""
-    if not condition:
-        raise AssertionError(problem)
-
-
-def assert_close(actual: Tensor, expected: Tensor, tolerance: float, what: object = "", floor: float = 0.0) -> float:
-    """Return the error as a share of the largest expected value, or of `floor` if that is more. NaN fails."""
-    require(actual.shape == expected.shape, f"{what}: shape {tuple(actual.shape)}, expected {tuple(expected.shape)}")
-    if not expected.numel():
-        return 0.0
-    error = (actual.detach().cpu().double() - expected.detach().cpu().double()).abs().max().item()
-    largest = max(expected.abs().max().item(), floor)
-    require(error <= tolerance * largest, f"{what}: error {error:.3g} exceeds {tolerance * largest:.3g}")
-    return error and error / largest

@@ -15,7 +15,9 @@ import mm_fsdp_ops as mm
 from mm_fsdp_ops.ops.attention.context import mindspeed_ring
 from mm_fsdp_ops.ops.attention.verify import oracle
 from mm_fsdp_ops.ops.attention.verify.case import TOLERANCE, Case, compare, positions_of
+from mm_fsdp_ops.ops.verification import assert_close
 from ut import models
+from ut.meshes import with_backends
 from ut.ranks import run_ranks
 
 
@@ -94,9 +96,9 @@ def _mindspeed_mm(ulysses, ring, backend):
     Case(q_len=16, lengths=(16,), causal=False).check()  # A tower whose offsets cover its whole, replicated input.
 
 
-@pytest.mark.parametrize("backend", ["torch", "npu-emulated"])
-@pytest.mark.parametrize(("ulysses", "ring"), [(2, 1), (4, 1), (1, 3), (2, 2)])
-def test_mindspeed_mm_convention(ulysses, ring, backend):
+@with_backends([(2, 1), (4, 1), (1, 3), (2, 2)])
+def test_mindspeed_mm_convention(mesh, backend):
+    ulysses, ring = mesh
     run_ranks(ulysses * ring, _mindspeed_mm, ulysses, ring, backend)
 
 
@@ -148,10 +150,10 @@ def _with_sp(name):
         logits = model(
             batch["input_ids"][:, mine], position_ids=batch["position_ids"][:, mine], use_cache=False, **extra
         ).logits
-        oracle.assert_close(logits, expected, 2e-5)
+        assert_close(logits, expected, 2e-5)
     local = mm.shard_batch(batch)
     logits = mm.gather_sequence(models.build("mistral")(**local).logits, local)
-    oracle.assert_close(logits[:, mine], expected, 2e-5)
+    assert_close(logits[:, mine], expected, 2e-5)
 
 
 @pytest.mark.parametrize("name", ["mm_flash_attention_2_with_sp", "veomni_flash_attention_3_with_sp"])
@@ -192,7 +194,7 @@ def _mindspeed_engine():
 
 
 def test_mindspeed_ring_engine():
-    run_ranks(2, _mindspeed_engine)
+    run_ranks(2, _mindspeed_engine, fresh=True)
 
 
 def _one_shard_keeps_its_length():

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.ops.attention.verify.case import TOLERANCE, Case, compare, positions_of
 from mm_fsdp_ops.ops.attention.verify.cases import SHARDED
+from ut.meshes import with_backends
 from ut.ops.attention.random_cases import random_lengths
 from ut.ranks import run_ranks
 
@@ -36,14 +37,16 @@ def random_case(seed):
 def _matches(ulysses, ring, backend):
     mm.apply_transformers_attention_patch(backend)
     mm.init_parallel_state(ulysses, ring, timeout=60)
-    for case in *SHARDED.values(), *(random_case(seed + 100 * ulysses + 1000 * ring) for seed in range(25)):
-        expected = case.expected(only=case.real_tokens())
-        compare(case.sharded(), expected, TOLERANCE[torch.float32], case)
+    drawn = (random_case(seed + 100 * ulysses + 1000 * ring) for seed in range(25))
+    for number, case in enumerate([*SHARDED.values(), *drawn]):
+        actual = case.sharded()
+        if number % dist.get_world_size() == dist.get_rank():  # All ranks have the whole result, so they take turns.
+            compare(actual, case.expected(only=case.real_tokens()), TOLERANCE[torch.float32], case)
 
 
-@pytest.mark.parametrize("backend", ["torch", "npu-emulated"])
-@pytest.mark.parametrize(("ulysses", "ring"), MESHES)
-def test_cases_and_random_cases(ulysses, ring, backend):
+@with_backends(MESHES)
+def test_cases_and_random_cases(mesh, backend):
+    ulysses, ring = mesh
     run_ranks(ulysses * ring, _matches, ulysses, ring, backend)
 
 
@@ -123,7 +126,7 @@ def test_the_ring_sends_only_keys_that_are_read():
     cases = [grouped, replace(grouped, lengths=(32, 32)), replace(grouped, window=4)]
     key = 2 * (8 + 8) * 4  # Two KV heads of k and v, in fp32.
     # Rank 0 holds tokens 0-15 and 48-63, and rank 1 holds 16-47. A window of 4 needs 3 keys across each cut.
-    assert run_ranks(2, _traffic, 1, 2, cases) == [[16 * key, 0, 3 * key], [32 * key, 0, 3 * key]]
+    assert run_ranks(2, _traffic, 1, 2, cases, fresh=True) == [[16 * key, 0, 3 * key], [32 * key, 0, 3 * key]]
     assert sum(mm.plan_sequence([64], 2).keys_received) == 16 + 32
 
 
@@ -131,7 +134,7 @@ def test_ulysses_sends_only_the_kv_heads_that_are_read():
     # Of 9:3 heads, rank 0 gets five query heads and rank 1 four, and each reads two KV heads.
     head = 5 * 8 * 4
     expected = [[(4 + 2 * 2 + 5) * head], [(5 + 2 * 2 + 4) * head]]
-    assert run_ranks(2, _traffic, 2, 1, [Case(heads=(9, 3), lengths=(10,))]) == expected
+    assert run_ranks(2, _traffic, 2, 1, [Case(heads=(9, 3), lengths=(10,))], fresh=True) == expected
 
 
 def _posted(batches):
@@ -149,7 +152,7 @@ def _posted(batches):
 def test_the_ring_cannot_deadlock_where_each_call_blocks():
     """gloo posts every call at once. NCCL and HCCL finish one group of calls before they start the next."""
     batches = [(8, 24, 24, 16), *(random_lengths(random.Random(seed), 64, 6) for seed in range(30))]
-    for lengths, queues in zip(batches, zip(*run_ranks(4, _posted, batches), strict=True), strict=True):
+    for lengths, queues in zip(batches, zip(*run_ranks(4, _posted, batches, fresh=True), strict=True), strict=True):
         while any(queues):
             heads = [queue[0] if queue else set() for queue in queues]
             ready = [(a, b) for a in range(4) for b in range(4) if (True, b) in heads[a] and (False, a) in heads[b]]

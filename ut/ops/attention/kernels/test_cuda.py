@@ -14,15 +14,14 @@ from pathlib import Path
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.nn.attention import SDPBackend
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.core import registry
-from mm_fsdp_ops.ops.attention import prepare as job
-from mm_fsdp_ops.ops.attention.kernels import flash_attn, torch_cuda
-from mm_fsdp_ops.ops.attention.kernels import flash_base as cuda
-from mm_fsdp_ops.ops.attention.kernels.interface import CAUSAL, Band, Call, KernelLayout, Options, Problem, Segments
+from mm_fsdp_ops.ops.attention import OPERATOR, prepare
+from mm_fsdp_ops.ops.attention.kernels import flash_attn, flash_base, torch_cuda
+from mm_fsdp_ops.ops.attention.kernels.interface import AttentionSpec, Scoring
 from mm_fsdp_ops.ops.attention.verify import oracle
-from mm_fsdp_ops.ops.attention.verify.cases import CASES
+from mm_fsdp_ops.ops.attention.verify.cases import CASES, DROPOUT
 from ut.ops.attention.random_cases import random_case
 
 LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
@@ -90,6 +89,11 @@ def flash(a):
     shape = len(q), q.shape[2], k.shape[2]
     seen = oracle.visibility(*shape, causal=causal, window=window, lengths=lengths[0], k_lengths=lengths[1])
     assert seen.any(-1).all(), "the LSE of a query that sees no key differs between the versions"
+    seed, kept = None, 1.0
+    if dropout := a.get("dropout_p"):
+        seed = a["rng_state"] if "dout" in a else torch.randint(2**31, (2,))
+        chance = torch.rand(*q.shape[:3], k.shape[2], generator=torch.Generator().manual_seed(int(seed[0])))
+        kept = (chance >= dropout) / (1 - dropout)
     with torch.enable_grad():
         keys, values = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
         scores = q @ keys.mT * a["softmax_scale"]
@@ -97,13 +101,16 @@ def flash(a):
             ~seen, -1e9
         )
         if "dout" not in a:
-            out, lse = (scores.softmax(-1) @ values).transpose(1, 2).to(a["q"].dtype), scores.logsumexp(-1).float()
-            return (out[0].detach(), lse[0].detach()) if packed else (out.detach(), lse.detach())
+            out, lse = (
+                ((scores.softmax(-1) * kept) @ values).transpose(1, 2).to(a["q"].dtype),
+                scores.logsumexp(-1).float(),
+            )
+            return *(x.detach()[0] if packed else x.detach() for x in (out, lse)), seed
         lse = rows["lse"] if "lse" in rows else rows["softmax_lse"]
         assert lse.is_contiguous()
         weights = (scores - lse[..., None]).exp()
         dout, out = (rows[name].double().transpose(1, 2) for name in ("dout", "out"))
-        surrogate = (dout * (weights @ values - weights.sum(-1, keepdim=True) * out)).sum()
+        surrogate = (dout * ((weights * kept) @ values - weights.sum(-1, keepdim=True) * out)).sum()
     grads = torch.autograd.grad(surrogate, (q, k, v))
     return [
         grad.transpose(1, 2).reshape(a[name].shape).to(a["q"].dtype) for name, grad in zip("qkv", grads, strict=True)
@@ -116,7 +123,7 @@ def stand_in(parameters):
         bound.apply_defaults()
         results = flash(bound.arguments)
         if "dout" not in keywords:
-            return *results, None, None
+            return *results[:2], None, results[2]
         for name, grad in zip(("dq", "dk", "dv"), results, strict=True):
             keywords[name].copy_(grad)
 
@@ -126,7 +133,7 @@ def stand_in(parameters):
 
 @pytest.fixture
 def hopper(monkeypatch):
-    for module in cuda, flash_attn, torch_cuda:
+    for module in flash_base, flash_attn, torch_cuda:
         monkeypatch.setattr(module, "capability", lambda device: (9, 0))
     monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
 
@@ -143,17 +150,41 @@ def install(monkeypatch, release, beta=43):
 
 
 def check_everything(monkeypatch, kernel):
-    monkeypatch.setattr(registry, "kernels_for", lambda backend, device_type: (kernel,))
+    monkeypatch.setitem(OPERATOR._loaded, ("auto", "cpu"), (kernel,))
     with mm.record_routes() as routes:
         for case in itertools.chain(CASES.values(), map(random_case, range(80))):
             case.check(torch.float16)
     assert sum(route.kernel == kernel.name for route in routes) > len(routes) / 2
-    job._plain_jobs.clear()
+    with mm.record_routes() as routes:
+        for case in DROPOUT.values():
+            case.check_dropout(torch.float16)
+    assert {route.kernel for route in routes} == {kernel.name if kernel.has_dropout else "blockwise"}
+    prepare._without_boundaries.clear()
 
 
 @pytest.mark.parametrize("release", [*SIGNATURES, *SOURCES])
 def test_flash_attn(hopper, monkeypatch, release):
     check_everything(monkeypatch, install(monkeypatch, release))
+
+
+@pytest.mark.parametrize(
+    ("changes", "scoring", "allowed"),
+    [
+        ({}, {}, True),
+        ({"causal": False, "max_k": 24}, {}, True),
+        ({"max_k": 24}, {}, False),  # cuDNN would anchor the causal mask at the top left.
+        ({"causal": False, "max_q": 1}, {}, False),
+        ({"left": 3}, {}, False),
+        ({"cu_q": torch.tensor([0, 16])}, {}, False),
+        ({}, {"dropout": 0.1}, False),
+        ({}, {"deterministic": True}, False),
+    ],
+)
+def test_cudnn_gets_only_what_it_computes_as_we_mean_it(monkeypatch, changes, scoring, allowed):
+    monkeypatch.setattr(torch, "_fused_sdp_choice", lambda *_, **__: SDPBackend.CUDNN_ATTENTION.value)
+    arguments = flash_base.FlashArguments(None, None, 16, 16, True, -1, -1)._replace(**changes)
+    q, k = (torch.ones(1, length, 2, 8) for length in (arguments.max_q, arguments.max_k))
+    assert torch_cuda._prefers_cudnn(q, k, k, arguments, Scoring(0.1, **scoring)) is allowed
 
 
 def test_a_release_that_renames_an_argument_is_refused(monkeypatch):
@@ -180,35 +211,28 @@ def test_torchs_flash_kernel(hopper, monkeypatch):
 
     aten = {
         name: operator(name, extra)
-        for name, extra in [("_flash_attention_forward", [None] * 3), ("_flash_attention_backward", [])]
+        for name, extra in [("_flash_attention_forward", [None] * 2), ("_flash_attention_backward", [])]
     }
     monkeypatch.setattr(torch_cuda, "aten", types.SimpleNamespace(**aten))
     check_everything(monkeypatch, torch_cuda.TorchCuda())
 
 
-@pytest.mark.parametrize(
-    ("call", "cudnn"),
-    [
-        (Call(KernelLayout.BSND, CAUSAL), False),
-        (Call(KernelLayout.BSND, CAUSAL), True),
-        (Call(KernelLayout.TND, Band(3, 0), Segments((0, 5, 16), (0, 5, 16))), False),
-    ],
-)
-def test_torchs_operators_take_our_arguments(monkeypatch, call, cudnn):
+@pytest.mark.parametrize(("packed", "cudnn"), [(False, False), (False, True), (True, False)])
+def test_torchs_operators_take_our_arguments(monkeypatch, packed, cudnn):
     """Fake tensors check schemas and shapes, and compute nothing."""
     monkeypatch.setattr(torch_cuda, "_prefers_cudnn", lambda *_: cudnn)
     monkeypatch.setattr(torch_cuda, "_like", lambda q, x: x)  # Even a fake copy_ wants a driver, in a CUDA build.
-    kernel, options = torch_cuda.TorchCuda(), Options(0.1)
+    kernel, scoring = torch_cuda.TorchCuda(), Scoring(0.1)
     with FakeTensorMode():
-        shapes = [(16, heads, 64) if call.segments else (2, 16, heads, 64) for heads in (4, 2, 2)]
+        shapes = [(16, heads, 64) if packed else (2, 16, heads, 64) for heads in (4, 2, 2)]
         q, k, v = (torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes)
-        offsets = torch.empty(3, dtype=torch.int32, device="cuda") if call.segments else None
-        launch = cuda.Launch(offsets, offsets, 16, 16, True, call.band.left or -1, 0 if call.segments else -1)
-        merged = kernel.launch_forward(q, k, v, launch, options)
+        offsets = torch.empty(3, dtype=torch.int32, device="cuda") if packed else None
+        arguments = flash_base.FlashArguments(offsets, offsets, 16, 16, True, 3 if packed else -1, 0 if packed else -1)
+        merged = kernel.flash_forward(q, k, v, arguments, scoring)
         assert merged.out.shape == q.shape
-        assert merged.lse.shape == ((4, 16) if call.segments else (2, 4, 16))
+        assert merged.lse.shape == ((4, 16) if packed else (2, 4, 16))
         for state in merged.state, None:
-            grads = kernel.launch_backward(q, q, k, v, merged._replace(state=state), launch, options)
+            grads = kernel.flash_backward(q, q, k, v, merged._replace(state=state), arguments, scoring)
             assert [grad.shape for grad in grads] == shapes
 
 
@@ -223,8 +247,8 @@ def test_torchs_operators_take_our_arguments(monkeypatch, call, cudnn):
     ],
 )
 def test_gaps(hopper, monkeypatch, release, changes, gap):
-    problem = Problem(torch.device("cuda"), torch.bfloat16, 4, 64, 64, 16)
-    assert install(monkeypatch, release).gap(problem._replace(**changes)) == gap
+    spec = AttentionSpec(torch.device("cuda"), torch.bfloat16, 4, 2, 64, 64, 16)
+    assert install(monkeypatch, release).gap(spec._replace(**changes)) == gap
 
 
 def test_releases_with_a_backward_that_would_be_wrong_are_passed_over(monkeypatch):

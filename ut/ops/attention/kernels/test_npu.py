@@ -5,7 +5,7 @@ import types
 import pytest
 
 from mm_fsdp_ops import emulator
-from mm_fsdp_ops.ops.attention import prepare as job
+from mm_fsdp_ops.ops.attention import prepare
 from mm_fsdp_ops.ops.attention.kernels.npu import Ascend
 from mm_fsdp_ops.ops.attention.verify.cases import CASES
 
@@ -34,6 +34,6 @@ def test_sinks_are_native_where_they_work_and_exact_everywhere(monkeypatch, forw
         npu_fusion_attention=lambda *args, **kwargs: given.append("sink" in kwargs) or forward(*args, **kwargs),
         npu_fusion_attention_grad=lambda *args, **kwargs: emulator.npu_fusion_attention_grad(*args, **kwargs)[:4],
     )
-    monkeypatch.setattr(job, "choose_kernel", lambda *_: (Ascend("npu", operators, schema), None))
+    monkeypatch.setattr(prepare, "choose_kernel", lambda *_: (Ascend("npu", operators, schema), None))
     CASES["sinks, packed window"].check()
     assert given[-1] is native

@@ -1,0 +1,60 @@
+"""Attention on a batch that `shard_batch` has sharded."""
+
+from __future__ import annotations
+
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+
+from mm_fsdp_ops.core.errors import InputError, UnsupportedError
+from mm_fsdp_ops.ops.attention.arguments import Arguments
+from mm_fsdp_ops.ops.attention.context.compose import checked_shard, compose
+from mm_fsdp_ops.ops.attention.engine import Attention, Tape
+from mm_fsdp_ops.ops.attention.kernels.interface import Gradients, Scoring
+from mm_fsdp_ops.ops.attention.prepare import Cache, PreparedAttention, cached
+from mm_fsdp_ops.sequence.shard import Shard
+
+_caches: WeakKeyDictionary[Shard, Cache] = WeakKeyDictionary()
+
+
+def prepare_sharded(arguments: Arguments, shard: Shard) -> PreparedAttention:
+    key = arguments.cache_key(), arguments.has_dense_mask
+    return cached(_caches.setdefault(shard, {}), key, lambda: _prepare(arguments, shard))
+
+
+def _prepare(arguments: Arguments, shard: Shard) -> PreparedAttention:
+    spec, plan, state = checked_shard(arguments), shard.plan, shard.state
+    assert state is not None
+    if (spec.batch, spec.q_len) != (1, max(shard.count, 1)):
+        raise InputError(
+            f"Attention got {spec.batch} x {spec.q_len} tokens, but the shard is 1 x {max(shard.count, 1)}. "
+            "Pass shard_batch's result to the model unchanged; a model that adds tokens cannot be sharded."
+        )
+    if shard.holes and spec.band.windowed:
+        raise UnsupportedError(
+            "The attention mask hides tokens inside a document, and sharding removes them, which would change "
+            "what a sliding window reaches. Pad at the ends of a row only."
+        )
+    first = state.cp_rank - state.ulysses_group.rank()
+    tokens = plan.token_counts[first : first + state.ulysses_size]
+    prepared = compose(arguments, spec, plan, len(plan.lengths) > 1, tokens, state)
+    return prepared if shard.count else prepared._replace(attention=_WithoutFiller(prepared.attention))
+
+
+class _WithoutFiller:
+    """Hides the filler token of a rank that holds no tokens. Such a rank still takes part in Ulysses' exchanges."""
+
+    def __init__(self, inner: Attention) -> None:
+        self._inner = inner
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tape]:
+        out, tape = self._inner.forward(q[:, :0], k[:, :0], v[:, :0], scoring)
+        return _one_token(out), tape
+
+    def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, tape: Tape, scoring: Scoring) -> Gradients:
+        grads = self._inner.backward(dout[:, :0], q[:, :0], k[:, :0], v[:, :0], tape, scoring)
+        return Gradients(_one_token(grads.query), _one_token(grads.key), _one_token(grads.value), sinks=grads.sinks)
+
+
+def _one_token(empty: Tensor) -> Tensor:
+    return empty.new_zeros(1, 1, *empty.shape[2:])

@@ -1,0 +1,48 @@
+"""Attention's checks in `verify`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from mm_fsdp_ops.core.devices import import_torch_npu
+from mm_fsdp_ops.distributed.state import ParallelState
+from mm_fsdp_ops.ops.attention import OPERATOR
+from mm_fsdp_ops.ops.attention.entry import flash_attention_forward
+from mm_fsdp_ops.ops.attention.selective_checkpoint import keep_attention
+from mm_fsdp_ops.ops.attention.verify import ascend
+from mm_fsdp_ops.ops.attention.verify.cases import CASES, DROPOUT, LARGE, SHARDED
+from mm_fsdp_ops.ops.verification import DTYPES, Check, group_of
+
+
+def checks(backend: str, device: torch.device, states: Sequence[ParallelState]) -> Iterator[Check]:
+    if device.type == "npu":
+        sinks = OPERATOR.kernels_for("npu", "npu")[0].has_sinks(device)
+        for name, probe in ascend.assumptions(import_torch_npu(), device, sinks).items():
+            yield Check("Ascend assumptions", name, probe)
+    for dtype in DTYPES[device.type]:
+        yield from _on_one_device(dtype, device)
+    for state in states:
+        yield from _across_ranks(DTYPES[device.type][0], state)
+
+
+def _on_one_device(dtype: torch.dtype, device: torch.device) -> Iterator[Check]:
+    group = f"attention, {str(dtype).removeprefix('torch.')}"
+    for name, case in (CASES | (LARGE if dtype == DTYPES[device.type][0] else {})).items():
+        yield Check(group, name, partial(case.check, dtype, device))
+    for name, case in DROPOUT.items():
+        yield Check(group, name, partial(case.check_dropout, dtype, device))
+    recomputed = partial(checkpoint, flash_attention_forward, use_reentrant=False)
+    kept = partial(recomputed, context_fn=keep_attention)
+    for name, attend in ("recomputed", recomputed), ("kept under checkpointing", kept):
+        yield Check(group, name, partial(CASES["sinks, packed window"].check, dtype, device, attend=attend))
+
+
+def _across_ranks(dtype: torch.dtype, state: ParallelState) -> Iterator[Check]:
+    for name, case in SHARDED.items():
+        yield Check(group_of(state), name, partial(case.check_sharded, dtype, state.device), state)
+    in_bnsd = partial(SHARDED["long window"].check_sharded, dtype, state.device, ring_in_bnsd=True)
+    yield Check(group_of(state), "ring_in_bnsd", in_bnsd, state)

@@ -1,0 +1,54 @@
+"""Picks some of a tensor's tokens, as a view wherever that is possible."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def concatenated_ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """`arange(start, start + length)` for each pair, joined."""
+    return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+
+
+class Selection:
+    """Some `(start, stop)` ranges of tokens: a view if they are consecutive, or else an index that layers share."""
+
+    def __init__(self, ranges: Iterable[tuple[int, int]]) -> None:
+        self._starts, stops = np.array(list(ranges)).T
+        self._lengths = stops - self._starts
+        self.count = int(self._lengths.sum())
+        self._first = int(self._starts[0]) if (self._starts[1:] == stops[:-1]).all() else None
+        self._indices: dict[torch.device, Tensor] = {}
+
+    def are_all(self, count: int) -> bool:
+        return self._first == 0 and self.count == count
+
+    def covers(self, x: Tensor) -> bool:
+        return self.are_all(x.shape[1])
+
+    def take(self, x: Tensor, dim: int = 1) -> Tensor:
+        if self._first is None:
+            return x.index_select(dim, self._index(x.device))
+        return x if self.count == x.shape[dim] else x.narrow(dim, self._first, self.count)
+
+    def put(self, x: Tensor, values: Tensor, dim: int = 1) -> None:
+        if self._first is None:
+            x.index_copy_(dim, self._index(x.device), values)
+        else:
+            x.narrow(dim, self._first, self.count).copy_(values)
+
+    def add(self, x: Tensor, values: Tensor) -> None:
+        if self._first is None:
+            x.index_add_(1, self._index(x.device), values.to(x.dtype))
+        else:
+            x.narrow(1, self._first, self.count).add_(values)
+
+    def _index(self, device: torch.device) -> Tensor:
+        if device not in self._indices:
+            with torch.inference_mode(False):
+                self._indices[device] = torch.from_numpy(concatenated_ranges(self._starts, self._lengths)).to(device)
+        return self._indices[device]

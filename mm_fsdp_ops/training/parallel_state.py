@@ -1,0 +1,87 @@
+"""Starts and ends the job's parallel state."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+
+from mm_fsdp_ops.core.errors import InputError
+from mm_fsdp_ops.distributed import state as parallel
+from mm_fsdp_ops.distributed.meshes import destroy_groups, make_state
+from mm_fsdp_ops.distributed.state import ParallelState
+from mm_fsdp_ops.ops.attention.context.mindspeed_ring import load_mindspeed_ring
+from mm_fsdp_ops.patches.transformers.structure import is_stock_tower
+
+
+def init_parallel_state(
+    ulysses_size: int = 1,
+    ring_size: int = 1,
+    dp_replicate_size: int = 1,
+    extra_parallel_sizes: Sequence[int] = (),
+    presharded: bool = False,
+    *,
+    mesh: DeviceMesh | None = None,
+    ulysses_group: ProcessGroup | None = None,
+    ring_group: ProcessGroup | None = None,
+    ring_engine: str = "native",
+    device_type: str | None = None,
+    timeout: timedelta | float = 600,
+) -> ParallelState:
+    """Split the world into groups of `ulysses_size * ring_size` ranks that share a batch; the rest is data parallel.
+
+    Every rank calls this. It starts the process group unless one exists, and works in one plain process too.
+
+    Args:
+        ulysses_size: The ranks that trade tokens for heads.
+        ring_size: The ranks, or Ulysses groups, that keep their queries and fetch each other's keys.
+        dp_replicate_size: Whole copies of the sharded weights. More than 1 gives HSDP.
+        extra_parallel_sizes: Each gives one of `state.extra_meshes`, which subdivides the ranks and adds none.
+        presharded: The model's code shards sequences for itself, as MindSpeed-MM's does.
+        mesh: A trainer's mesh to adopt, with a dimension named `ulysses` or `sp`, `ring` or `cp`, or one of each.
+        ulysses_group, ring_group: A trainer's groups to adopt. Adopted sizes and rank order are the trainer's.
+        ring_engine: `native`, or `mindspeed` for MindSpeed's ring.
+        device_type: `npu`, `cuda` or `cpu`. The default is the first of these that is present.
+        timeout: Bounds every collective on the groups made here. A number is seconds.
+
+    Returns:
+        The state, which is now the current one. Split the data by its `dp_rank` and `dp_size`.
+
+    Raises:
+        InputError: If a state exists, the sizes do not divide the world, or the adopted groups form no grid.
+        UnsupportedError: If the device is absent, or MindSpeed's ring was asked for and cannot be imported.
+    """
+    if parallel.current is not None and dist.is_initialized():
+        raise InputError("A parallel state already exists. Call destroy_parallel_state() before making another.")
+    if ring_engine not in ("native", "mindspeed"):
+        raise InputError(f"ring_engine is {ring_engine!r}. Choose 'native' or 'mindspeed'.")
+    if ring_engine == "mindspeed":
+        load_mindspeed_ring()
+    parallel.current = make_state(
+        ulysses_size,
+        ring_size,
+        dp_replicate_size,
+        extra_parallel_sizes,
+        presharded,
+        mesh=mesh,
+        ulysses_group=ulysses_group,
+        ring_group=ring_group,
+        ring_engine=ring_engine,
+        device_type=device_type,
+        timeout=timeout,
+        is_replicated=is_stock_tower,
+    )
+    return parallel.current
+
+
+def destroy_parallel_state() -> None:
+    """Destroy the groups that `init_parallel_state` made, the default one too if it started it.
+
+    Every rank calls this. Adopted groups stay. If there is no state, nothing happens.
+    """
+    state, parallel.current = parallel.current, None
+    if state is not None:
+        destroy_groups(state)

@@ -1,0 +1,45 @@
+"""Context parallelism for a transformers `Trainer`."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from mm_fsdp_ops.core.errors import InputError
+from mm_fsdp_ops.distributed import state as parallel
+from mm_fsdp_ops.patches.trainers.transformers_trainer import attach, check_trainer
+from mm_fsdp_ops.patches.transformers.refusals import check_shardable
+from mm_fsdp_ops.training.parallel_state import init_parallel_state
+
+Trainer = TypeVar("Trainer", bound=Any)
+
+
+def parallelize_trainer(trainer: Trainer, ulysses_size: int = 1, ring_size: int = 1) -> Trainer:
+    """Make groups of `ulysses_size * ring_size` ranks share each training batch. Every rank calls this.
+
+    `per_device_train_batch_size` then counts for a group. The loss is the causal-LM token mean over a whole step. The
+    trainer keeps its own wrapping (DDP, or FSDP through its arguments), optimiser, saving and resuming.
+
+    Args:
+        trainer: A transformers `Trainer` or TRL's `SFTTrainer`, whose model runs on this package's attention.
+        ulysses_size, ring_size: As for `init_parallel_state`, which this calls unless a state exists.
+
+    Returns:
+        The same trainer, changed in place.
+
+    Raises:
+        InputError: If it is no `Trainer` or was passed before, or the sizes fit neither the world nor the state.
+        UnsupportedError: If its model, its loss or one of its settings would not be exact. The message names it.
+    """
+    check_trainer(trainer)
+    if ulysses_size * ring_size > 1:
+        check_shardable(trainer.model)
+    state = parallel.current or init_parallel_state(
+        ulysses_size, ring_size, device_type=trainer.args.device.type, timeout=trainer.args.ddp_timeout
+    )
+    if (state.ulysses_size, state.ring_size) != (ulysses_size, ring_size):
+        raise InputError(
+            f"The parallel state has ulysses_size={state.ulysses_size} and ring_size={state.ring_size}. Pass those, or "
+            "leave init_parallel_state to parallelize_trainer."
+        )
+    attach(trainer, state)
+    return trainer
