@@ -1,5 +1,7 @@
 """Reads documents from a text or JSONL file, and packs them into rows."""
 
+import bisect
+import itertools
 import json
 import random
 import re
@@ -56,12 +58,25 @@ def pack(documents: Iterable[list[int]], tokens: int, seed: int) -> Tensor:
 
     The last row is filled up with the first tokens again, so that no token is left out.
     """
-    shuffled = [torch.tensor(document) for document in documents if document]
-    random.Random(seed).shuffle(shuffled)
+    shuffled = [torch.tensor(document) for document in _shuffled(documents, seed)]
     stream = torch.stack([torch.cat(shuffled), torch.cat([torch.arange(len(document)) for document in shuffled])])
     rows = -(-stream.shape[1] // tokens)
     ids, positions = stream[:, torch.arange(rows * tokens) % stream.shape[1]].view(2, rows, tokens)
     return torch.stack([ids, positions.minimum(torch.arange(tokens))], 1)
+
+
+def unseen(documents: Iterable[list[int]], seen_tokens: int, seed: int) -> list[list[int]]:
+    """The documents that `pack` puts after its first `seen_tokens` tokens, less any copy of an earlier one."""
+    shuffled = _shuffled(documents, seed)
+    first = bisect.bisect_left([0, *itertools.accumulate(map(len, shuffled))], seen_tokens)
+    seen = set(map(tuple, shuffled[:first]))
+    return [document for document in shuffled[first:] if tuple(document) not in seen]
+
+
+def _shuffled(documents: Iterable[list[int]], seed: int) -> list[list[int]]:
+    shuffled = [document for document in documents if document]
+    random.Random(seed).shuffle(shuffled)
+    return shuffled
 
 
 def batch_of(rows: Tensor) -> dict[str, Tensor]:

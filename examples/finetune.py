@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM
 
 import mm_fsdp_ops as mm
 
+HELD_OUT_BATCHES = 4
+
 
 def main(options: argparse.Namespace) -> None:
     texts = corpus.read_documents(options.data, options.field)
@@ -28,18 +30,22 @@ def main(options: argparse.Namespace) -> None:
         )
     tokenizer = training.tokenizer_of(options.model)
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    rows = corpus.pack(
-        (ids + end for ids in tokenizer(texts, verbose=False)["input_ids"]), options.tokens, options.seed
-    )
+    documents = [ids + end for ids in tokenizer(texts, verbose=False)["input_ids"]]
+    rows = corpus.pack(documents, options.tokens, options.seed)
     if (highest := int(rows[:, 0].max())) >= (size := model.get_input_embeddings().num_embeddings):
         raise mm.InputError(f"The tokenizer gives token {highest}, but the model has {size} embeddings. Resize them.")
 
-    def batch_at(step: int) -> dict[str, torch.Tensor]:
+    def batch_at(step: int, rows: torch.Tensor = rows) -> dict[str, torch.Tensor]:
         chosen = torch.arange(step * options.rows, (step + 1) * options.rows) % len(rows)
         return corpus.batch_of(rows[chosen[state.dp_rank :: state.dp_size]])
 
+    held_out = []
+    if unseen := corpus.unseen(documents, options.steps * options.rows * options.tokens, options.seed):
+        unseen_rows = corpus.pack(unseen, options.tokens, options.seed)
+        held_out = [batch_at(step, unseen_rows) for step in range(HELD_OUT_BATCHES)]
     job = {"model": options.model, "tokens": options.tokens, "rows": options.rows}
-    training.train(model, batch_at, state, options, job | {"data_checksum": zlib.crc32(rows.numpy())}, tokenizer)
+    job["data_checksum"] = zlib.crc32(rows.numpy())
+    training.train(model, batch_at, state, options, job, tokenizer, held_out)
 
 
 if __name__ == "__main__":

@@ -58,8 +58,12 @@ def train(
     options: argparse.Namespace,
     job: dict[str, Any],
     preprocessor: Any = None,
+    held_out: list[dict[str, Any]] | None = None,
 ) -> None:
-    """`batch_at(step)` is this replica's batch. It depends on the step alone, so resuming needs no loader state."""
+    """`batch_at(step)` is this replica's batch. It depends on the step alone, so resuming needs no loader state.
+
+    `held_out` has batches of text that no step trains on.
+    """
     on_cpu = state.device.type == "cpu"
     model = mm.parallelize_model(
         model.train(),
@@ -79,6 +83,11 @@ def train(
     _say(f"{state.dp_size} data parallel x {options.ulysses} Ulysses x {options.ring} ring, on {state.device.type}")
     if done:
         _say(f"resumed after step {done}")
+    if held_out == []:
+        _say("no held-out loss: the steps reach all of the data")
+    before = _loss_on(model, held_out) if held_out else None
+    if held_out:
+        _say(f"held-out loss before: {before:.4f}")
 
     taken: Counter[str] = Counter()
     quiet = True if dist.get_rank() else None
@@ -100,11 +109,23 @@ def train(
         taken.update(f"{x.backend}, {x.kernel_layout}, {x.parallel} ({x.reason})" for x in routes)
         if options.checkpoints and ((step + 1) % options.save_every == 0 or step + 1 == options.steps):
             checkpoints.save(options.checkpoints, step + 1, model, optimizer, job)
+    if held_out:
+        _say(f"held-out loss after: {_loss_on(model, held_out):.4f} (before: {before:.4f})")
     for route, calls in taken.most_common():
         _say(f"route: {route}: {calls} calls")
     if options.export:
         export(model, preprocessor, options.export)
         _say(f"exported to {options.export}")
+
+
+@torch.no_grad()
+def _loss_on(model: Any, batches: list[dict[str, Any]]) -> float:
+    """The mean over all targets of these batches, on all replicas."""
+    count = mm.count_targets(batches)
+    total = sum(model.eval()(**mm.shard_batch(batch, num_items_in_batch=count)).loss for batch in batches)
+    dist.all_reduce(total)
+    model.train()
+    return total.item() / dist.get_world_size()
 
 
 def _report(step: int, loss: float, tokens: float, sent: float, seconds: float, options: argparse.Namespace) -> None:

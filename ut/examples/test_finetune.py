@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -163,6 +164,7 @@ def test_packing_loses_no_token_and_restarts_positions():
     assert (ids.tolist(), positions.tolist()) == ([[5, 6, 7], [8, 9, 5]], [[0, 1, 2], [0, 1, 0]])
 
 
+@pytest.mark.slow
 def test_two_nodes_on_loopback(finetune, small_model, tmp_path):
     finetune("--metrics", "alone")
     environment = os.environ | {"NNODES": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
@@ -179,7 +181,10 @@ def test_two_nodes_on_loopback(finetune, small_model, tmp_path):
     assert losses(tmp_path / "nodes") == pytest.approx(losses(tmp_path / "alone"), abs=1e-4)
 
 
-@pytest.mark.parametrize("model", ["qwen3_vl", *models.available("qwen3_5"), "a checkpoint"])
+@pytest.mark.parametrize(
+    "model",
+    ["qwen3_vl", *(pytest.param(x, marks=pytest.mark.slow) for x in [*models.available("qwen3_5"), "a checkpoint"])],
+)
 def test_the_vision_example(tmp_path, model):
     choice = "--family", model
     if model == "a checkpoint":
@@ -201,3 +206,20 @@ def test_a_tower_that_had_no_gradient_before_the_save_resumes(tmp_path):
     saved = dcp.FileSystemReader(tmp_path / "saved/step-1").read_metadata().state_dict_metadata
     assert not any(name.startswith("optimizer.state.model.visual") for name in saved)
     assert losses(tmp_path / "parts") == pytest.approx(losses(tmp_path / "whole"), abs=1e-6)
+
+
+def test_held_out_text_is_neither_reached_by_a_step_nor_a_copy_of_text_that_is():
+    documents = [[n] * 3 for n in range(10)] * 2
+    for steps in range(1, 16):
+        seen = set(corpus["pack"](documents, 4, seed=1)[:steps, 0].flatten().tolist())
+        assert {x[0] for x in corpus["unseen"](documents, 4 * steps, seed=1)} == set(range(10)) - seen
+
+
+def test_the_held_out_loss_falls_and_is_the_same_on_any_mesh(finetune, tmp_path):
+    assert "the steps reach all of the data" in finetune().out
+    (tmp_path / "data.txt").write_text("".join(f"fish{n}fish{n * n}fish\n\n" for n in range(60)))
+    runs = finetune(), finetune(ranks=2), finetune("--ring", 2, ranks=2)
+    found = [re.search(r"held-out loss after: (\S+) \(before: (\S+)\)", run.out).groups() for run in runs]
+    (after, before), *others = ([float(x) for x in pair] for pair in found)
+    assert after < before - 0.5
+    assert others == [pytest.approx([after, before], abs=2e-4)] * 2
