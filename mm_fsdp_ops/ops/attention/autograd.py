@@ -37,17 +37,6 @@ def _seeded(device: torch.device, seed: int) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _deterministic() -> Iterator[None]:
-    """The kernels of torch and CANN have no argument for determinism, only this switch. torch's ignore `warn_only`."""
-    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(before[0], warn_only=before[1])
-
-
 def scoring_with(prepared: PreparedAttention, bias: Tensor | None, sinks: Tensor | None) -> Scoring:
     return prepared.scoring if bias is None and sinks is None else prepared.scoring._replace(bias=bias, sinks=sinks)
 
@@ -77,8 +66,6 @@ def run_backward(
     with ExitStack() as stack:
         if torch.is_autocast_enabled(dout.device.type):
             stack.enter_context(torch.autocast(dout.device.type, enabled=False))
-        if scoring.deterministic:
-            stack.enter_context(_deterministic())
         dq, dk, dv, dbias, dsinks = prepared.attention.backward(dout, q, k, v, tape, scoring)
     if heads_first:
         dq, dk, dv = dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)

@@ -10,6 +10,7 @@ import torch
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.ops.attention import entry
+from mm_fsdp_ops.ops.attention.kernels.blockwise import Blockwise
 from mm_fsdp_ops.ops.attention.verify.case import Case, compare, positions_of
 from mm_fsdp_ops.sequence import cpu_copies
 
@@ -198,6 +199,19 @@ def test_deterministic_reaches_kernels_that_read_only_the_global_switch(emulated
     for deterministic in True, False:
         Case().check(deterministic=deterministic)
     assert seen == [True, False]
+
+
+def test_deterministic_leaves_the_global_switch_alone_for_the_fallback(emulated, monkeypatch):
+    """Under the switch, older torch refuses a matmul on a GPU unless CUBLAS_WORKSPACE_CONFIG is set."""
+    seen, backward = [], Blockwise.backward
+
+    def spy(*args):
+        seen.append(torch.are_deterministic_algorithms_enabled())
+        return backward(*args)
+
+    monkeypatch.setattr(Blockwise, "backward", spy)
+    Case(softcap=2.0).check(deterministic=True)
+    assert seen == [False]
 
 
 def test_a_warm_call_enters_few_files():

@@ -15,6 +15,7 @@ from torch import Tensor
 from mm_fsdp_ops.core.devices import import_torch_npu
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.log import log_once
+from mm_fsdp_ops.ops.attention.kernels.determinism import deterministic_if
 from mm_fsdp_ops.ops.attention.kernels.interface import (
     CAUSAL,
     FULL,
@@ -135,17 +136,16 @@ class Ascend(Kernel):
                 lse = lse.flatten().index_select(0, order[1]).view(-1, heads)
             # The operator computes exp(score - max) / sum, so the LSE and 1 stand for the merged statistics.
             maxima = lse[..., None].expand(*lse.shape, LANES).contiguous()
-            grads = self._operators.npu_fusion_attention_grad(
-                *(_to_layout(x, layout) for x in (q[:, rows], k[:, keys], v[:, keys], dout[:, rows])),
-                heads,
-                layout.value,
-                softmax_max=maxima,
-                softmax_sum=torch.ones_like(maxima),
-                attention_in=_to_layout(merged.out[:, rows], layout),
-                **keywords,
-                **lengths,
-                **state,
-            )
+            tensors = [_to_layout(x, layout) for x in (q[:, rows], k[:, keys], v[:, keys], dout[:, rows])]
+            saved = {
+                "softmax_max": maxima,
+                "softmax_sum": torch.ones_like(maxima),
+                "attention_in": _to_layout(merged.out[:, rows], layout),
+            }
+            with deterministic_if(scoring.deterministic):
+                grads = self._operators.npu_fusion_attention_grad(
+                    *tensors, heads, layout.value, **saved, **keywords, **lengths, **state
+                )
             # Releases return four results or five.
             for part, grad, count in zip(parts, grads, (heads, kv_heads, kv_heads), strict=False):
                 part.append(_from_layout(grad, layout, count))

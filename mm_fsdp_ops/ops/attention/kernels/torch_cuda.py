@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from mm_fsdp_ops.ops.attention.kernels.determinism import deterministic_if
 from mm_fsdp_ops.ops.attention.kernels.flash_base import FlashArguments, FlashKernel, capability
 from mm_fsdp_ops.ops.attention.kernels.interface import AttentionSpec, Kernel, Partial, Scoring
 
@@ -65,9 +66,10 @@ class TorchCuda(FlashKernel):
             )
             return tuple(_swapped(*grads))
         state = state or (q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64))
-        return aten._flash_attention_backward(
-            dout, q, k, v, out, lse, *flash[:4], scoring.dropout, flash.causal, *state, **_keywords(flash, scoring)
-        )
+        with deterministic_if(scoring.deterministic):
+            return aten._flash_attention_backward(
+                dout, q, k, v, out, lse, *flash[:4], scoring.dropout, flash.causal, *state, **_keywords(flash, scoring)
+            )
 
 
 def _keywords(flash: FlashArguments, scoring: Scoring) -> dict[str, Any]:
