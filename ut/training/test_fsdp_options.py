@@ -1,0 +1,36 @@
+"""`parallelize_model`'s options that trade memory, traffic and precision."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+import mm_fsdp_ops as mm
+from ut.ranks import run_ranks
+
+
+def _sharded_after_forward():
+    mm.init_parallel_state(timeout=60)
+    sharded = []
+    for options in {}, {"reshard_after_forward": False}:
+        model = mm.parallelize_model(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), [nn.Linear], **options)
+        out = model(torch.ones(2))
+        sharded.append([isinstance(layer.weight, DTensor) for layer in model])
+        out.sum().backward()
+    return sharded
+
+
+def test_layers_keep_their_gathered_weights_only_when_asked():
+    assert run_ranks(2, _sharded_after_forward) == [[[True, True], [False, False]]] * 2
+
+
+def _mean_gradient(inputs):
+    mm.init_parallel_state(timeout=60)
+    model = mm.parallelize_model(nn.Linear(1, 2, bias=False), param_dtype=torch.bfloat16)
+    model(torch.tensor([[inputs[dist.get_rank()]]])).sum().backward()
+    return model.weight.grad.full_tensor().flatten().tolist()
+
+
+def test_bf16_gradients_are_reduced_in_fp32():
+    inputs = 1.0, 2.0**-10  # They are the ranks' gradients too. bf16 holds each, and not their sum.
+    assert run_ranks(2, _mean_gradient, inputs) == [[sum(inputs) / 2] * 2] * 2
