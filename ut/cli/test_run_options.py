@@ -1,0 +1,25 @@
+"""`run` hands its options to the patch."""
+
+import pytest
+
+from ut.commands import command
+
+SCRIPT = """
+import torch, mm_fsdp_ops as mm
+try:
+    mm.flash_attention_forward(None, *[torch.ones(1, 1, 4, 8)] * 3, None, softcap=1.0)
+except mm.UnsupportedError as error:
+    print(error)
+else:
+    print("took the fallback")
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "printed"), [([], "took the fallback"), (["--strict"], "npu_fusion_attention does not support softcap")]
+)
+def test_strict_refuses_what_the_chosen_backend_lacks(tmp_path, flags, printed):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    outcome = command("run", "--backend", "npu-emulated", *flags, "train.py", folder=tmp_path)
+    assert outcome.status == 0
+    assert printed in outcome.out
