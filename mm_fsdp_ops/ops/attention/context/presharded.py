@@ -218,7 +218,7 @@ def _global_geometry(
     geometry = Geometry.of(spec.batch, len(order), len(order), padding=padding, positions=positions, q_offsets=offsets)
     if geometry.packed and offsets is None and len(ranges) > 1:
         raise InputError(
-            "position_ids restart, but under a ring they do not say how the documents were  "
+            "position_ids restart, but under a ring they do not say how the documents were split. "
             "Pass the global cu_seq_lens_q and cu_seq_lens_k, or seq_split_lens."
         )
     return geometry
