@@ -82,7 +82,8 @@ class Registry:
         if backend not in (AUTO, *self.backends()):
             raise InputError(f"Unknown backend {backend!r}. Choose auto, {', '.join(self.backends())}.")
         for operator in self.operators if backend != TORCH else ():
-            for device_type in operator.devices_of(backend):
+            devices = operator.devices_of(backend)
+            for device_type in ["cpu"] if "cpu" in devices else devices:
                 operator.kernels_for(backend, device_type)
                 if device_type == "cuda" and not torch.cuda.is_available():
                     raise UnsupportedError(

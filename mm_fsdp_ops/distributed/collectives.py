@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
 
 reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor  # Renamed in torch 2.13.
 
 
+class _AllToAll(torch.autograd.Function):
+    """torch 2.7's own differentiable form fails under inference mode, and gives a wrong second derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, outgoing: list[int], incoming: list[int], group: dist.ProcessGroup) -> Tensor:
+        ctx.reverse = incoming, outgoing, group
+        received = x.new_empty(sum(incoming), *x.shape[1:])
+        dist.all_to_all_single(received, x.contiguous(), incoming, outgoing, group=group)
+        return received
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _AllToAll.apply(grad, *ctx.reverse), None, None, None
+
+
 def all_to_all(x: Tensor, outgoing: list[int], incoming: list[int], group: dist.ProcessGroup) -> Tensor:
     """Send `outgoing[r]` rows of `x` to each rank `r`, and return the `incoming[r]` rows of each. Differentiable."""
-    received = all_to_all_single_autograd(x.contiguous(), incoming, outgoing, group)
-    return received.wait() if hasattr(received, "wait") else wait_tensor(received)
+    return _AllToAll.apply(x, outgoing, incoming, group)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -14,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+from torch.distributed.tensor import DTensor
 
 from mm_fsdp_ops.core.devices import COLLECTIVE_BACKENDS, default_device
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
@@ -22,6 +23,7 @@ from mm_fsdp_ops.distributed.splits import factor_pairs
 from mm_fsdp_ops.distributed.state import ParallelState
 
 ULYSSES_NAMES, RING_NAMES = ("ulysses", "sp"), ("ring", "cp")
+_starts: Counter[str | None] = Counter()
 
 
 def make_state(
@@ -98,7 +100,9 @@ def destroy_groups(state: ParallelState) -> None:
     for group in reversed(state.owned_groups):
         dist.destroy_process_group(group)
     # DTensor caches its results' meshes by value, and would hand these dead groups to the next equal mesh.
-    _clear_sharding_prop_cache()
+    DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
+    if hasattr(torch._C, "_clear_DTensor_sharding_propagator_cache"):  # Newer releases have a second one, in C++.
+        torch._C._clear_DTensor_sharding_propagator_cache()
 
 
 @contextmanager
@@ -114,6 +118,18 @@ def every_split(device_type: str, timeout: float = 600) -> Iterator[list[Paralle
             destroy_groups(states.pop())
 
 
+def _meeting(timeout: timedelta) -> dict[str, Any]:
+    """Where the ranks meet. torchrun's store outlives a group, and a later group would read the old addresses in it."""
+    if "WORLD_SIZE" not in os.environ:
+        return {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    port = os.environ.get("MASTER_PORT")
+    _starts[port] += 1
+    if _starts[port] == 1 or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return {}
+    store, rank, world = next(dist.rendezvous("env://", timeout=timeout))
+    return {"store": dist.PrefixStore(f"mm_fsdp_ops/{_starts[port]}", store), "rank": rank, "world_size": world}
+
+
 class _Groups:
     """Makes groups itself, because those that a DeviceMesh makes ignore the default group's timeout."""
 
@@ -123,9 +139,7 @@ class _Groups:
         self.owned: list[ProcessGroup | None] = []
         self._made: dict[str, ProcessGroup] = {}
         if not dist.is_initialized():
-            alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-            backend = COLLECTIVE_BACKENDS[device.type]
-            dist.init_process_group(backend, timeout=self._timeout, **({} if "WORLD_SIZE" in os.environ else alone))
+            dist.init_process_group(COLLECTIVE_BACKENDS[device.type], timeout=self._timeout, **_meeting(self._timeout))
             self.owned.append(None)
 
     def along(self, grid: torch.Tensor, dim: int) -> ProcessGroup:

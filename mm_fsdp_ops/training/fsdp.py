@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -9,9 +10,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed._composable import checkpoint
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.utils.checkpoint import noop_context_fn
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.distributed import state as parallel
@@ -66,7 +66,8 @@ def parallelize_model(
     if activation_checkpointing and not checkpointing.enable(model):
         context = keep_attention if skip_flash_attn_recompute else noop_context_fn
         for layer in layers:
-            checkpoint(layer, context_fn=context)
+            # torch's composable checkpoint would run the layer's pre-hooks twice.
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, context_fn=context)
     touch_unused_experts(model)
 
     reduced_in = reduce_dtype if param_dtype else None

@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+import time
 from unittest import mock
 
 import pytest
@@ -17,7 +18,7 @@ import mm_fsdp_ops as mm
 from mm_fsdp_ops.ops.verification import assert_close
 from ut import models
 from ut.meshes import pairwise, with_backends
-from ut.ranks import free_port, run_ranks
+from ut.ranks import run_ranks
 
 
 def mean_over_ranks(loss):
@@ -253,6 +254,7 @@ class Block(torch.nn.Linear):
 @pytest.mark.parametrize(("keep", "calls"), [(False, 4), (True, 2)])
 def test_checkpointing_in_a_model_that_is_not_from_transformers(one_rank, keep, calls):
     plain, x = torch.nn.Sequential(Block(8, 8), Block(8, 8)), torch.randn(1, 5, 2, 8)
+    plain[1].register_forward_pre_hook(lambda _, args: args[0] / 2)  # It must not run again in the recomputation.
     options = {"activation_checkpointing": True, "skip_flash_attn_recompute": keep}
     model = mm.parallelize_model(copy.deepcopy(plain), [Block], **options)
     with mm.record_routes() as routes:
@@ -262,13 +264,15 @@ def test_checkpointing_in_a_model_that_is_not_from_transformers(one_rank, keep, 
     models.assert_same_gradients(models.gradients(model), models.gradients(plain), 1e-6)
 
 
-def _one_state_after_another(ports):
+def _one_state_after_another(port):
+    os.environ.update(MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
     for sizes in {"ring_size": 2}, {}, {"ulysses_size": 2}:
+        time.sleep(0.3 * int(os.environ["RANK"]))  # Rank 0 comes first, and finds the last group's addresses.
         train(["llama"], "torch", sizes, {})
         dist.barrier()
         mm.destroy_parallel_state()
-        os.environ["MASTER_PORT"] = str(ports.pop())
 
 
 def test_a_new_state_inherits_nothing_from_a_destroyed_one():
-    run_ranks(2, _one_state_after_another, [free_port() for _ in range(3)])
+    torchrun_store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    run_ranks(2, _one_state_after_another, torchrun_store.port, fresh=True, timeout=100)
