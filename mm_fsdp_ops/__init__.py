@@ -19,11 +19,12 @@ if TYPE_CHECKING:
     from mm_fsdp_ops.ops.attention.selective_checkpoint import keep_attention as keep_attention
     from mm_fsdp_ops.patches.models.qwen_vl_inputs import pack_samples as pack_samples
     from mm_fsdp_ops.patches.transformers.names import resolve_attn_implementation as resolve_attn_implementation
-    from mm_fsdp_ops.sequence.batch import count_targets as count_targets
     from mm_fsdp_ops.sequence.batch import shard_batch as shard_batch
     from mm_fsdp_ops.sequence.boundaries import prepare_flash_attention_kwargs as prepare_flash_attention_kwargs
+    from mm_fsdp_ops.sequence.counts import count_targets as count_targets
     from mm_fsdp_ops.sequence.gather import gather_sequence as gather_sequence
     from mm_fsdp_ops.sequence.plan import plan_sequence as plan_sequence
+    from mm_fsdp_ops.training.check import check_model as check_model
     from mm_fsdp_ops.training.fsdp import parallelize_model as parallelize_model
     from mm_fsdp_ops.training.parallel_state import destroy_parallel_state as destroy_parallel_state
     from mm_fsdp_ops.training.parallel_state import init_parallel_state as init_parallel_state
@@ -39,7 +40,8 @@ _MODULE_OF = {
     "Route": "ops.attention.routing",
     "UnsupportedError": "core.errors",
     "apply_transformers_attention_patch": "training.startup",
-    "count_targets": "sequence.batch",
+    "check_model": "training.check",
+    "count_targets": "sequence.counts",
     "destroy_parallel_state": "training.parallel_state",
     "flash_attention_forward": "ops.attention.entry",
     "gather_sequence": "sequence.gather",

@@ -61,6 +61,7 @@ FAMILIES = {
     ),
     "phimoe": ("PhimoeForCausalLM", GQA | {"sliding_window": 3, "num_local_experts": 2, "router_jitter_noise": 0.0}),
     "gpt2": ("GPT2LMHeadModel", SMALL),
+    "opt": ("OPTForCausalLM", SMALL | {"ffn_dim": 64, "word_embed_proj_dim": 48, "init_std": 0.1}),
     "gpt_bigcode": ("GPTBigCodeForCausalLM", SMALL),
     "persimmon": ("PersimmonForCausalLM", SMALL),
     "stablelm": ("StableLmForCausalLM", GQA),

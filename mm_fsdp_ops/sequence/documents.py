@@ -29,6 +29,10 @@ class Documents(NamedTuple):
     """`[B, T]` or `[axes, B, T]`: the batch's own, or else counted from each document's start."""
     targets: Tensor | None
     """`[B, T]`: the label that each token predicts. It is IGNORED on padding and at each document's last token."""
+    first_labels: int = 0
+    """The number of labels, on real tokens, that no token predicts."""
+    document_labels: Tensor | None = None
+    """The batch's labels, if it has one for each document and not for each token."""
 
     @property
     def lengths(self) -> np.ndarray:
@@ -44,7 +48,14 @@ class Documents(NamedTuple):
 
     @property
     def target_count(self) -> int:
+        if self.document_labels is not None:
+            return labelled(self.document_labels)
         return 0 if self.targets is None else int((self.targets != IGNORED).sum())
+
+
+def labelled(labels: Tensor) -> int:
+    """The number of documents that count in a classification loss."""
+    return len(labels) if labels.is_floating_point() else int((labels != IGNORED).sum())
 
 
 def read_documents(batch: Mapping[str, Any]) -> Documents:
@@ -56,7 +67,9 @@ def read_documents(batch: Mapping[str, Any]) -> Documents:
         raise InputError(f"input_ids is {given}. Pass a non-empty [rows, tokens] tensor, or inputs_embeds.")
     rows, length = shape = tokens.shape[0], tokens.shape[1]
     mask, positions = batch.get("attention_mask"), batch.get("position_ids")
-    for name in "attention_mask", "position_ids", "labels", "shift_labels":
+    labels = batch.get("labels")
+    by_document = batch.get("shift_labels") is None and _is_for_documents(labels, shape)
+    for name in "attention_mask", "position_ids", "shift_labels", *["labels"] * (not by_document):
         if (value := batch.get(name)) is not None and not _fits(name, value, shape):
             given = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
             raise InputError(f"{name} is {given}, but input_ids is {shape}. Pass a tensor with a value for each token.")
@@ -66,11 +79,39 @@ def read_documents(batch: Mapping[str, Any]) -> Documents:
     unpadded = checked_padding(padding, rows, length)
     offsets = document_offsets(rows, length, unpadded, cpu_positions, q_offsets, k_offsets)
     visible = np.ones(rows * length, bool) if unpadded is None else unpadded.ravel()
+    kept = np.flatnonzero(visible)
     if positions is None:
-        counted = np.arange(rows * length) - np.repeat(offsets[:-1], np.diff(offsets))
-        positions = torch.from_numpy(counted).view(shape).to(tokens.device)
-    positions = positions.expand(*positions.shape[:-2], *shape)
-    return Documents(shape, offsets, np.flatnonzero(visible), positions, _targets(batch, offsets, visible))
+        positions = torch.from_numpy(_counted_positions(offsets, kept)).view(shape).to(tokens.device)
+    documents = Documents(shape, offsets, kept, positions.expand(*positions.shape[:-2], *shape), None)
+    if by_document:
+        assert labels is not None
+        if len(labels) != len(documents.lengths):
+            raise InputError(
+                f"labels is {tuple(labels.shape)}, but input_ids is {shape} and holds {len(documents.lengths)} "
+                "documents. Pass a label for each token, or for a classifier one for each document."
+            )
+        return documents._replace(document_labels=labels)
+    if (targets := batch.get("shift_labels")) is not None:
+        return documents._replace(targets=_only(targets, visible))
+    if labels is None:
+        return documents
+    predicts = visible & np.append(visible[1:], False)
+    predicts[offsets[1:] - 1] = False
+    first_labels = int((_only(labels, visible & ~np.roll(predicts, 1)) != IGNORED).sum())
+    return documents._replace(targets=_only(labels.roll(-1, 1), predicts), first_labels=first_labels)
+
+
+def _counted_positions(offsets: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """From 0 at each document's first real token. Padding before that token is at 0 too."""
+    first = np.append(kept, offsets[-1])[np.searchsorted(kept, offsets[:-1])]
+    return (np.arange(offsets[-1]) - np.repeat(first, np.diff(offsets))).clip(0)
+
+
+def _is_for_documents(labels: object, shape: tuple[int, int]) -> bool:
+    """A classifier takes `[documents]`, `[documents, 1]`, or floats shaped `[documents, outputs]`."""
+    if not isinstance(labels, Tensor) or labels.dim() not in (1, 2):
+        return False
+    return labels.dim() == 1 or (labels.shape != shape and (labels.is_floating_point() or labels.shape[1] == 1))
 
 
 def _fits(name: str, value: object, shape: tuple[int, int]) -> bool:
@@ -81,12 +122,5 @@ def _fits(name: str, value: object, shape: tuple[int, int]) -> bool:
     return value.shape == shape or (name == "attention_mask" and value.dim() == 4)
 
 
-def _targets(batch: Mapping[str, Any], offsets: np.ndarray, visible: np.ndarray) -> Tensor | None:
-    predicts = visible.copy()
-    if (targets := batch.get("shift_labels")) is None:
-        if batch.get("labels") is None:
-            return None
-        targets = batch["labels"].roll(-1, 1)
-        predicts[:-1] &= visible[1:]
-        predicts[offsets[1:] - 1] = False
-    return targets.masked_fill(~torch.from_numpy(predicts).view(targets.shape).to(targets.device), IGNORED).contiguous()
+def _only(labels: Tensor, wanted: np.ndarray) -> Tensor:
+    return labels.masked_fill(~torch.from_numpy(wanted).view(labels.shape).to(labels.device), IGNORED).contiguous()

@@ -117,7 +117,7 @@ class Plan:
             index = 0
             for document, start, stop in pieces:
                 runs = by_document.setdefault(document, [])
-                if runs and runs[-1].position + runs[-1].length == start:
+                if runs and (runs[-1].position, runs[-1].at) == (start - runs[-1].length, index - runs[-1].length):
                     runs[-1] = runs[-1]._replace(length=stop - runs[-1].position)
                 else:
                     runs.append(Run(start, index, stop - start))

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from mm_fsdp_ops.sequence.boundaries import Offsets, document_starts
-from mm_fsdp_ops.sequence.cpu_copies import cpu_copies, one_forward_pass, queue_for_copy, values_of
+from mm_fsdp_ops.sequence.cpu_copies import cpu_copies, queue_for_copy, values_of
 from mm_fsdp_ops.sequence.shard import Shard
 
 
@@ -42,6 +42,18 @@ class Scope:
     padding: Tensor | None = None
     """The 2-D attention mask, if the model was given one."""
     outer: Scope | None = None
+    shape: tuple[int, int] | None = None
+    """The rows and columns of the tokens that the model was given, if it reads text."""
+    sliced: bool = False
+    """Whether the caller has sharded the sequence for itself."""
+    dense_mask: bool = False
+    """Whether the model was given a 4-D mask, which replaces the boundaries."""
+    innermost: Scope | None = None
+    """Set on the outermost scope: the last one with tokens, which is the backbone's."""
+    scored_documents: int = 0
+    """Set on the outermost scope once a classifier has given a score to each document."""
+    stock_documents: Tensor | None = None
+    """Set on the outermost scope if transformers' own mask has numbered each token's document."""
     attended_across_ranks: bool = False
     """Set on the outermost scope once an attention layer has received the shard."""
     handles_media: bool = False
@@ -51,14 +63,23 @@ class Scope:
     def outermost(self) -> Scope:
         return self if self.outer is None else self.outer.outermost
 
+    @property
+    def is_sharded(self) -> bool:
+        return self.boundaries.shard is not None or self.sliced
+
+    def rows_are_documents(self) -> bool:
+        """False if the batch is packed or sharded. This may copy the boundaries to the CPU, so ask it last."""
+        return not self.is_sharded and (self.shape is None or self.dense_mask or not self.is_packed(self.shape[0]))
+
     def is_packed(self, rows: int) -> bool:
         """Whether one of the batch's `rows` holds several documents."""
         given = self.boundaries
+        if given.q_offsets is None and given.positions is None:
+            return False
         offsets, positions, padding = values_of(cpu_copies(given.q_offsets, given.positions, self.padding))
         if offsets is not None:
             return len(np.union1d(offsets, [0])) - 1 > rows
-        if positions is None:
-            return False
+        assert positions is not None
         visible = None if padding is None else padding[:, -positions.shape[-1] :] != 0
         return bool(document_starts(positions, visible)[:, 1:].any())
 
@@ -66,9 +87,9 @@ class Scope:
     def entered(self) -> Iterator[None]:
         token = SCOPE.set(self)
         try:
-            with one_forward_pass():
-                queue_for_copy(self.boundaries.positions, self.boundaries.q_offsets, self.boundaries.k_offsets)
-                yield
+            given = self.boundaries
+            queue_for_copy(given.positions, given.q_offsets, given.k_offsets, self.padding)
+            yield
         finally:
             SCOPE.reset(token)
 

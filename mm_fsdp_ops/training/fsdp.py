@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -14,12 +14,14 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from mm_fsdp_ops.core.errors import InputError
+from mm_fsdp_ops.core.log import warn_once
 from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.distributed.collectives import reduce_scatter
 from mm_fsdp_ops.ops.attention.selective_checkpoint import keep_attention
-from mm_fsdp_ops.patches.transformers import checkpointing
+from mm_fsdp_ops.patches.transformers import checkpointing, sharded_weights
 from mm_fsdp_ops.patches.transformers.refusals import check_shardable
-from mm_fsdp_ops.patches.transformers.structure import touch_unused_experts
+from mm_fsdp_ops.training.check import check_if_possible
+from mm_fsdp_ops.training.dtypes import odd_leaves, replicate_odd_weights, warn_of_lost_updates
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -33,6 +35,7 @@ def parallelize_model(
     activation_checkpointing: bool = False,
     skip_flash_attn_recompute: bool = False,
     reshard_after_forward: bool = True,
+    check: bool = True,
 ) -> Model:
     """Shard a model with FSDP2 over all ranks. Every rank calls this, with the same weights.
 
@@ -42,9 +45,10 @@ def parallelize_model(
             model's `_no_split_modules` always are.
         param_dtype: Turns on mixed precision: compute runs in this dtype, and the stored weights keep theirs.
         reduce_dtype: The dtype in which gradients are reduced under mixed precision.
-        activation_checkpointing: Recompute each layer in the backward pass.
+        activation_checkpointing: Recompute each layer in the backward pass, in training and in eval mode.
         skip_flash_attn_recompute: Make that checkpointing, or the model's own, keep attention's results.
         reshard_after_forward: False keeps a layer's gathered weights until its backward pass.
+        check: Under context parallelism, run `check_model` once on the sharded model.
 
     Returns:
         The same model, changed in place.
@@ -61,26 +65,36 @@ def parallelize_model(
     layers = _layers(model, basic_modules)
     if state.cp_size > 1 and not state.presharded:
         check_shardable(model)
+    warn_of_lost_updates(model)
+    units = _untied(model, {*layers, *odd_leaves(model)})
+    replicated = replicate_odd_weights(model, units, state)
     if skip_flash_attn_recompute:
         checkpointing.keep_attention_in(model)
     if activation_checkpointing and not checkpointing.enable(model):
-        context = keep_attention if skip_flash_attn_recompute else noop_context_fn
-        for layer in layers:
-            # torch's composable checkpoint would run the layer's pre-hooks twice.
-            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, context_fn=context)
-    touch_unused_experts(model)
+        _checkpoint(layers, keep_attention if skip_flash_attn_recompute else noop_context_fn)
+    sharded_weights.touch_unused_experts(model)
 
     reduced_in = reduce_dtype if param_dtype else None
     if state.device.type == "cpu" and not _averages(state.world_group):
         reduced_in = torch.float64  # For this dtype, FSDP2 asks for a sum and divides it itself.
     policy = MixedPrecisionPolicy(param_dtype, reduced_in)
-    options: dict[str, Any] = {"mesh": state.fsdp_mesh, "mp_policy": policy}
-    units = _untied(model, {*layers, *_odd_dtypes(model)})
+    options: dict[str, Any] = {"mesh": state.fsdp_mesh, "mp_policy": policy, "ignored_params": replicated}
     for module in reversed(list(model.modules())[1:]):  # Children before their parents.
         if module in units:
             fully_shard(module, reshard_after_forward=reshard_after_forward, **options)
     fully_shard(model, **options)
+    sharded_weights.guard(model, state.dp_size)
+    if check and state.cp_size > 1 and not state.presharded:
+        check_if_possible(model)
     return model
+
+
+def _checkpoint(layers: list[nn.Module], context: Callable[[], Any]) -> None:
+    """torch's composable checkpoint would run a layer's pre-hooks twice."""
+    if not layers:
+        warn_once("activation_checkpointing finds no layer to recompute. Name the layers' classes in basic_modules.")
+    for layer in layers:
+        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, context_fn=context)
 
 
 def _averages(group: dist.ProcessGroup) -> bool:
@@ -99,16 +113,6 @@ def _layers(model: nn.Module, basic_modules: Iterable[str | type[nn.Module]]) ->
         raise InputError(f"basic_modules names {sorted(unknown)}, which the model lacks. Pass its layers' class names.")
     names = asked.union(*(getattr(module, "_no_split_modules", None) or () for module in model.modules()))
     return [module for module in model.modules() if type(module).__name__ in names and module is not model]
-
-
-def _odd_dtypes(model: nn.Module) -> list[nn.Module]:
-    """FSDP2 gathers one dtype at a time, so fp32 adapters or routers in a bf16 model are units of their own."""
-    sizes: Counter[torch.dtype] = Counter()
-    for parameter in model.parameters():
-        sizes[parameter.dtype] += parameter.numel()
-    usual = {dtype for dtype, _ in sizes.most_common(1)}
-    leaves = (module for module in model.modules() if next(module.children(), None) is None)
-    return [module for module in leaves if {parameter.dtype for parameter in module.parameters()} - usual]
 
 
 def _untied(model: nn.Module, modules: set[nn.Module]) -> set[nn.Module]:

@@ -15,6 +15,7 @@ from mm_fsdp_ops.distributed.meshes import destroy_groups, make_state
 from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.ops.attention.context.mindspeed_ring import load_mindspeed_ring
 from mm_fsdp_ops.patches.transformers.structure import is_stock_tower
+from mm_fsdp_ops.sequence import origin
 
 
 def init_parallel_state(
@@ -84,4 +85,5 @@ def destroy_parallel_state() -> None:
     """
     state, parallel.current = parallel.current, None
     if state is not None:
+        origin.forget()
         destroy_groups(state)

@@ -8,7 +8,7 @@ from mm_fsdp_ops.core.patching import MANAGER, Patch, PatchHandle
 from mm_fsdp_ops.ops import REGISTRY
 from mm_fsdp_ops.patches import models
 from mm_fsdp_ops.patches.trainers import peers
-from mm_fsdp_ops.patches.transformers import forward, registration
+from mm_fsdp_ops.patches.transformers import adapters, forward, neftune, registration
 
 
 def apply_transformers_attention_patch(
@@ -45,6 +45,8 @@ def apply_transformers_attention_patch(
             Patch("transformers.functions", registration.install_functions, ("settings",)),
             Patch("transformers.loading", registration.install_loading, ("transformers.functions",)),
             Patch("transformers.forward", forward.install, ("transformers.loading",)),
+            Patch("transformers.adapters", adapters.install, ("transformers.forward",)),
+            Patch("transformers.neftune", neftune.install, ("transformers.forward",)),
             Patch("trainers.peers", peers.install, ("transformers.forward",)),
             *(patch for patch in families if patch.name.partition(".")[0] not in skip_families),
         ]

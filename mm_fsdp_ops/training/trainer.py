@@ -8,12 +8,14 @@ from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.patches.trainers.transformers_trainer import attach, check_trainer
 from mm_fsdp_ops.patches.transformers.refusals import check_shardable
+from mm_fsdp_ops.training.check import check_if_possible
+from mm_fsdp_ops.training.dtypes import warn_of_lost_updates
 from mm_fsdp_ops.training.parallel_state import init_parallel_state
 
 Trainer = TypeVar("Trainer", bound=Any)
 
 
-def parallelize_trainer(trainer: Trainer, ulysses_size: int = 1, ring_size: int = 1) -> Trainer:
+def parallelize_trainer(trainer: Trainer, ulysses_size: int = 1, ring_size: int = 1, *, check: bool = True) -> Trainer:
     """Make groups of `ulysses_size * ring_size` ranks share each training batch. Every rank calls this.
 
     `per_device_train_batch_size` then counts for a group. The loss is the causal-LM token mean over a whole step. The
@@ -22,6 +24,8 @@ def parallelize_trainer(trainer: Trainer, ulysses_size: int = 1, ring_size: int 
     Args:
         trainer: A transformers `Trainer` or TRL's `SFTTrainer`, whose model runs on this package's attention.
         ulysses_size, ring_size: As for `init_parallel_state`, which this calls unless a state exists.
+        check: Under context parallelism, run `check_model` once. If the weights are not on the device yet, or not yet
+            the same on all ranks, that happens before the first step.
 
     Returns:
         The same trainer, changed in place.
@@ -41,5 +45,7 @@ def parallelize_trainer(trainer: Trainer, ulysses_size: int = 1, ring_size: int 
             f"The parallel state has ulysses_size={state.ulysses_size} and ring_size={state.ring_size}. Pass those, or "
             "leave init_parallel_state to parallelize_trainer."
         )
-    attach(trainer, state)
+    warn_of_lost_updates(trainer.model)
+    checked = not check or state.cp_size == 1 or check_if_possible(trainer.model, quietly=True)
+    attach(trainer, state, None if checked else check_if_possible)
     return trainer

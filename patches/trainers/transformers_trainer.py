@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +17,8 @@ from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.patching import locate
 from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.patches.transformers.names import is_ours
-from mm_fsdp_ops.sequence.batch import count_targets, shard_batch
+from mm_fsdp_ops.sequence.batch import shard_batch
+from mm_fsdp_ops.sequence.counts import count_targets
 from mm_fsdp_ops.sequence.documents import IGNORED
 
 CAUSAL_LOSSES = ("transformers", "Trainer"), ("trl", "SFTTrainer")
@@ -34,13 +35,16 @@ def check_trainer(trainer: Any) -> None:
         raise UnsupportedError(f"parallelize_trainer cannot serve {obstacle}")
 
 
-def attach(trainer: Any, state: ParallelState) -> None:
-    """Make the trainer deal its batches by replica, and shard each one over the replica's ranks."""
+def attach(trainer: Any, state: ParallelState, before_first_step: Callable[[Any], object] | None) -> None:
+    """Make the trainer deal its batches by replica, and shard each one over the replica's ranks.
+
+    `before_first_step` gets the model as the trainer has wrapped it.
+    """
     if trainer.args.device.type == "cpu":
         # Ranks get "cpu:0", which transformers 5.17 and older hand to torch.load on resuming, and which it refuses.
         trainer.args._setup_devices = torch.device("cpu")
     trainer.__class__ = type(type(trainer).__name__, (_Sharding, type(trainer)), {})
-    trainer._parallel_state = state
+    trainer._parallel_state, trainer._before_first_step = state, before_first_step
     # The patch makes every head take the divisor. See compute_loss for the averaging.
     trainer.model_accepts_loss_kwargs, trainer.args.average_tokens_across_devices = True, False
 
@@ -53,7 +57,10 @@ def _obstacles(trainer: Any) -> Iterator[str]:
         yield "label smoothing or a compute_loss_func, which shift labels inside a shard. Leave them out."
     owner = next(parent for parent in type(trainer).__mro__ if "compute_loss" in vars(parent))
     if (owner.__module__.partition(".")[0], owner.__name__) not in CAUSAL_LOSSES:
-        yield f"{owner.__name__}'s own compute_loss, which may not be a sum over tokens. Remove it, or use shard_batch."
+        yield (
+            f"{owner.__name__}, whose own compute_loss may not be a sum over tokens. Leave out parallelize_trainer: "
+            "the patch alone serves it, with no context parallelism. For that, write the loop with shard_batch."
+        )
     if trainer.model.config.is_encoder_decoder or not trainer.model.can_generate():
         yield f"{type(trainer.model).__name__}, whose loss is not the causal-LM one. Use the patch alone."
     if isinstance(trainer.model, FSDPModule):
@@ -85,6 +92,7 @@ class _Sharding:
     """The methods that change. This class is put in front of the trainer's own, as a mixin."""
 
     _parallel_state: ParallelState
+    _before_first_step: Callable[[Any], object] | None
     accelerator: Any
     args: Any
     compute_metrics: Any
@@ -137,13 +145,16 @@ class _Sharding:
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], int]:
         batches, _ = self._stock().get_batch_samples(*args, **kwargs)
-        count = max(count_targets(batches), 1)
+        count = max(int(count_targets(batches)), 1)
         return [_without_divisor(shard_batch(batch)) for batch in batches], count
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         """In training the divisor counts the targets of all ranks, whose gradients are then averaged."""
+        if model.training and (pending := self._before_first_step):
+            pending(model)
+            self._before_first_step = None
         self.args.average_tokens_across_devices = model.training
         try:
             return self._stock().compute_loss(model, inputs, return_outputs, num_items_in_batch)

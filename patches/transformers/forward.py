@@ -12,14 +12,20 @@ import torch
 from torch import Tensor
 
 from mm_fsdp_ops.core.patching import Editor, locate
-from mm_fsdp_ops.patches.transformers import checkpointing, loss
-from mm_fsdp_ops.patches.transformers.hooks import hooks_of
-from mm_fsdp_ops.patches.transformers.names import is_ours
-from mm_fsdp_ops.patches.transformers.refusals import check_batch, check_result
+from mm_fsdp_ops.patches.transformers import checkpointing, heads, loss, stock_attention
+from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, hooks_of, scope_of, tokens_of
+from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
+from mm_fsdp_ops.patches.transformers.refusals import check_batch, check_result, require_whole_result
 from mm_fsdp_ops.patches.transformers.registration import LOAD_CHECK
+from mm_fsdp_ops.sequence import origin
 from mm_fsdp_ops.sequence.boundaries import OFFSET_KEYS, mark_length_dynamic
+from mm_fsdp_ops.sequence.cpu_copies import one_forward_pass
+from mm_fsdp_ops.sequence.documents import read_documents
 from mm_fsdp_ops.sequence.scope import SCOPE, Boundaries, Scope
 from mm_fsdp_ops.sequence.shard import SHARD_KEY
+
+_OURS = {SHARD_KEY, *OFFSET_KEYS, *loss.KEYS, checkpointing.KEY, "use_cache"}
+_READ_AGAIN = "attention_mask", "labels", "position_ids"
 
 
 def install(editor: Editor) -> None:
@@ -30,8 +36,9 @@ def install(editor: Editor) -> None:
     def guard(model_class: type) -> None:
         owner = next(parent for parent in model_class.__mro__ if "forward" in vars(parent))
         forward = vars(owner)["forward"]
-        if issubclass(owner, base) and inspect.isfunction(forward) and forward not in wrappers:
-            wrappers.add(wrapper := _scoped(forward, editor))
+        # The owner may be a mixin, as transformers' generic heads are.
+        if owner is not torch.nn.Module and inspect.isfunction(forward) and forward not in wrappers:
+            wrappers.add(wrapper := _scoped(forward, editor, base))
             editor.set(owner, "forward", wrapper, watched=False)
 
     def guard_new_models(check: Callable[..., Any]) -> Callable[..., Any]:
@@ -46,6 +53,8 @@ def install(editor: Editor) -> None:
     for model_class in _subclasses(base):
         guard(model_class)
     editor.wrap(LOAD_CHECK, guard_new_models)  # Every model's constructor calls it.
+    loss.install(editor)
+    stock_attention.install(editor)
 
 
 def _subclasses(parent: Any) -> Iterator[type]:
@@ -54,34 +63,40 @@ def _subclasses(parent: Any) -> Iterator[type]:
         yield from _subclasses(child)
 
 
-def _scoped(forward: Callable[..., Any], editor: Editor) -> Callable[..., Any]:
-    parameters = list(inspect.signature(forward).parameters.values())[1:]
-    positional = [item.name for item in parameters if item.kind is item.POSITIONAL_OR_KEYWORD]
-    names = {item.name for item in parameters}
-    takes_any = any(item.kind is item.VAR_KEYWORD for item in parameters)
+def _scoped(forward: Callable[..., Any], editor: Editor, base: type) -> Callable[..., Any]:
+    parameters = dict(list(inspect.signature(forward).parameters.items())[1:])
+    positional = [name for name, item in parameters.items() if item.kind is item.POSITIONAL_OR_KEYWORD]
+    names = set(parameters)
+    takes_any = any(item.kind is item.VAR_KEYWORD for item in parameters.values())
+    pools = heads.pools_last_token(forward)
 
     @functools.wraps(forward)
     def scoped_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = _by_name(positional, args, kwargs)
-        scope = _open(self, arguments, names) if editor.active else None
-        if scope is None:
+        if not (editor.active and isinstance(self, base) and _is_our_business(self, arguments)):
             return forward(self, *args, **kwargs)
-        outer = scope.outer
-        # The scope delivers these. A tower must not see the text's, and some forwards have no **kwargs.
-        if (outer is not None and not _reads_text(arguments, names)) or not takes_any:
-            ours = SHARD_KEY, *OFFSET_KEYS, *loss.KEYS, checkpointing.KEY
-            kwargs = {name: value for name, value in kwargs.items() if name in names or name not in ours}
         with ExitStack() as stack:
+            stack.enter_context(one_forward_pass())
+            scope, arguments = _open(self, arguments, names)
             stack.enter_context(scope.entered())
-            check_batch(self, scope, arguments, names)
+            check_batch(self, scope, arguments, parameters)
             stack.enter_context(checkpointing.keeping_attention(self, arguments))
-            with_exact_loss = stack.enter_context(loss.supplied(self, arguments))
+            targets = stack.enter_context(loss.supplied(self, scope, arguments))
             for hook in hooks_of(self).values():
-                if changes := stack.enter_context(hook(self, scope, arguments)):
-                    args, kwargs, arguments = (), _by_name(positional, args, kwargs | changes), arguments | changes
-            output = with_exact_loss(forward(self, *args, **kwargs))
-        if outer is None:
-            check_result(scope)
+                arguments = arguments | stack.enter_context(hook(self, scope, arguments))
+            if pools and heads.wants_document_scores(self, scope, arguments):
+                output = heads.score_documents(self, scope, arguments)
+            else:
+                # The scope delivers these. A tower must not see the text's, and some forwards have no **kwargs.
+                hidden = _OURS - names if not takes_any or (scope.outer and not _reads_text(arguments, names)) else ()
+                args = (*(arguments[name] for name in positional[: len(args)]), *args[len(positional) :])
+                by_name = {x: arguments[x] for x in arguments if x not in hidden and x not in positional[: len(args)]}
+                output = forward(self, *args, **by_name)
+            if scope.outer is None:
+                check_result(self, scope, arguments)
+                heads.check_outputs(self, scope, output)
+            if targets is not None:
+                output = targets.made_exact(output, self, scope, arguments, scoped_forward)
         return output
 
     return scoped_forward
@@ -97,28 +112,54 @@ def _reads_text(arguments: dict[str, Any], names: set[str]) -> bool:
 
 
 @torch.compiler.disable
-def _open(model: Any, arguments: dict[str, Any], names: set[str]) -> Scope | None:
-    outer = SCOPE.get()
-    name = type(model).__name__
+def _is_our_business(model: Any, arguments: dict[str, Any]) -> bool:
+    return SCOPE.get() is not None or is_ours(model.config._attn_implementation) or origin.from_shard_batch(arguments)
+
+
+@torch.compiler.disable
+def _open(model: Any, arguments: dict[str, Any], names: set[str]) -> tuple[Scope, dict[str, Any]]:
+    """The scope, and the arguments to run with."""
+    outer, implementation = SCOPE.get(), model.config._attn_implementation
     if outer is None:
-        from_shard_batch = SHARD_KEY in arguments or "shift_labels" in arguments
-        if not (from_shard_batch or is_ours(model.config._attn_implementation)):
-            return None
+        require_whole_result(model, arguments)
+        arguments = _with_private_copies(arguments) if torch.is_grad_enabled() else arguments
     elif not _reads_text(arguments, names):
-        return Scope(name, Boundaries(), outer=outer)
-    inherited = outer.boundaries if outer else Boundaries()
+        return Scope(type(model).__name__, Boundaries(), outer=outer), arguments
+    if "position_ids" in names and not is_presharded(implementation):
+        arguments = _with_positions(arguments, outer)
+    scope = scope_of(model, arguments, outer)
+    if not _reads_text(arguments, names):
+        scope.boundaries.positions = None
+    mark_length_dynamic(scope.boundaries.q_offsets)
+    mark_length_dynamic(scope.boundaries.k_offsets)
+    if scope.shape is not None:
+        scope.outermost.innermost = scope
+    return scope, arguments
 
-    def given(key: str, default: Any) -> Any:
-        return default if arguments.get(key) is None else arguments[key]
 
-    boundaries = Boundaries(
-        given("position_ids", inherited.positions) if _reads_text(arguments, names) else None,
-        given("cu_seq_lens_q", inherited.q_offsets),
-        given("cu_seq_lens_k", inherited.k_offsets),
-        given(SHARD_KEY, inherited.shard),
-    )
-    mark_length_dynamic(boundaries.q_offsets)
-    mark_length_dynamic(boundaries.k_offsets)
-    mask = arguments.get("attention_mask")
-    padding = mask if isinstance(mask, Tensor) and mask.dim() == 2 else None
-    return Scope(name, boundaries, padding, outer)
+def _with_private_copies(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The backward pass reads tokens, labels and boundaries again, by when the caller may have refilled its buffers."""
+    copies: dict[int, Any] = {}
+    for name, x in arguments.items():
+        if isinstance(x, list) and name in OFFSET_KEYS:
+            copies[id(x)] = x.copy()
+        elif isinstance(x, Tensor) and not x.requires_grad and (name in _READ_AGAIN or not x.is_floating_point()):
+            copies[id(x)] = x.clone()
+            vars(copies[id(x)]).update(vars(x))  # Such as torch.compile's marks for dynamic shapes.
+    return {name: copies.get(id(x), x) for name, x in arguments.items()}
+
+
+def _with_positions(arguments: dict[str, Any], outer: Scope | None) -> dict[str, Any]:
+    """A model that is given no positions would count them on from one document into the next."""
+    tokens = tokens_of(arguments)
+    if tokens is None or arguments.get("position_ids") is not None:
+        return arguments
+    if outer and outer.boundaries.positions is not None and outer.shape == tokens.shape[:2]:  # A head has dropped them.
+        return arguments if outer.rows_are_documents() else arguments | {"position_ids": outer.boundaries.positions}
+    if arguments.get("cu_seq_lens_q") is None:
+        return arguments
+    if any(cache is not None and cache.get_seq_length() for cache in map(arguments.get, CACHE_KEYS)):
+        return arguments
+    keys = "input_ids", "inputs_embeds", "attention_mask", "cu_seq_lens_q", "cu_seq_lens_k"
+    documents = read_documents({name: arguments.get(name) for name in keys})
+    return arguments | {"position_ids": documents.positions} if len(documents.offsets) > len(tokens) + 1 else arguments

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from mm_fsdp_ops.core.errors import PatchError
 from mm_fsdp_ops.core.patching import Editor, Patch
+from mm_fsdp_ops.patches.transformers.names import is_presharded
 from mm_fsdp_ops.sequence.documents import Documents, read_documents
-from mm_fsdp_ops.sequence.scope import Scope
-from mm_fsdp_ops.sequence.shard import Shard
+from mm_fsdp_ops.sequence.scope import Boundaries, Scope
+from mm_fsdp_ops.sequence.shard import SHARD_KEY, Shard
 
 Hook = Callable[[Any, Scope, dict[str, Any]], AbstractContextManager[dict[str, Any]]]
 """Runs round a model's forward. Given the model, its scope and its arguments, it yields the arguments to change."""
@@ -67,6 +68,32 @@ class Family(NamedTuple):
 def require_arguments(function: Callable[..., Any], path: str, names: str) -> None:
     if missing := [name for name in names.split() if name not in inspect.signature(function).parameters]:
         raise PatchError(f"The patch target {path} has no argument {missing[0]}. Install a supported transformers.")
+
+
+def scope_of(model: Any, arguments: dict[str, Any], outer: Scope | None = None) -> Scope:
+    """What these arguments say of the batch. Boundaries that they lack are those of `outer`."""
+    inherited = outer.boundaries if outer else Boundaries()
+
+    def given(key: str, default: Any) -> Any:
+        return default if arguments.get(key) is None else arguments[key]
+
+    boundaries = Boundaries(
+        given("position_ids", inherited.positions),
+        given("cu_seq_lens_q", inherited.q_offsets),
+        given("cu_seq_lens_k", inherited.k_offsets),
+        given(SHARD_KEY, inherited.shard),
+    )
+    mask, tokens = arguments.get("attention_mask"), tokens_of(arguments)
+    dims = mask.dim() if isinstance(mask, Tensor) else 0
+    return Scope(
+        type(model).__name__,
+        boundaries,
+        mask if dims == 2 else None,
+        outer,
+        shape=(tokens.shape[0], tokens.shape[1]) if isinstance(tokens, Tensor) and tokens.dim() > 1 else None,
+        sliced=boundaries.shard is None and is_presharded(getattr(model.config, "_attn_implementation", None)),
+        dense_mask=dims == 4,
+    )
 
 
 def shard_of(scope: Scope, arguments: dict[str, Any]) -> Shard:

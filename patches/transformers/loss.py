@@ -1,45 +1,164 @@
-"""Makes every language-model head use pre-shifted labels and their divisor. Several drop both in silence."""
+"""The loss of a batch from `shard_batch`: a sum over its shifted targets, over their count on all ranks.
+
+Several heads drop those two keywords in silence, so they are bound to the model's loss function. A loss that does not
+come from that function is kept or replaced only if own_loss.py shows that this is exact.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, NoReturn
 
-from mm_fsdp_ops.core.errors import UnsupportedError
+import torch
+from torch import Tensor
+from transformers.loss.loss_utils import LOSS_MAPPING
+
+from mm_fsdp_ops.core.errors import InputError, UnsupportedError
+from mm_fsdp_ops.core.patching import Editor
+from mm_fsdp_ops.patches.transformers import own_loss
+from mm_fsdp_ops.patches.transformers.heads import is_classifier
+from mm_fsdp_ops.patches.transformers.structure import is_stock
+from mm_fsdp_ops.sequence.documents import IGNORED
+from mm_fsdp_ops.sequence.scope import Scope
 
 KEYS = ("shift_labels", "num_items_in_batch")
+_UNSHIFTED = ("ForMaskedLM", "ForTokenClassification")
+_BY_HAND = "Leave out labels, and compute the loss from the logits, which gather_sequence puts back in order."
+
+
+class Targets:
+    """What one forward call's loss is to be made of, and what its loss function has returned."""
+
+    def __init__(self, labels: Tensor, keywords: dict[str, Any]) -> None:
+        self.labels, self.keywords = labels, keywords
+        self.used = self.relabelled = False
+        self._exact: list[tuple[Tensor, Any]] = []
+
+    def call(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        given = [*args[1:2], kwargs.get("labels"), kwargs.get("shift_labels")]
+        self.used = True
+        self.relabelled |= not all(self._is_ours(x) for x in given if isinstance(x, Tensor))
+        loss = function(*args, **kwargs | self.keywords)
+        if function in LOSS_MAPPING.values():
+            self._note(loss)
+        return loss
+
+    @torch.compiler.disable
+    def _is_ours(self, x: Tensor) -> bool:
+        ours = self.labels, self.keywords["shift_labels"]
+        return any(x is y for y in ours) or any(torch.equal(x.flatten(), y.flatten().to(x.device)) for y in ours)
+
+    @torch.compiler.disable
+    def _note(self, loss: Tensor) -> None:
+        self._exact.append((loss, loss.clone() if loss.is_inference() else loss._version))
+
+    def _came_from_the_function(self, loss: Any) -> bool:
+        """A term that is added in place leaves the same tensor."""
+        stamps = (stamp for x, stamp in self._exact if x is loss)
+        return any(torch.equal(loss, stamp) if loss.is_inference() else loss._version == stamp for stamp in stamps)
+
+    @torch.compiler.disable
+    def made_exact(
+        self, output: Any, model: Any, scope: Scope, arguments: dict[str, Any], forward: Callable[..., Any]
+    ) -> Any:
+        loss, logits = own_loss.loss_and_logits(output)
+        if loss is None or own_loss.is_probing():
+            return output
+        if self.relabelled:
+            _refuse(scope, "changes its labels after they were shifted and counted")
+        stock = is_stock(forward) and "_loss_function" not in vars(model)
+        balanced = stock and self.used and getattr(output, "aux_loss", None) is not None
+        if balanced or self._came_from_the_function(loss):
+            return output
+        if not stock and own_loss.is_sum_over_targets(model, forward, scope, arguments):
+            return output
+        if logits is not None and own_loss.is_cross_entropy(loss, logits, self._readings(model), self.keywords):
+            function = LOSS_MAPPING[model.loss_type if model.loss_type in _UNSHIFTED else "ForCausalLM"]
+            sizes = {"vocab_size": logits.shape[-1], "config": model.config}
+            return own_loss.with_loss(output, function(logits=logits, labels=self.labels, **sizes, **self.keywords))
+        if not (scope.rows_are_documents() and (self.used or self._is_the_whole_step())):
+            _refuse(scope, "computes a loss of its own that may be no sum over tokens")
+        return output
+
+    def _readings(self, model: Any) -> list[Tensor]:
+        """The targets that a head may have taken from the labels. BART's decoder, for one, does not shift them."""
+        if model.loss_type in _UNSHIFTED:
+            return [self.labels]
+        unshifted = [self.labels] * (model.loss_type == "ForCausalLM" and is_stock(type(model).forward))
+        return [_shifted(self.labels), self.keywords["shift_labels"], *unshifted]
+
+    def _is_the_whole_step(self) -> bool:
+        count = max(int((self.keywords["shift_labels"] != IGNORED).sum()), 1)
+        return float(self.keywords.get("num_items_in_batch", count)) == count
+
+
+_targets: ContextVar[Targets | None] = ContextVar("mm_fsdp_ops.targets", default=None)
+
+
+def install(editor: Editor) -> None:
+    def binding(stock: Any) -> property:
+        return property(lambda model: _bound(stock.fget(model)), stock.fset)
+
+    editor.wrap("transformers.modeling_utils:PreTrainedModel.loss_function", binding)
+
+
+@torch.compiler.disable
+def _bound(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    targets = _targets.get()
+    return function if targets is None else functools.partial(targets.call, function)
 
 
 @contextmanager
-def supplied(model: Any, arguments: dict[str, Any]) -> Iterator[Callable[[Any], Any]]:
-    """Bind both to the model's loss function for one forward, and yield what to pass the forward's output through."""
-    if arguments.get("shift_labels") is None or arguments.get("labels") is None:
-        yield lambda output: output
+def supplied(model: Any, scope: Scope, arguments: dict[str, Any]) -> Iterator[Targets | None]:
+    """Bind the targets to every loss function for one forward call. It yields them to the outermost such call."""
+    targets = _read(model, scope, arguments)
+    if targets is None:
+        yield None
         return
-    targets = {key: arguments[key] for key in KEYS if arguments.get(key) is not None}
-    loss_function, custom = model.loss_function, vars(model).get("_loss_function")
-    used = False
-
-    def bound(*args: Any, **kwargs: Any) -> Any:
-        nonlocal used
-        used = True
-        return loss_function(*args, **kwargs | targets)
-
-    def with_exact_loss(output: Any) -> Any:
-        if used:
-            return output
-        if not isinstance(output, dict):
-            raise UnsupportedError(f"{type(model).__name__} ignores shift_labels. Call it with return_dict=True.")
-        # A head with a cross entropy of its own. Fused losses, which return no logits, read the keywords themselves.
-        if (logits := output.get("logits")) is not None:
-            output["loss"] = bound(logits=logits, labels=arguments["labels"], vocab_size=logits.shape[-1])
-        return output
-
-    vars(model)["_loss_function"] = bound  # What the loss_function property returns, when it is set.
+    token = _targets.set(targets)
     try:
-        yield with_exact_loss
+        yield targets
     finally:
-        del vars(model)["_loss_function"]
-        if custom is not None:
-            vars(model)["_loss_function"] = custom
+        _targets.reset(token)
+
+
+@torch.compiler.disable
+def _read(model: Any, scope: Scope, arguments: dict[str, Any]) -> Targets | None:
+    """This may correct the targets in `arguments`."""
+    labels = arguments.get("labels")
+    if labels is None or _targets.get() is not None or is_classifier(model):
+        return None
+    missing = [key for key in KEYS if arguments.get(key) is None]
+    if missing and scope.boundaries.shard is not None:
+        raise InputError(
+            f"{scope.model} got a shard with labels but no {missing[0]}, so its loss would be the shard's own. Give "
+            "shard_batch a label for each token, and pass its whole result to the model."
+        )
+    if "shift_labels" in missing:
+        return None
+    divisor = arguments.get("num_items_in_batch")
+    if model.config.is_encoder_decoder or (model.loss_type in _UNSHIFTED and getattr(divisor, "has_first_labels", 0)):
+        raise UnsupportedError(
+            f"shard_batch counts labels as a causal LM predicts them, and {scope.model} is none. {_BY_HAND}"
+        )
+    added = labels.shape[-1] - arguments["shift_labels"].shape[-1]
+    if added > 0:  # Prompt tuning has put tokens in front, and the last of them predicts the row's first label.
+        arguments["shift_labels"] = torch.cat([labels[:, 1 : added + 1], arguments["shift_labels"]], 1)
+        if divisor is not None:
+            arguments["num_items_in_batch"] = getattr(divisor, "with_first_labels", divisor)
+    return Targets(labels, {key: arguments[key] for key in KEYS if key not in missing})
+
+
+def _refuse(scope: Scope, cause: str) -> NoReturn:
+    raise UnsupportedError(
+        f"{scope.model} {cause}, so the loss would not be exact on this batch. Make it a sum over the tokens whose "
+        f"shift_labels is not {IGNORED}, divided by num_items_in_batch; both come as keywords. Or leave "
+        "out labels, and compute the loss from the logits, which gather_sequence puts back in order."
+    )
+
+
+def _shifted(labels: Tensor) -> Tensor:
+    return torch.nn.functional.pad(labels[..., 1:], (0, 1), value=IGNORED)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -13,15 +12,18 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
+from mm_fsdp_ops.distributed import state as parallel
+from mm_fsdp_ops.patches.transformers import keywords, stock_attention
 from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, RECURRENCE, VISION, hooks_of, tokens_of
-from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
-from mm_fsdp_ops.patches.transformers.structure import submodels
+from mm_fsdp_ops.patches.transformers.names import is_ours
+from mm_fsdp_ops.patches.transformers.structure import is_stock, submodels
+from mm_fsdp_ops.sequence import origin
 from mm_fsdp_ops.sequence.scope import Scope
+from mm_fsdp_ops.sequence.shard import SHARD_KEY
 
 _MIXER_NAMES = re.compile("Mamba|Recurrent|Rglru|DeltaNet|Lightning|LinearAttention|Conv1d|ShortConv|Indexer|N[Gg]ram")
-_mixers: weakref.WeakKeyDictionary[nn.Module, str | None] = weakref.WeakKeyDictionary()
 _CROSS_ATTENTION = "cross attention, which cannot tell whose encoder states are whose"
-_UNSHARDED = "Train it without context parallelism."
+_UNSHARDED = "Train it without context parallelism, on one document in each row."
 
 
 def check_shardable(model: nn.Module) -> None:
@@ -31,45 +33,82 @@ def check_shardable(model: nn.Module) -> None:
             _refuse_sharding(type(submodel).__name__, f"has {mixer}", _UNSHARDED)
 
 
+def require_whole_result(model: Any, arguments: dict[str, Any]) -> None:
+    """Raise if these tokens are a shard, and the keyword that says so was left behind."""
+    state = parallel.current
+    if arguments.get(SHARD_KEY) is not None or state is None or state.cp_size == 1 or state.presharded:
+        return
+    decoding = any(arguments.get(name) is not None for name in CACHE_KEYS)
+    if origin.is_marked_as_shard(arguments) or (not decoding and origin.equals_a_recent_shard(arguments)):
+        raise InputError(
+            f"{type(model).__name__} got tokens that shard_batch has sharded, but not the keyword {SHARD_KEY}, so it "
+            "would attend within the shard. Pass the whole result, as in model(**shard_batch(batch))."
+        )
+
+
 @torch.compiler.disable
-def check_batch(model: Any, scope: Scope, arguments: dict[str, Any], parameters: set[str]) -> None:
+def check_batch(
+    model: Any, scope: Scope, arguments: dict[str, Any], parameters: Mapping[str, inspect.Parameter]
+) -> None:
     """Raise if the model cannot take this batch. The ranks of a group all raise, or none does."""
     tokens = tokens_of(arguments)
-    if tokens is None:
+    given = scope.boundaries
+    if tokens is None or not (scope.is_sharded or given.positions is not None or given.q_offsets is not None):
         return
-    name = model.config._attn_implementation
+    if not scope.is_sharded and tokens.shape[1] == 1:  # Decoding, where the checks below would cost every step.
+        return
     # A family's hooks need the plan, which a caller that shards for itself does not give.
-    mixer = _token_mixer(model) if scope.boundaries.shard is None and is_presharded(name) else _unhandled_mixer(model)
+    mixer = _token_mixer(model) if scope.sliced else _unhandled_mixer(model)
     obstacle = _CROSS_ATTENTION if arguments.get("encoder_hidden_states") is not None else mixer
-    if scope.boundaries.shard is not None or is_presharded(name):
+    # A subclass may hand its keywords on unnamed. The model that it calls gets a check of its own.
+    hands_on = any(x.kind is x.VAR_KEYWORD for x in parameters.values()) and not is_stock(type(model).forward)
+    takes_positions = "position_ids" in parameters or (hands_on and len(list(submodels(model))) > 1)
+    if scope.is_sharded:
         if obstacle:
-            _refuse_sharding(scope.model, f"has {obstacle}", _UNSHARDED)
+            refuse(scope, f"has {obstacle}")
         if scope.boundaries.positions is None:
-            _refuse_sharding(scope.model, "would count positions from each shard's start", "Pass global position_ids.")
-        for problem, remedy in _sharding_problems(model, scope, arguments, parameters):
-            _refuse_sharding(scope.model, problem, remedy)
-        _check_first_position(model, scope, len(tokens))
-    elif is_ours(name):
+            refuse(scope, "would count positions from each shard's start", "Pass global position_ids.")
+        for problem, remedy in _sharding_problems(model, scope, arguments, takes_positions):
+            refuse(scope, problem, remedy)
+    else:
         if "position_ids" not in parameters and len(list(submodels(model))) == 1:
             obstacle = obstacle or "no position_ids argument, and counts positions from the start of the row"
         if obstacle and scope.is_packed(len(tokens)):
-            raise UnsupportedError(
-                f"{scope.model} cannot take packed rows, because it has {obstacle}. Pass one document in each row."
-            )
-        _check_first_position(model, scope, len(tokens))
+            refuse(scope, f"has {obstacle}")
+    _check_first_position(model, scope, len(tokens))
+    for problem, remedy in keywords.unproven(model, scope, arguments, parameters) if scope.outer is None else ():
+        if not scope.rows_are_documents():
+            refuse(scope, problem, remedy)
+
+
+def refuse(scope: Scope, problem: str, remedy: str | None = None) -> NoReturn:
+    """Refuse a batch that is packed or sharded."""
+    if scope.is_sharded:
+        _refuse_sharding(scope.model, problem, remedy or _UNSHARDED)
+    remedy = remedy or "Pass one document in each row."
+    raise UnsupportedError(f"{scope.model} cannot take packed rows, because it {problem}. {remedy}")
+
+
+def first_position(model: Any) -> int:
+    """RoBERTa and its kin keep their lowest positions for padding, and collators count from 0."""
+    table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
+    return 0 if (padding := getattr(table, "padding_idx", None)) is None else padding + 1
 
 
 def _check_first_position(model: Any, scope: Scope, rows: int) -> None:
-    """RoBERTa and its kin keep their lowest positions for padding, and collators count from 0."""
-    table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
-    if getattr(table, "padding_idx", None) is None or scope.boundaries.positions is None:
+    shard, first = scope.boundaries.shard, first_position(model)
+    if not first or scope.boundaries.positions is None:
         return
-    shard, first = scope.boundaries.shard, model.embeddings.position_embeddings.padding_idx + 1
     if shard.positions.start < first if shard else scope.is_packed(rows) and scope.boundaries.positions.min() < first:
         raise InputError(f"{scope.model} counts positions from {first}. Pass position_ids that restart at {first}.")
 
 
-def check_result(scope: Scope) -> None:
+@torch.compiler.disable
+def check_result(model: Any, scope: Scope, arguments: dict[str, Any]) -> None:
+    """Raise if the outermost model's attention never learnt of the shard or the documents."""
+    implementation = model.config.get_text_config()._attn_implementation
+    if not (is_ours(implementation) or is_ours(model.config._attn_implementation) or scope.is_sharded):
+        stock_attention.require_documents_found(implementation, scope, arguments)
     if scope.boundaries.shard is not None and not scope.attended_across_ranks:
         _refuse_sharding(scope.model, "never called the patched attention", "Load it with flash_attention_2.")
 
@@ -79,12 +118,12 @@ def _refuse_sharding(model: str, problem: str, remedy: str) -> NoReturn:
 
 
 def _sharding_problems(
-    model: Any, scope: Scope, arguments: dict[str, Any], names: set[str]
+    model: Any, scope: Scope, arguments: dict[str, Any], takes_positions: bool
 ) -> Iterator[tuple[str, str]]:
     config, shard = model.config.get_text_config(), scope.boundaries.shard
     if not is_ours(config._attn_implementation):
         yield f"runs {config._attn_implementation} attention", "Load it with attn_implementation='flash_attention_2'."
-    if "position_ids" not in names or model.config.is_encoder_decoder or getattr(config, "alibi", False):
+    if not takes_positions or model.config.is_encoder_decoder or getattr(config, "alibi", False):
         yield "derives positions from the length of its input", _UNSHARDED
     if getattr(config, "attn_temperature_tuning", False):
         yield "scales its queries by their index in the shard", _UNSHARDED
@@ -103,7 +142,10 @@ def _sharding_problems(
         name.startswith(("pixel_values", "input_features")) and x is not None for name, x in arguments.items()
     ):
         yield "merges images or audio into the whole sequence", _UNSHARDED
-    for kind, limit in _length_dependent_ropes(config):
+    table = getattr(model, "embed_positions", None)
+    if shard.holes and table is not None and "attention_mask" in inspect.signature(table.forward).parameters:
+        yield "skips padding inside a document when it counts positions", "Pad at the ends of a row only."
+    for kind, limit in length_dependent_ropes(config):
         if shard.positions.stop > limit:
             yield (
                 f"uses {kind} RoPE, which past {limit} positions rescales by the highest position that a rank holds",
@@ -111,7 +153,7 @@ def _sharding_problems(
             )
 
 
-def _length_dependent_ropes(config: Any) -> Iterator[tuple[str, int]]:
+def length_dependent_ropes(config: Any) -> Iterator[tuple[str, int]]:
     settings = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     for rope in settings, *(value for value in settings.values() if isinstance(value, dict)):
         kind = rope.get("rope_type") or rope.get("type") or ""
@@ -127,16 +169,14 @@ def _unhandled_mixer(model: nn.Module) -> str | None:
 
 
 def _token_mixer(model: nn.Module) -> str | None:
-    if model not in _mixers:
-        _mixers[model] = next(_token_mixers(model, ""), None)
-    return _mixers[model]
+    return next(_token_mixers(model, ""), None)
 
 
 def _token_mixers(parent: nn.Module, path: str) -> Iterator[str]:
     for name, module in parent.named_children():
         if isinstance(module, PreTrainedModel):  # It gets a check of its own, and a tower may convolve all it likes.
             continue
-        if _MIXER_NAMES.search(type(module).__name__) or isinstance(module, nn.RNNBase):
+        if _MIXER_NAMES.search(type(module).__name__) or isinstance(module, (nn.RNNBase, nn.Conv1d)):
             yield f"a layer that mixes tokens outside attention: {path}{name} ({type(module).__name__})"
         else:
             yield from _token_mixers(module, f"{path}{name}.")

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
+MEDIA_NAMES = re.compile("pixel|image|video|vision|visual|audio|feature|input_values|grid|aspect_ratio|rope_deltas")
+"""Matches the inputs and outputs that belong to a batch's images or sounds, and not to its rows or tokens."""
 _TOWER_SETTINGS = ("patch_size", "num_mel_bins")
 
 
@@ -23,16 +27,11 @@ def submodels(model: nn.Module) -> Iterator[Any]:
     return (module for module in model.modules() if isinstance(module, PreTrainedModel))
 
 
-def touch_unused_experts(model: nn.Module) -> None:
-    """Give a zero gradient to each expert that a rank's tokens miss.
-
-    transformers 4 keeps experts in a list and skips idle ones, and FSDP2 then reduces different weights on each rank.
-    """
-    for module in model.modules():
-        if isinstance(getattr(module, "experts", None), nn.ModuleList):
-            module.register_forward_hook(_add_zero_of_experts)
+def is_stock(function: Any) -> bool:
+    """Whether transformers itself wrote this function."""
+    return getattr(inspect.unwrap(function), "__module__", "").startswith("transformers.")
 
 
-def _add_zero_of_experts(block: Any, inputs: Any, output: Any) -> Any:
-    zero = sum(weight.flatten()[:0].sum() for weight in block.experts.parameters() if weight.requires_grad)
-    return output + zero if isinstance(output, Tensor) else (output[0] + zero, *output[1:])
+def without_balancing_loss(model: Any) -> dict[str, Any]:
+    """The keywords that turn off a mixture of experts' balancing loss, if it is on."""
+    return {"output_router_logits": False} if getattr(model.config.get_text_config(), "output_router_logits", 0) else {}

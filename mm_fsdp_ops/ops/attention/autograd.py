@@ -3,38 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from mm_fsdp_ops.core.errors import UnsupportedError
+from mm_fsdp_ops.core.errors import InputError, UnsupportedError
+from mm_fsdp_ops.distributed.randomness import draw_seed, own_stream
+from mm_fsdp_ops.ops.attention.arguments import HEADS_FIRST, Arguments
 from mm_fsdp_ops.ops.attention.engine import Tape
 from mm_fsdp_ops.ops.attention.kernels.interface import Gradients, Scoring
 from mm_fsdp_ops.ops.attention.prepare import PreparedAttention
 from mm_fsdp_ops.ops.attention.routing import record, recorders
 from mm_fsdp_ops.ops.attention.selective_checkpoint import is_keeping, run_once
-
-
-def draw_seed() -> Tensor:
-    """Draw from the CPU's default generator. Checkpointing restores that, so a recomputation drops the same weights."""
-    return torch.randint(2**62, (), device="cpu")
-
-
-@contextmanager
-def _seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """Kernels draw from default generators, which ranks often seed alike. Lend them a stream of this rank's own."""
-    seed += 0x9E3779B1 * (dist.get_rank() if dist.is_initialized() else 0)
-    accelerators = [] if device.type == "cpu" else [device.index]
-    with torch.random.fork_rng(accelerators, device_type=device.type):
-        torch.default_generator.manual_seed(seed)
-        for index in accelerators:
-            torch.get_device_module(device).default_generators[index].manual_seed(seed)
-        yield
 
 
 def scoring_with(prepared: PreparedAttention, bias: Tensor | None, sinks: Tensor | None) -> Scoring:
@@ -46,7 +28,7 @@ def run_forward(
 ) -> tuple[Tensor, Tape]:
     if seed is None:
         return prepared.attention.forward(q, k, v, scoring)
-    with _seeded(q.device, int(seed)):
+    with own_stream(q.device, int(seed)):
         return prepared.attention.forward(q, k, v, scoring)
 
 
@@ -78,14 +60,40 @@ def _recorded_forward(prepared: PreparedAttention, *arguments: Any) -> tuple[Ten
     return run_forward(prepared, *arguments)
 
 
+def require_same_boundaries(checksum: Tensor | None, other: Tensor | None) -> None:
+    """The two come from the forward pass, and from its recomputation or the backward pass."""
+    if checksum is not other and checksum is not None and other is not None and int(checksum) != int(other):
+        raise InputError(
+            "The mask, positions or offsets of an attention call were overwritten before its backward pass, which "
+            "needs them. Pass a clone of a buffer that you refill."
+        )
+
+
+def refuse_second_derivative(*_: Any) -> NoReturn:
+    raise UnsupportedError(
+        "The second derivative of fused attention is not implemented. Load the model with attn_implementation='eager'."
+    )
+
+
+class _FirstOrder(torch.autograd.Function):
+    """Ties gradients to all that they depend on, so that differentiating them raises and drops no term."""
+
+    @staticmethod
+    def forward(ctx: Any, grads: Gradients, *sources: Tensor | None) -> tuple[Tensor | None, ...]:
+        return tuple(grads)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        refuse_second_derivative()
+
+
 class _Attend(torch.autograd.Function):
     """Takes q, k and v in the caller's layout, and returns `[B, S, N, Dv]`."""
 
     @staticmethod
-    def forward(
-        ctx: Any, prepared: PreparedAttention, heads_first: bool, q: Tensor, k: Tensor, v: Tensor, bias: Any, sinks: Any
-    ) -> Tensor:
-        inputs = q, k, v
+    def forward(ctx: Any, prepared: PreparedAttention, heads_first: bool, *tensors: Any) -> Tensor:
+        """`tensors` are q, k, v, the bias, the sinks, and then whatever is saved in place of q, k and v."""
+        q, k, v, bias, sinks = tensors[:5]
         if heads_first:
             q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         scoring, seed = scoring_with(prepared, bias, sinks), draw_seed() if prepared.scoring.dropout else None
@@ -97,24 +105,31 @@ class _Attend(torch.autograd.Function):
             raise UnsupportedError(
                 f"{prepared.route.kernel} cannot run under skip_flash_attn_recompute. Turn that off."
             )
-        ctx.save_for_backward(
-            bias, sinks, *(inputs if prepared.saves_inputs else [q.new_empty(0, 0, 0, 0)] * 3), *tape.tensors
-        )
+        ctx.save_for_backward(prepared.checksum, bias, sinks, *(tensors[5:] or tensors[:3]), *tape.tensors)
         ctx.rest = prepared, heads_first, tape.states
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> Any:
         prepared, heads_first, states = ctx.rest
-        bias, sinks, q, k, v, *tensors = ctx.saved_tensors
+        checksum, bias, sinks, q, k, v, *tensors = ctx.saved_tensors
         ctx.maybe_clear_saved_tensors()  # Unless the graph is retained, the tape now has the only references.
-        grads = run_backward(
-            prepared, heads_first, dout, q, k, v, Tape(tensors, states), scoring_with(prepared, bias, sinks)
-        )
-        return None, None, *grads
+        require_same_boundaries(prepared.checksum, checksum)
+        tape, scoring = Tape(tensors, states), scoring_with(prepared, bias, sinks)
+        with torch.no_grad():
+            grads = run_backward(prepared, heads_first, dout, q, k, v, tape, scoring)
+        if torch.is_grad_enabled():  # The caller passed create_graph=True.
+            grads = _FirstOrder.apply(grads, dout, q, k, v, bias, sinks)
+        return None, None, *grads, None, None, None
 
 
 # Function.apply is a Python wrapper for functorch, which this function does not serve. It costs as much as the rest of
 # the dispatch.
-attend = super(torch.autograd.Function, _Attend).apply
+_apply = super(torch.autograd.Function, _Attend).apply
+
+
+def attend(prepared: PreparedAttention, x: Arguments) -> Tensor:
+    inputs = x.query, x.key, x.value
+    # Stand-ins hold no memory, but keep the graph's edges for _FirstOrder.
+    stand_ins = () if prepared.saves_inputs else [tensor[:0].reshape(0, 0, 0, 0).clone() for tensor in inputs]
+    return _apply(prepared, x.layout in HEADS_FIRST, *inputs, x.bias, x.sinks, *stand_ins)

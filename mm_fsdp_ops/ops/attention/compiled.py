@@ -6,8 +6,15 @@ import torch
 from torch import Tensor
 
 from mm_fsdp_ops.core.settings import Settings
+from mm_fsdp_ops.distributed.randomness import draw_seed
 from mm_fsdp_ops.ops.attention.arguments import HEADS_FIRST, Arguments, Layout
-from mm_fsdp_ops.ops.attention.autograd import draw_seed, run_backward, run_forward, scoring_with
+from mm_fsdp_ops.ops.attention.autograd import (
+    refuse_second_derivative,
+    require_same_boundaries,
+    run_backward,
+    run_forward,
+    scoring_with,
+)
 from mm_fsdp_ops.ops.attention.engine import Flattened, Tape
 from mm_fsdp_ops.ops.attention.kernels.interface import Band, accumulator_dtype
 from mm_fsdp_ops.ops.attention.layer_mask import check_delivery
@@ -46,27 +53,33 @@ def _forward(prepared: PreparedAttention, arguments: Arguments, seed: Tensor | N
     return run_forward(prepared, q, k, v, scoring_with(prepared, arguments.bias, arguments.sinks), seed)
 
 
-def _attention_forward(*flat: Any) -> tuple[Tensor, Tensor]:
+def _attention_forward(*flat: Any) -> tuple[Tensor, Tensor, Tensor]:
     arguments, seed = _unpack(flat)
     prepared = prepare_local(arguments)
     check_delivery(arguments, None)
     record(prepared.route)
     out, tape = _forward(prepared, arguments, seed)
     _, lse = tape.tensors
-    return out.contiguous(), lse.contiguous().flatten()
+    checksum = torch.tensor(0, device="cpu") if prepared.checksum is None else prepared.checksum.clone()
+    return out.contiguous(), lse.contiguous().flatten(), checksum
 
 
-def _fake_forward(*flat: Any) -> tuple[Tensor, Tensor]:
+def _fake_forward(*flat: Any) -> tuple[Tensor, Tensor, Tensor]:
     arguments, _ = _unpack(flat)
     q = arguments.query.transpose(1, 2) if arguments.layout in HEADS_FIRST else arguments.query
     batch, tokens, heads, _ = q.shape
     lse = q.new_empty(batch * heads * tokens, dtype=accumulator_dtype(q.dtype))
-    return q.new_empty(batch, tokens, heads, arguments.value.shape[3]), lse
+    return (
+        q.new_empty(batch, tokens, heads, arguments.value.shape[3]),
+        lse,
+        q.new_empty((), dtype=torch.long, device="cpu"),
+    )
 
 
-def _attention_backward(dout: Tensor, out: Tensor, lse: Tensor, *flat: Any) -> list[Tensor]:
+def _attention_backward(dout: Tensor, out: Tensor, lse: Tensor, checksum: Tensor, *flat: Any) -> list[Tensor]:
     arguments, seed = _unpack(flat)
     prepared = prepare_local(arguments)
+    require_same_boundaries(prepared.checksum, checksum)
     if seed is not None:  # A kernel's dropout state cannot pass through a graph, but the seed brings it back.
         _, tape = _forward(prepared, arguments, seed)
     else:
@@ -79,22 +92,28 @@ def _attention_backward(dout: Tensor, out: Tensor, lse: Tensor, *flat: Any) -> l
 
 def _strided_like(grad: Tensor, x: Tensor) -> Tensor:
     """The compiler relies on the strides that the fake function promised."""
-    promised = torch.empty_like(x)
+    promised = _empty_like(x)
     return grad if grad.stride() == promised.stride() else promised.copy_(grad)
 
 
-def _fake_backward(dout: Tensor, out: Tensor, lse: Tensor, *flat: Any) -> list[Tensor]:
+def _empty_like(x: Tensor) -> Tensor:
+    """With the strides that `empty_like` gives a fake tensor. Before release 26.1, torch_npu's own are contiguous."""
+    meta = torch.empty_strided(x.shape, x.stride(), device="meta")
+    return x.new_empty_strided(x.shape, torch.empty_like(meta).stride())
+
+
+def _fake_backward(dout: Tensor, out: Tensor, lse: Tensor, checksum: Tensor, *flat: Any) -> list[Tensor]:
     return [torch.empty_like(x) for x in flat[:_DIFFERENTIABLE_COUNT] if x is not None]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*output, *inputs[:_TENSOR_COUNT])
     ctx.constants = inputs[_TENSOR_COUNT:]
 
 
-def _differentiate(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
-    out, lse, *tensors = ctx.saved_tensors
-    grads = iter(torch.ops.mm_fsdp_ops.attention_backward(dout, out, lse, *tensors, *ctx.constants))
+def _differentiate(ctx: Any, dout: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    out, lse, checksum, *tensors = ctx.saved_tensors
+    grads = iter(torch.ops.mm_fsdp_ops.attention_backward(dout, out, lse, checksum, *tensors, *ctx.constants))
     flat = enumerate((*tensors, *ctx.constants))
     return tuple(next(grads) if index < _DIFFERENTIABLE_COUNT and x is not None else None for index, x in flat)
 
@@ -107,7 +126,8 @@ def _define(name: str, schema: str, real: Any, fake: Any) -> None:
     torch.library.register_fake(f"mm_fsdp_ops::{name}", fake)
 
 
-_SAVED = "Tensor dout, Tensor out, Tensor lse"
-_define("attention", f"({_ARGUMENTS}) -> (Tensor, Tensor)", _attention_forward, _fake_forward)
+_SAVED = "Tensor dout, Tensor out, Tensor lse, Tensor checksum"
+_define("attention", f"({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", _attention_forward, _fake_forward)
 _define("attention_backward", f"({_SAVED}, {_ARGUMENTS}) -> Tensor[]", _attention_backward, _fake_backward)
 torch.library.register_autograd("mm_fsdp_ops::attention", _differentiate, setup_context=_save)
+torch.library.register_autograd("mm_fsdp_ops::attention_backward", refuse_second_derivative)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ from mm_fsdp_ops.ops.attention.context.sharded import prepare_sharded
 from mm_fsdp_ops.ops.attention.dense_mask import hidden_by
 from mm_fsdp_ops.ops.attention.kernels.interface import Band
 from mm_fsdp_ops.ops.attention.layer_mask import LayerMask, check_delivery
-from mm_fsdp_ops.ops.attention.prepare import PreparedAttention, prepare_local
+from mm_fsdp_ops.ops.attention.prepare import prepare_local
 from mm_fsdp_ops.ops.attention.selective_checkpoint import warn_if_recomputing
 from mm_fsdp_ops.sequence.boundaries import Offsets
 from mm_fsdp_ops.sequence.scope import SCOPE, Boundaries
@@ -176,9 +176,11 @@ def flash_attention_forward(
 def _attend_locally(arguments: Arguments) -> Tensor:
     if torch.compiler.is_compiling():
         return compiled_attention(arguments)
+    if torch._C._are_functorch_transforms_active():
+        _refuse_transforms()
     if SCOPE.get() is not None:
         check_delivery(arguments, None)
-    return _run(prepare_local(arguments), arguments)
+    return attend(prepare_local(arguments), arguments)
 
 
 @torch.compiler.disable
@@ -191,16 +193,18 @@ def _attend_across_ranks(
     shares: Tensor | None,
     contiguous: bool,
 ) -> Tensor:
+    if torch._C._are_functorch_transforms_active():
+        _refuse_transforms()
     check_delivery(arguments, shard)
     if replicated:
-        return _run(prepare_local(arguments), arguments)
+        return attend(prepare_local(arguments), arguments)
     if shard is not None:
-        return _run(prepare_sharded(arguments, shard), arguments)
-    return _run(prepare_presharded(arguments, module, total, shares, contiguous), arguments)
+        return attend(prepare_sharded(arguments, shard), arguments)
+    return attend(prepare_presharded(arguments, module, total, shares, contiguous), arguments)
 
 
-def _run(prepared: PreparedAttention, x: Arguments) -> Tensor:
-    return attend(prepared, x.layout in HEADS_FIRST, x.query, x.key, x.value, x.bias, x.sinks)
+def _refuse_transforms() -> NoReturn:
+    raise UnsupportedError(f"Fused attention cannot run under torch.func's grad, vmap or jvp. {_EAGER}")
 
 
 def _autocast(x: Tensor, dtype: torch.dtype) -> Tensor:

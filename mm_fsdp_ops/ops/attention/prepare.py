@@ -16,7 +16,7 @@ from mm_fsdp_ops.ops.attention.kernel_calls import calls_for
 from mm_fsdp_ops.ops.attention.kernels.interface import FULL, AttentionSpec, KernelCall, KernelLayout, Scoring
 from mm_fsdp_ops.ops.attention.routing import Route, choose_kernel, choose_layout
 from mm_fsdp_ops.ops.attention.validation import check_per_score, checked_scoring, checked_spec
-from mm_fsdp_ops.sequence.cpu_copies import CpuCopy, cpu_copies, values_of
+from mm_fsdp_ops.sequence.cpu_copies import CpuCopy, checksum_of, cpu_copies, values_of
 from mm_fsdp_ops.sequence.selection import Selection
 
 T = TypeVar("T")
@@ -34,6 +34,11 @@ class PreparedAttention(NamedTuple):
     """False if the tape holds q, k and v in another form."""
     keepable: bool = True
     """False if the tape holds an autograd graph, which selective checkpointing cannot keep."""
+    checksum: Tensor | None = None
+    """Of the mask, positions and offsets that were read. It is saved for the backward pass, on the CPU."""
+
+    def read_from(self, copies: list[CpuCopy | None]) -> PreparedAttention:
+        return self._replace(checksum=torch.tensor(checksum_of(copies), device="cpu"))
 
 
 def cached(cache: Cache, key: Hashable, build: Callable[[], T]) -> T:
@@ -97,7 +102,7 @@ def _with_boundaries(arguments: Arguments, copies: list[CpuCopy | None]) -> Prep
         attention = LocalAttention(kernel, calls, direct=whole and kernel.head_dims(*dims) == dims)
         if rows > 1:
             attention = Flattened(attention)
-    return PreparedAttention(attention, scoring, Route.of(kernel, layout, reason, gap))
+    return PreparedAttention(attention, scoring, Route.of(kernel, layout, reason, gap)).read_from(copies)
 
 
 def _geometry(spec: AttentionSpec, first_key: int | None, copies: list[CpuCopy | None]) -> Geometry:

@@ -21,7 +21,7 @@ from mm_fsdp_ops.ops.attention.context.compose import checked_shard, compose
 from mm_fsdp_ops.ops.attention.geometry import Geometry
 from mm_fsdp_ops.ops.attention.kernels.interface import AttentionSpec
 from mm_fsdp_ops.ops.attention.prepare import Cache, PreparedAttention, cache_of, cached, prepare_local
-from mm_fsdp_ops.sequence.cpu_copies import cpu_copies, values_of
+from mm_fsdp_ops.sequence.cpu_copies import between_passes, cpu_copies, values_of
 from mm_fsdp_ops.sequence.plan import Piece, Plan
 
 CONTIGUOUS_KEY = "contiguous_shards"
@@ -81,13 +81,17 @@ def prepare_presharded(
     cache, serials = cache_of(copies, _caches.setdefault(state, {}))
     total = None if total is None else int(total)
 
-    def build() -> PreparedAttention:
-        return _build(arguments, total, state, *values_of(copies))
+    key = arguments.cache_key(), serials, total, state
+    # Building is a collective, so ranks must hit or miss the cache together. A shard's shape cannot ensure that. Nor,
+    # between passes, can a rank's slice of the mask or the positions, which may be unchanged while another's is not.
+    sliced = arguments.mask is not None or arguments.positions is not None
+    if (total is None and not any(copies)) or (sliced and between_passes()):
+        cache.pop(key, None)
 
-    # Building is a collective, so ranks must hit or miss the cache together. A shard's shape cannot ensure that.
-    if total is None and not any(copies):
-        return build()
-    return cached(cache, (arguments.cache_key(), serials, total, state), build)
+    def build() -> PreparedAttention:
+        return _build(arguments, total, state, *values_of(copies)).read_from(copies)
+
+    return cached(cache, key, build)
 
 
 def _build(

@@ -1,0 +1,38 @@
+"""Random draws that differ between ranks, although ranks are often seeded alike."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def draw_seed() -> Tensor:
+    """Draw from the CPU's default generator. Checkpointing restores that, so a recomputation draws the same."""
+    return torch.randint(2**62, (), device="cpu")
+
+
+def random_state(device: torch.device) -> list[bytes]:
+    """It changes with every draw on the CPU or on this device."""
+    accelerators = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    return [state.numpy().tobytes() for state in (torch.get_rng_state(), *accelerators)]
+
+
+@contextmanager
+def keeping_random_state(device: torch.device) -> Iterator[None]:
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        yield
+
+
+@contextmanager
+def own_stream(device: torch.device, seed: int) -> Iterator[None]:
+    """Lend the default generators a stream of this rank's own, and then restore them."""
+    seed += 0x9E3779B1 * (dist.get_rank() if dist.is_initialized() else 0)
+    with keeping_random_state(device):
+        torch.default_generator.manual_seed(seed)
+        if device.type != "cpu":
+            torch.get_device_module(device).default_generators[device.index].manual_seed(seed)
+        yield

@@ -1,0 +1,278 @@
+"""Tests on the user's own model that a document's results do not depend on how it is packed or sharded."""
+
+from __future__ import annotations
+
+import inspect
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from mm_fsdp_ops.core.errors import InputError, MMError, UnsupportedError
+from mm_fsdp_ops.core.log import warn_once
+from mm_fsdp_ops.distributed import state as parallel
+from mm_fsdp_ops.distributed.agreement import on_every_rank
+from mm_fsdp_ops.distributed.randomness import own_stream, random_state
+from mm_fsdp_ops.patches.transformers.heads import is_classifier
+from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
+from mm_fsdp_ops.patches.transformers.structure import submodels, without_balancing_loss
+from mm_fsdp_ops.sequence.batch import place_batch
+from mm_fsdp_ops.sequence.counts import Divisor
+from mm_fsdp_ops.sequence.gather import gather_sequence
+from mm_fsdp_ops.sequence.plan import plan_sequence
+from mm_fsdp_ops.sequence.shard import SHARD_KEY
+from mm_fsdp_ops.training.probes import DOCUMENTS, HIGH, LENGTH, Probes, scattered
+
+Results = dict[str, Tensor]
+LOSS, HIDDEN = "loss", "last hidden state"
+FLOOR, LOSS_FLOOR = 1e-4, 1e-3
+LARGEST_RESTORED_BUFFER = 2**20
+
+
+class _Untestable(InputError):
+    """Nothing is known against the model, but it cannot be tried as it stands."""
+
+
+def check_model(model: nn.Module) -> None:
+    """Raise if the model's results on packed or sharded input differ from those on each document alone.
+
+    Every rank calls this. It runs at most 8 forward passes of at most 144 tokens on the model as it stands: sharded or
+    not, wrapped by PEFT, in any dtype. The input is sharded under context parallelism, and otherwise packed and padded.
+    Weights, gradients, mode and random state stay as they were.
+
+    A difference counts if many tokens have it, and it is well above what rounding does to this model. So a small fault
+    may pass in bf16, and one behind weights that are still zero passes in any dtype.
+
+    Args:
+        model: Takes `input_ids` and `position_ids` as keywords, and lies on this rank's device.
+
+    Raises:
+        UnsupportedError: On every rank, if a result differs, or if the model is refused such a batch for a known cause.
+        InputError: On every rank, if the model cannot be run: its weights are missing or differ between the ranks of a
+            group, or it fails on a plain batch.
+    """
+    _Trial(model, with_loss=True).run()
+
+
+def check_if_possible(model: nn.Module, quietly: bool = False) -> bool:
+    """The check that context parallelism runs unasked. Return False, with a warning, if the model cannot be tried."""
+    host = next(submodels(model), None)
+    name = host and host.config.get_text_config()._attn_implementation
+    if host is None or not is_ours(name) or is_presharded(name):
+        return True
+    # The patch guards a model's own loss with each batch, and the user may never ask for that loss.
+    unguarded = "forward" in vars(host) or (model is not host and not hasattr(model, "peft_config"))
+    try:
+        _Trial(model, with_loss=unguarded).run()
+    except _Untestable as error:
+        if not quietly:
+            warn_once(f"The model was not checked for context parallelism. {error} Then call check_model(model).")
+        return False
+    return True
+
+
+class _Trial:
+    def __init__(self, model: nn.Module, with_loss: bool) -> None:
+        self.model, self.host = model, next(submodels(model), None)
+        self.name = type(self.host or model).__name__.removeprefix("FSDP")
+        self.state = parallel.current if parallel.current and not parallel.current.presharded else None
+        self.sharded = self.state is not None and self.state.cp_size > 1
+        self.device = next(model.parameters(), torch.empty(0)).device
+        if parallel.current and isinstance(model, FSDPModule) and self.device.type != "meta":
+            self.device = parallel.current.device
+        parameters = inspect.signature(model.forward).parameters
+        takes_any = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+        self.takes = lambda name: takes_any or name in parameters
+        self.with_loss = with_loss and self.takes("labels") and self.host is not None and self.host.can_generate()
+
+    def run(self) -> None:
+        self._require_testable()
+        probes = Probes(self.model)
+        with _left_as_found(self.model, self.device):
+            expected, bounds = self._expected(probes)
+            self._compare(expected, bounds, probes.together(probes.low, self.sharded))
+            if probes.high is None:
+                return
+            high = self._alone({"input_ids": probes.ids[HIGH], "position_ids": probes.high[HIGH]})
+            expected = {name: x for name, x in expected.items() if name != LOSS and name in high}
+            for name, x in expected.items():
+                x[HIGH] = high[name]
+            self._compare(expected, bounds, probes.together(probes.high, self.sharded), at_high_positions=True)
+
+    def _require_testable(self) -> None:
+        def work() -> tuple[None, list[int]]:
+            name = self.host and self.host.config.get_text_config()._attn_implementation
+            if self.host is not None and not is_ours(name):
+                raise UnsupportedError(
+                    f"{self.name} runs {name} attention. Apply the patch, then load the model with "
+                    "attn_implementation='flash_attention_2'."
+                )
+            if any(x.is_meta for x in self.model.parameters()) or (self.state and self.device != self.state.device):
+                raise _Untestable(f"The weights of {self.name} are not on this rank's device. Load them there first.")
+            if not all(map(self.takes, ["input_ids", "position_ids", *[SHARD_KEY] * self.sharded])):
+                raise _Untestable(f"{self.name} takes no model keywords. Give its forward input_ids and **kwargs.")
+            return None, [self.state.dp_rank if self.state else 0, _checksum(self.model) if self.sharded else 0]
+
+        _, (replicas, checksums) = on_every_rank(work, 2)
+        if len(set(zip(replicas, checksums, strict=True))) > len(set(replicas)):
+            raise _Untestable("Ranks that share a sequence hold different weights. Seed them alike, or broadcast.")
+
+    def _expected(self, probes: Probes) -> tuple[Results, dict[str, float]]:
+        """Each document's results alone, and for each result the difference that rounding cannot explain."""
+        self.model.train()  # Some layers look at the whole batch only in training.
+        before = random_state(self.device)
+        try:
+            expected = self._alone(probes.alone())
+        except MMError:
+            raise
+        except Exception as error:
+            raise _Untestable(f"{self.name} fails on a plain batch of input_ids: {error!r}. Fix that first.") from error
+        if _on_any_rank(random_state(self.device) != before):  # Dropout would hide any fault.
+            for module in self.model.modules():
+                module.training = isinstance(module, nn.modules.batchnorm._BatchNorm)
+            expected = self._alone(probes.alone())
+        if _on_any_rank(not expected or not all(x.isfinite().all() for x in expected.values())):
+            raise _Untestable(f"{self.name} gives no finite result for each token. Load or initialise its weights.")
+        with _rounded_at_random(self.model):
+            shaken = self._alone(probes.alone())
+        noise = {name: _errors(shaken[name], x, x).nan_to_num(0).quantile(0.9) for name, x in expected.items()}
+        bounds = {name: max(3 * float(x), FLOOR) for name, x in noise.items()}
+        return expected, bounds | {LOSS: max(LOSS_FLOOR, *bounds.values())}
+
+    def _alone(self, batch: dict[str, Tensor]) -> Results:
+        """The results are `[documents, tokens, values]`. Scores and the loss count as one token."""
+        keywords: dict[str, Any] = {name: x.to(self.device) for name, x in batch.items()}
+        if self.host is not None and is_classifier(self.host):  # The stock head wants a padding token for several rows.
+            keywords["num_items_in_batch"] = Divisor(1)
+        with parallel.using(None):
+            results = self._results(keywords, len(batch["input_ids"]))
+        return {name: x[:DOCUMENTS].clone() for name, x in results.items()}
+
+    def _results(self, keywords: dict[str, Any], documents: int) -> Results:
+        keywords = {"use_cache": False} | keywords | (without_balancing_loss(self.host) if self.host else {})
+        if not self.with_loss:
+            keywords.pop("labels", None)
+        shape, found = keywords["input_ids"].shape, {}
+        with ExitStack() as stack:
+            if self.host is not None:  # A fused loss returns nothing else for each token.
+                hook = self.host.base_model.register_forward_hook(lambda *call: found.update({HIDDEN: call[-1][0]}))
+                stack.callback(hook.remove)
+            output = self.model(**{name: x for name, x in keywords.items() if self.takes(name)})
+        items = output if isinstance(output, (tuple, list)) else [output]
+        found |= output if isinstance(output, dict) else {f"output {index}": x for index, x in enumerate(items)}
+        results = {}
+        for name, x in found.items():
+            if not isinstance(x, Tensor) or not x.is_floating_point():
+                continue
+            if not x.dim() and name in (LOSS, "output 0") and "labels" in keywords:
+                results[LOSS] = x.float().view(1, 1, 1)
+            elif x.shape[:2] == shape and (x.dim() > 2 or len(x) != documents or shape[1] > 1):
+                results[name] = x.float().reshape(*shape, -1)
+            elif x.dim() and len(x) == documents and name != "pooler_output":
+                results[name] = x.float().reshape(documents, 1, -1)
+        return results
+
+    def _compare(
+        self, expected: Results, bounds: dict[str, float], batch: dict[str, Tensor], at_high_positions: bool = False
+    ) -> None:
+        if not self.with_loss or at_high_positions:
+            del batch["labels"]
+        planner = plan_sequence if self.state and self.state.ring_engine == "mindspeed" else scattered
+        with parallel.using(self.state):
+            local = place_batch(batch, planner, check=False)
+            local = {name: x.to(self.device) if isinstance(x, Tensor) else x for name, x in local.items()}
+            actual = self._results(local, DOCUMENTS)
+        for name, wanted in expected.items():
+            errors = self._errors_of(actual.get(name), wanted, local).nan_to_num(torch.inf).cpu()
+            # A maximum would trip on a token that rounding has sent to other experts.
+            worst = max(float(x.quantile(0.6, interpolation="lower")) for x in (errors, errors[HIGH]))
+            if not _on_any_rank(worst <= bounds[name]):
+                raise UnsupportedError(self._message(name, worst, bounds[name], at_high_positions))
+
+    def _errors_of(self, actual: Tensor | None, wanted: Tensor, local: dict[str, Any]) -> Tensor:
+        """`[documents, tokens]`, the same on every rank."""
+        shard = local.get(SHARD_KEY)
+        if actual is None:  # It has one value for each row, say.
+            return torch.full(wanted.shape[:2], torch.inf)
+        if len(wanted) == 1 and dist.is_initialized():
+            dist.all_reduce(actual := actual / dist.get_world_size(), group=self.state and self.state.world_group)
+        if wanted.shape[1] != LENGTH:
+            return _errors(actual, wanted, wanted)
+        if shard is None:
+            return _errors(actual[local["attention_mask"].bool()].view(wanted.shape), wanted, wanted)
+        mine = torch.from_numpy(shard.held[shard.rank] if shard.count else shard.kept[:1]).to(self.device)
+        return gather_sequence(_errors(actual, wanted.flatten(0, 1)[None, mine], wanted), local)
+
+    def _message(self, name: str, error: float, bound: float, at_high_positions: bool) -> str:
+        form, way_out = (
+            ("sharded", "without context parallelism") if self.sharded else ("packed or padded", "on unpadded rows")
+        )
+        if name == LOSS:
+            cause = "Its loss must be a sum over shift_labels, divided by num_items_in_batch."
+        elif at_high_positions:
+            cause = "This happens only beside high positions, so some layer goes by the highest position that it sees."
+        else:
+            cause = (
+                "Some layer mixes tokens outside attention, looks at the whole row, counts positions for itself, or "
+                "does not hand its mask to attention."
+            )
+        return (
+            f"{self.name} is not exact on {form} input: its {name} differs by {error:.1e} from that of each document "
+            f"alone, where rounding explains {bound:.1e}. {cause} Change that, or train it {way_out}, with one "
+            "document in each row."
+        )
+
+
+def _errors(actual: Tensor, wanted: Tensor, scale: Tensor) -> Tensor:
+    """For each token, the distance from what is wanted, relative to the usual size of a token's values."""
+    usual = scale.square().sum(-1).mean().sqrt().clamp(min=torch.finfo(scale.dtype).tiny)
+    return (actual - wanted).norm(dim=-1) / usual
+
+
+def _on_any_rank(condition: bool) -> bool:
+    return bool(on_every_rank(lambda: (None, [int(condition)]), 1)[1].any())
+
+
+def _checksum(model: nn.Module) -> int:
+    samples = [x.detach().flatten()[:16].float().cpu() for x in model.parameters() if not isinstance(x, DTensor)]
+    return zlib.crc32(torch.cat(samples).numpy().tobytes()) if samples else 0
+
+
+@contextmanager
+def _rounded_at_random(model: nn.Module) -> Iterator[None]:
+    """Move the output of each layer that has weights by up to one step of its dtype, as another kernel might."""
+
+    def shake(module: nn.Module, inputs: Any, output: Any) -> Any:
+        if not (isinstance(output, Tensor) and output.is_floating_point()):
+            return output
+        steps = 2 * torch.rand(output.shape, device=output.device) - 1
+        return (output + output * steps * torch.finfo(output.dtype).eps).to(output.dtype)
+
+    with ExitStack() as stack:
+        for module in model.modules():
+            if "weight" in module._parameters or "weight" in module._buffers:
+                stack.callback(module.register_forward_hook(shake).remove)
+        yield
+
+
+@contextmanager
+def _left_as_found(model: nn.Module, device: torch.device) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    # Running statistics and counters change in training mode. Larger buffers are constant tables.
+    small = [(x, x.clone()) for x in model.buffers() if x.numel() <= LARGEST_RESTORED_BUFFER]
+    try:
+        with torch.no_grad(), own_stream(device, 0), torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        for buffer, values in small:
+            buffer.data.copy_(values)
+        for module, training in modes.items():
+            module.training = training
+            if isinstance(module, FSDPModule):  # Or an optimiser that is made next would get gathered weights.
+                module.reshard()

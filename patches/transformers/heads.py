@@ -1,0 +1,110 @@
+"""Heads that give one result for a whole row. A classifier gets one for each document; any other is refused."""
+
+from __future__ import annotations
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.modeling_outputs import SequenceClassifierOutputWithPast
+
+from mm_fsdp_ops.core.errors import InputError, UnsupportedError
+from mm_fsdp_ops.patches.transformers.hooks import shard_of
+from mm_fsdp_ops.patches.transformers.structure import MEDIA_NAMES, is_stock
+from mm_fsdp_ops.sequence.counts import Divisor
+from mm_fsdp_ops.sequence.cpu_copies import cpu_copies, queue_for_copy, values_of
+from mm_fsdp_ops.sequence.documents import IGNORED
+from mm_fsdp_ops.sequence.fetch import Fetch
+from mm_fsdp_ops.sequence.scope import Scope
+from mm_fsdp_ops.sequence.shard import Shard
+
+
+def pools_last_token(forward: Callable[..., Any]) -> bool:
+    """Whether this is transformers' classifier for decoders, which applies `score` to a row's last real token."""
+    code = inspect.unwrap(forward).__code__
+    return is_stock(forward) and "last_non_pad_token" in code.co_varnames and "score" in code.co_names
+
+
+def is_classifier(model: Any) -> bool:
+    forwards = (vars(parent).get("forward") for parent in type(model).__mro__)
+    return not model.config.is_encoder_decoder and any(inspect.isfunction(x) and pools_last_token(x) for x in forwards)
+
+
+@torch.compiler.disable
+def wants_document_scores(model: Any, scope: Scope, arguments: dict[str, Any]) -> bool:
+    if scope.shape is None or scope.sliced or not is_classifier(model):
+        return False
+    queue_for_copy(arguments.get("input_ids"))
+    return isinstance(arguments.get("num_items_in_batch"), Divisor) or not scope.rows_are_documents()
+
+
+def score_documents(model: Any, scope: Scope, arguments: dict[str, Any]) -> Any:
+    """In place of the classifier's forward. Every rank of a group gets all the scores, in the documents' order."""
+    shard, labels = shard_of(scope, arguments), arguments.get("labels")
+    pooled = _pooled_tokens(shard, arguments, model.config.get_text_config().pad_token_id)
+    if labels is not None and (len(labels) != len(pooled) or "shift_labels" in arguments):
+        raise InputError(
+            f"{scope.model} gives a score to each of the batch's {len(pooled)} documents, but labels is "
+            f"{tuple(labels.shape)}. Pass one label for each document."
+        )
+    for_the_head = "labels", "num_items_in_batch", "return_dict"
+    inner = model.base_model(**{name: x for name, x in arguments.items() if name not in for_the_head})
+    hidden = inner[0].flatten(0, 1)
+    if shard.group is None:
+        chosen = hidden.index_select(0, torch.from_numpy(shard.kept[pooled]).to(hidden.device))
+    else:
+        chosen = Fetch(shard.held, [pooled] * len(shard.held), shard.group, hidden.device)(hidden)
+    scores, scope.outermost.scored_documents = model.score(chosen), len(pooled)
+    loss = None if labels is None else _loss(model, scores, labels, arguments.get("num_items_in_batch"), shard)
+    output = SequenceClassifierOutputWithPast(loss, scores, hidden_states=getattr(inner, "hidden_states", None))
+    as_dictionary = model.config.return_dict if arguments.get("return_dict") is None else arguments["return_dict"]
+    return output if as_dictionary else output.to_tuple()
+
+
+@torch.compiler.disable
+def _pooled_tokens(shard: Shard, arguments: dict[str, Any], pad_token: int | None) -> np.ndarray:
+    """Each document's last token that is not the padding token or, if it has none, its first."""
+    offsets = shard.plan.offsets
+    (ids,) = values_of(cpu_copies(arguments.get("input_ids") if shard.group is None else shard.input_ids))
+    if ids is None or pad_token is None:
+        return offsets[1:] - 1
+    candidates = np.append(-1, np.flatnonzero(ids.ravel()[shard.kept] != pad_token))
+    return np.maximum(candidates[np.searchsorted(candidates, offsets[1:]) - 1], offsets[:-1])
+
+
+def _loss(model: Any, scores: Tensor, labels: Tensor, divisor: object, shard: Shard) -> Tensor:
+    """The model's own mean, weighted so that the mean over the ranks is that over all the step's documents."""
+    if not isinstance(divisor, Divisor):  # The stock head ignores a trainer's count too.
+        return model.loss_function(logits=scores, labels=labels, pooled_logits=scores, config=model.config)
+    counted = torch.ones_like(labels, dtype=torch.bool) if labels.is_floating_point() else labels != IGNORED
+    share = counted.reshape(len(labels), -1)[:, 0].sum() / (divisor * len(shard.held))
+    mean = model.loss_function(logits=scores, labels=labels, pooled_logits=scores, config=model.config)
+    return torch.where(share > 0, mean, 0) * share  # With no label at all, the mean is NaN.
+
+
+@torch.compiler.disable
+def check_outputs(model: Any, scope: Scope, output: Any) -> None:
+    """Raise if the outermost model has boiled a packed or sharded row down to one result."""
+    text = scope.innermost
+    if text is None or text.shape is None or (model.can_generate() and is_stock(type(model).forward)):
+        return
+    rows, tokens = text.shape
+    results = output if isinstance(output, dict) else dict(enumerate(output if isinstance(output, tuple) else [output]))
+    for name, x in results.items():
+        if not (isinstance(x, Tensor) and x.dim() and len(x) == rows != scope.scored_documents):
+            continue
+        if tokens in x.shape[1:2] or MEDIA_NAMES.search(str(name)) or "loss" in str(name) or text.rows_are_documents():
+            continue
+        if name == "pooler_output":  # An encoder's other outputs are right, and it gives this one unasked.
+            OrderedDict.__delitem__(output, name)
+            object.__setattr__(output, name, None)
+            return
+        raise UnsupportedError(
+            f"{scope.model} gives one result for each row, {tuple(x.shape)}, but a packed or sharded row is not one "
+            "document. Use a decoder's ForSequenceClassification model, which gets a score for each document; or "
+            "return a value for each token, and pool after gather_sequence."
+        )

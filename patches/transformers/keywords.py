@@ -1,0 +1,44 @@
+"""The arguments of a model's forward that are known to be exact on a packed or sharded batch."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from mm_fsdp_ops.patches.transformers.heads import is_classifier
+from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS
+from mm_fsdp_ops.patches.transformers.structure import MEDIA_NAMES
+from mm_fsdp_ops.sequence.boundaries import OFFSET_KEYS
+from mm_fsdp_ops.sequence.scope import Scope
+from mm_fsdp_ops.sequence.shard import SHARD_KEY
+
+_KNOWN = {"attention_mask", "position_ids", "num_items_in_batch", SHARD_KEY, *OFFSET_KEYS, *CACHE_KEYS}
+_PLACES_IN_THE_ROW = "logits_to_keep", "num_logits_to_keep", "cache_position"
+
+
+def unproven(
+    model: Any, scope: Scope, arguments: dict[str, Any], parameters: Mapping[str, inspect.Parameter]
+) -> Iterator[tuple[str, str]]:
+    """The problem and the remedy for each argument that may count rows, or places in a row.
+
+    Switches, plain factors and whatever has a value for each token do neither. A keyword that the forward does not
+    name is one that it ignores or hands to attention, which has its own check.
+    """
+    for name, value in arguments.items():
+        if value is None or isinstance(value, (bool, float, str)) or name in _KNOWN or MEDIA_NAMES.search(name):
+            continue
+        if isinstance(value, Tensor) and (value.shape[:2] == scope.shape or not value.dim()):
+            continue
+        if name in _PLACES_IN_THE_ROW:
+            if scope.boundaries.shard is not None and not (isinstance(value, int) and value == 0):
+                yield f"was given {name}, which would count places in each shard", "Slice after gather_sequence."
+        elif name == "labels" and is_classifier(model):
+            continue
+        elif name in parameters and not (isinstance(value, int) and value == parameters[name].default):
+            yield (
+                f"was given {name}, which has no value for each token and so may count rows or places in a row",
+                "Leave it out, or pass a tensor shaped [rows, tokens, ...].",
+            )

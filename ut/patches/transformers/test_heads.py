@@ -1,0 +1,132 @@
+"""Classifiers and reward models get a score for each document. Other heads that pool a row are refused."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch.nn.functional import logsigmoid
+
+import mm_fsdp_ops as mm
+from mm_fsdp_ops.ops.verification import assert_close
+from ut import models
+from ut.ranks import run_ranks
+
+DOCS = models.documents([25, 7, 1, 6])
+DOCS[1][-2:] = 0  # The stock head skips padding tokens, even inside the mask.
+LABELS = {
+    1: torch.tensor([0.5, -1.0, 2.0, 0.0]),
+    2: torch.tensor([[1.0, 0.0], [1.0, 1.0], [0.0, 0.0], [0.0, 1.0]]),
+    3: torch.tensor([2, 0, -100, 1]),
+}
+
+
+def build(auto, family="llama", implementation="flash_attention_2", **overrides):
+    config = copy.deepcopy(models.build(family, "eager", **overrides).config)
+    torch.manual_seed(0)
+    return getattr(transformers, f"AutoModel{auto}").from_config(config, attn_implementation=implementation).eval()
+
+
+def classifiers(family="llama", **overrides):
+    return [build("ForSequenceClassification", family, name, **overrides) for name in ("flash_attention_2", "eager")]
+
+
+def scores_alone(eager, docs=DOCS):
+    return torch.cat([eager(doc[None]).logits for doc in docs])
+
+
+def pairwise_loss(scores):
+    return -logsigmoid(scores[0::2] - scores[1::2]).mean()
+
+
+def _reward_model(sizes):
+    mm.apply_transformers_attention_patch()
+    mm.init_parallel_state(**sizes)
+    for family, form, pad in ("llama", models.packed, None), ("llama", models.padded, 0), ("gpt2", models.packed, 0):
+        ours, eager = classifiers(family, num_labels=1, pad_token_id=pad)
+        mm.parallelize_model(ours)
+        scores = ours(**mm.shard_batch({name: x for name, x in form(DOCS).items() if name != "labels"})).logits
+        assert_close(scores, expected := scores_alone(eager), 2e-5)
+        pairwise_loss(scores).backward()
+        pairwise_loss(expected).backward()
+        models.assert_same_gradients(models.gradients(ours), models.gradients(eager))
+
+
+@pytest.mark.parametrize("sizes", [{}, {"ring_size": 2}, {"ulysses_size": 2}])
+def test_a_reward_model_trains_on_packed_pairs(sizes):
+    run_ranks(2, _reward_model, sizes)
+
+
+def _labelled(sizes):
+    mm.apply_transformers_attention_patch()
+    state = mm.init_parallel_state(**sizes)
+    mine = slice(None) if state.dp_size == 1 else [slice(0, 1), slice(1, 4)][state.dp_rank]
+    for outputs, labels in LABELS.items():
+        ours, eager = classifiers(num_labels=outputs)
+        mm.parallelize_model(ours, check=False)
+        loss = ours(**mm.shard_batch(models.packed(DOCS[mine]) | {"labels": labels[mine]})).loss
+        expected = eager(**models.padded(DOCS) | {"labels": labels}).loss
+        loss.backward()
+        expected.backward()
+        dist.all_reduce(mean := loss.detach() / dist.get_world_size())
+        assert_close(mean, expected, 1e-5)
+        models.assert_same_gradients(models.gradients(ours), models.gradients(eager))
+
+
+@pytest.mark.parametrize("sizes", [{}, {"ring_size": 2}])
+def test_the_loss_is_the_mean_over_the_documents_of_all_replicas(sizes):
+    run_ranks(2, _labelled, sizes)
+
+
+def test_accumulation_and_a_micro_batch_with_no_label(patched):
+    ours, eager = classifiers(num_labels=3)
+    parts = [models.packed(DOCS[x]) | {"labels": LABELS[3][x]} for x in (slice(0, 2), slice(2, 3), slice(3, 4))]
+    count = mm.count_targets(parts)
+    for part in parts:
+        ours(**mm.shard_batch(part, num_items_in_batch=count)).loss.backward()
+    eager(**models.padded(DOCS) | {"labels": LABELS[3]}).loss.backward()
+    models.assert_same_gradients(models.gradients(ours), models.gradients(eager))
+
+
+def test_the_patch_alone_scores_each_document(patched):
+    ours, eager = classifiers(num_labels=3)
+    batch = models.packed(DOCS)
+    loss, scores = ours(**batch | {"labels": LABELS[3]}, return_dict=False)
+    assert_close(scores, scores_alone(eager), 2e-5)
+    assert_close(loss, torch.nn.functional.cross_entropy(scores_alone(eager), LABELS[3]), 1e-5)
+    with pytest.raises(mm.InputError, match="one label for each document"):
+        ours(**batch)
+    with pytest.raises(mm.InputError, match="holds 4 documents"):
+        mm.shard_batch(batch | {"labels": LABELS[3][:3]})
+
+
+class MeanPooled(transformers.LlamaModel):
+    def forward(self, input_ids, position_ids=None, span=None, **kwargs):
+        return super().forward(input_ids, position_ids=position_ids, **kwargs)[0].mean(1)
+
+
+def test_other_heads_that_pool_a_row_are_refused(patched):
+    batch = {name: x for name, x in models.packed(DOCS).items() if name != "labels"}
+    pooled = MeanPooled(models.build("llama").config)
+    with pytest.raises(mm.UnsupportedError, match="one result for each row"):
+        pooled(**batch)
+    with pytest.raises(mm.UnsupportedError, match="was given span"):
+        pooled(**batch, span=3)
+    assert pooled(DOCS[0][None], position_ids=torch.arange(25)[None], span=3).shape == (1, 72)
+    answers = {"start_positions": torch.tensor([1]), "end_positions": torch.tensor([2])}
+    with pytest.raises(mm.UnsupportedError, match="was given start_positions"):
+        build("ForQuestionAnswering")(**batch, **answers)
+    ours, eager = (build("ForTokenClassification", "llama", name) for name in ("flash_attention_2", "eager"))
+    assert_close(ours(**batch).logits[0], torch.cat([eager(doc[None]).logits[0] for doc in DOCS]), 2e-5)
+
+
+def test_an_encoder_keeps_its_tokens_and_loses_its_pooled_output(patched):
+    if models.VERSION < (5, 0):
+        pytest.skip("BERT does not use the attention registry in transformers 4")
+    batch = {name: x for name, x in models.packed(DOCS).items() if name != "labels"}
+    output = build("", "bert")(**batch)
+    assert output.pooler_output is None
+    assert list(output) == ["last_hidden_state"]
+    with pytest.raises(mm.UnsupportedError, match="one result for each row"):
+        build("ForSequenceClassification", "bert")(**batch)

@@ -1,0 +1,151 @@
+"""A model's own loss, on a batch from shard_batch, is exact or refused."""
+
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch.nn.functional import cross_entropy
+from transformers.modeling_outputs import CausalLMOutput
+
+import mm_fsdp_ops as mm
+from mm_fsdp_ops.ops.verification import assert_close
+from ut import models
+from ut.ranks import run_ranks
+
+DOCS = models.documents([25, 7, 6])
+
+
+def shifted(logits, labels, **options):
+    return cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), **options)
+
+
+def summed(logits, shift_labels, num_items_in_batch, **_):
+    return cross_entropy(logits.flatten(0, 1), shift_labels.flatten(), reduction="sum") / num_items_in_batch
+
+
+def z_loss(logits):
+    return 1e-4 * logits.logsumexp(-1).square().mean()
+
+
+def head(loss, returns_logits=True, as_tuple=False):
+    class Head(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, position_ids=None, labels=None, **kwargs):
+            logits = self.lm_head(self.model(input_ids, position_ids=position_ids, **kwargs)[0])
+            value = None if labels is None else loss(self, logits, labels, kwargs)
+            output = CausalLMOutput(value, logits if returns_logits else None)
+            return output.to_tuple() if as_tuple else output
+
+    return Head
+
+
+class AddsInPlace(transformers.LlamaForCausalLM):
+    def forward(self, **kwargs):
+        output = super().forward(**kwargs)
+        if output.loss is not None:
+            output.loss += z_loss(output.logits)
+        return output
+
+
+class MasksLabels(transformers.LlamaForCausalLM):
+    def forward(self, labels=None, **kwargs):
+        return super().forward(labels=labels if labels is None else labels.masked_fill(labels % 2 == 0, -100), **kwargs)
+
+
+class PassesOn(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, position_ids=None, labels=None):
+        return super().forward(input_ids, labels=labels, use_cache=False)
+
+
+EXACT = {
+    "plain": head(lambda _, logits, labels, __: shifted(logits, labels)),
+    "plain, in a tuple": head(lambda _, logits, labels, __: shifted(logits, labels), as_tuple=True),
+    "fused": head(lambda _, logits, __, kwargs: summed(logits, **kwargs), returns_logits=False),
+    "drops the keywords": PassesOn,
+}
+REFUSED = {
+    "z-loss": head(lambda _, logits, labels, __: shifted(logits, labels) + z_loss(logits)),
+    "z-loss in place": AddsInPlace,
+    "fused with a z-loss": head(lambda _, logits, __, kwargs: summed(logits, **kwargs) + z_loss(logits), False),
+    "no logits": head(lambda _, logits, labels, __: shifted(logits, labels), returns_logits=False),
+    "smoothed": head(lambda _, logits, labels, __: shifted(logits, labels, label_smoothing=0.1)),
+    "two tokens ahead": head(lambda model, logits, labels, _: model.loss_function(logits, labels.roll(-1, 1), 97)),
+    "masks labels": MasksLabels,
+}
+
+
+def built(model_class):
+    stock = models.build("llama")
+    model = model_class(stock.config)
+    model.load_state_dict(stock.state_dict())
+    return model
+
+
+def _all_heads(sizes):
+    mm.apply_transformers_attention_patch()
+    mm.init_parallel_state(**sizes)
+    expected_loss, expected = models.expected("llama", DOCS)
+    for name, model_class in EXACT.items():
+        model = mm.parallelize_model(built(model_class), check=False)
+        loss = model(**mm.shard_batch(models.packed(DOCS)))[0]
+        loss.backward()
+        dist.all_reduce(mean := loss.detach() / dist.get_world_size())
+        assert_close(mean, expected_loss, 1e-5, name)
+        models.assert_same_gradients(models.gradients(model), expected)
+    for model_class in REFUSED.values():
+        with pytest.raises(mm.UnsupportedError, match="Make it a sum over"):
+            built(model_class)(**mm.shard_batch(models.packed(DOCS)))
+
+
+@pytest.mark.parametrize("sizes", [{}, {"ring_size": 2}])
+def test_a_loss_of_the_models_own_is_exact_or_refused(sizes):
+    run_ranks(2, _all_heads, sizes)
+
+
+@pytest.mark.parametrize("name", ["z-loss", "z-loss in place", "smoothed"])
+def test_any_loss_is_kept_on_one_document_in_one_process(patched, name):
+    model, batch = built(REFUSED[name]), {"input_ids": DOCS[0][None], "labels": DOCS[0][None]}
+    assert_close(model(**mm.shard_batch(batch)).loss, model(**batch).loss, 1e-6)
+
+
+def test_a_loss_function_of_the_users_is_kept_if_it_is_a_sum(patched):
+    model, local = models.build("llama"), mm.shard_batch(models.packed(DOCS))
+    model.loss_function = lambda **kwargs: 2 * summed(**kwargs)
+    assert_close(model(**local).loss, 2 * models.expected("llama", DOCS)[0], 1e-5)
+    model.loss_function = lambda logits, **kwargs: summed(logits, **kwargs) + z_loss(logits)
+    with pytest.raises(mm.UnsupportedError, match="a loss of its own"):
+        model(**local)
+
+
+def test_the_labels_cross_no_boundary_for_a_head_that_the_patch_cannot_see(patched):
+    local = mm.shard_batch(models.packed(DOCS))
+    logits = models.build("llama")(local["input_ids"], position_ids=local["position_ids"]).logits
+    assert_close(shifted(logits, local["labels"]), models.expected("llama", DOCS)[0], 1e-5)
+
+
+def test_a_masked_lm_is_exact_unless_it_has_a_first_label(patched):
+    if models.VERSION < (5, 0):
+        pytest.skip("BERT does not use the attention registry in transformers 4")
+    ours, eager, batch = models.build("bert"), models.build("bert", "eager"), models.packed(DOCS)
+    with pytest.raises(mm.UnsupportedError, match="as a causal LM predicts"):
+        ours(**mm.shard_batch(batch))
+    labels = batch["labels"].masked_fill(batch["position_ids"] == 0, -100)
+    logits = torch.cat([eager(doc[None]).logits[0] for doc in DOCS])
+    assert_close(ours(**mm.shard_batch(batch | {"labels": labels})).loss, cross_entropy(logits, labels[0]), 1e-5)
+
+
+def test_two_threads_inside_one_model_keep_their_own_targets(patched):
+    model, both_inside, losses = built(PassesOn), threading.Barrier(2, timeout=60), {}
+    model.model.norm.register_forward_hook(lambda *call: (both_inside.wait(), call[-1])[1])
+    batches = {"one": DOCS, "other": models.documents([19, 7, 12])}
+
+    def run(name):
+        losses[name] = model(**mm.shard_batch(models.packed(batches[name]))).loss
+
+    threads = [threading.Thread(target=run, args=[name]) for name in batches]
+    for action in threading.Thread.start, threading.Thread.join:
+        for thread in threads:
+            action(thread)
+    for name, docs in batches.items():
+        assert_close(losses[name], models.expected("llama", docs)[0], 1e-5)

@@ -1,0 +1,128 @@
+"""Models as users really hand them to parallelize_model."""
+
+import logging
+
+import pytest
+import torch
+import transformers
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
+import mm_fsdp_ops as mm
+from mm_fsdp_ops.ops.verification import assert_close
+from ut import models
+from ut.ranks import run_ranks
+
+DOCS = models.documents([25, 7, 6])
+
+
+@pytest.fixture
+def one_rank(patched):
+    yield mm.init_parallel_state(device_type="cpu")
+    mm.destroy_parallel_state()
+
+
+@pytest.mark.parametrize("prepare", [mm.shard_batch, dict])
+@pytest.mark.parametrize(("keep", "calls"), [(False, 4), (True, 2)])
+def test_a_model_in_eval_mode_is_recomputed_and_drops_nothing(one_rank, prepare, keep, calls):
+    model = models.build("gpt2", resid_pdrop=0.5).eval()
+    mm.parallelize_model(model, activation_checkpointing=True, skip_flash_attn_recompute=keep)
+    with mm.record_routes() as routes:
+        model(**prepare(models.packed(DOCS[:1]))).loss.backward()
+    assert len(routes) == calls
+    models.assert_same_gradients(models.gradients(model), models.expected("gpt2", DOCS[:1])[1])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "lora", "warnings"), [(torch.bfloat16, False, 1), (torch.bfloat16, True, 0), (torch.float32, False, 0)]
+)
+def test_short_master_weights_get_a_warning(one_rank, caplog, dtype, lora, warnings):
+    model = models.build("llama").to(dtype)
+    with caplog.at_level(logging.WARNING, "mm_fsdp_ops"):
+        mm.parallelize_model(models.with_lora(model) if lora else model, param_dtype=torch.bfloat16)
+    assert caplog.text.count("dtype=torch.float32") == warnings
+
+
+def test_resizing_sharded_embeddings_says_to_do_it_first(one_rank):
+    model = mm.parallelize_model(models.build("llama"))
+    assert model.resize_token_embeddings() is model.get_input_embeddings()
+    for sizes in {"new_num_tokens": 100}, {"pad_to_multiple_of": 64}:
+        with pytest.raises(mm.InputError, match="before parallelize_model"):
+            model.resize_token_embeddings(**sizes)
+
+
+def with_odd_weights(family, implementation="flash_attention_2"):
+    """The others are float64, so that the tolerance of fp32 holds."""
+    model = models.build(family, implementation).double()
+    if hasattr(model, "set_experts_implementation") and family == "gpt_oss":
+        model.set_experts_implementation("eager")
+    for name, weight in model.named_parameters():
+        if name.endswith(("A_log", "sinks")):
+            weight.data = weight.data.float()
+    return model
+
+
+def _odd_dtypes(sizes):
+    mm.apply_transformers_attention_patch()
+    state = mm.init_parallel_state(**sizes)
+    for family in models.available("gpt_oss", "qwen3_5"):
+        ours, eager = with_odd_weights(family), with_odd_weights(family, "eager")
+        mm.parallelize_model(ours, activation_checkpointing=True)
+        mine = DOCS if state.dp_size == 1 else [DOCS[:1], DOCS[1:]][state.dp_rank]
+        ours(**mm.shard_batch(models.packed(mine))).loss.backward()
+        models.assert_same_gradients(models.gradients(ours), models.reference(eager, DOCS)[1])
+        for model in ours, eager:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            torch.optim.SGD(model.parameters(), 1.0, foreach=True).step()
+        weights = get_model_state_dict(ours, options=StateDictOptions(full_state_dict=True))
+        for name, weight in eager.state_dict().items():
+            assert weights[name].dtype == weight.dtype
+            assert_close(weights[name], weight, 1e-4, name)
+
+
+@pytest.mark.parametrize("sizes", [{}, {"ring_size": 2}])
+def test_an_fp32_weight_among_others(sizes):
+    run_ranks(2, _odd_dtypes, sizes)
+
+
+def _generation_with_lora():
+    mm.apply_transformers_attention_patch()
+    mm.init_parallel_state()
+    ours, eager = (models.with_lora(models.build("llama", name)).eval() for name in ("flash_attention_2", "eager"))
+    mm.parallelize_model(ours)
+    options = {"input_ids": DOCS[1][None], "max_new_tokens": 4, "do_sample": False}
+    for _ in range(2):
+        assert torch.equal(ours.generate(**options), eager.generate(**options))
+        ours.zero_grad()
+        ours(**mm.shard_batch(models.packed(DOCS))).loss.backward()
+        models.assert_same_gradients(models.gradients(ours), models.expected("llama", DOCS, lora=True)[1])
+
+
+def test_generation_through_a_sharded_peft_model():
+    run_ranks(2, _generation_with_lora)
+
+
+def _audio_on_one_replica():
+    mm.apply_transformers_attention_patch()
+    state = mm.init_parallel_state(timeout=30)
+    tower = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 16}
+    tower |= {"num_mel_bins": 8, "max_source_positions": 4}
+    config = transformers.Qwen2AudioConfig(
+        audio_config=tower, text_config=models.GQA | {"model_type": "qwen2"}, audio_token_index=96
+    )
+    model = transformers.Qwen2AudioForConditionalGeneration._from_config(
+        config, attn_implementation="flash_attention_2"
+    )
+    mm.parallelize_model(model)
+    ids = torch.tensor([[5, 96, 96, 7]])
+    text = {"input_ids": DOCS[1][None], "labels": DOCS[1][None]}
+    audio = {"input_ids": ids, "labels": ids, "attention_mask": torch.ones_like(ids)}
+    audio |= {"input_features": torch.randn(1, 8, 8), "feature_attention_mask": torch.ones(1, 8, dtype=torch.long)}
+    with pytest.raises(mm.UnsupportedError, match="Only some ranks have images or audio"):
+        model(**mm.shard_batch([text, audio][state.dp_rank]))
+    for batch in text, audio:
+        model(**mm.shard_batch(batch)).loss.backward()
+    assert models.gradients(model)
+
+
+def test_a_tower_that_only_one_replica_would_run_is_refused_on_both():
+    run_ranks(2, _audio_on_one_replica)
