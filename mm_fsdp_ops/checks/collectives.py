@@ -13,6 +13,7 @@ from mm_fsdp_ops.distributed.agreement import on_every_rank
 from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.ops.verification import require
 from mm_fsdp_ops.sequence.fetch import Fetch
+from mm_fsdp_ops.sequence.selection import among_zeros
 
 
 def checks(state: ParallelState, dtypes: list[torch.dtype]) -> dict[str, Callable[[], None]]:
@@ -34,7 +35,9 @@ def _nothing(state: ParallelState) -> None:
     none, x = np.zeros(0, np.int64), torch.ones(1, 4, device=state.device, requires_grad=True)
     held = [np.array([rank]) for rank in range(state.cp_size)]
     fetched = Fetch(held, [none] * len(held), state.cp_group, state.device)(x)
-    x.index_copy(0, torch.from_numpy(none).to(state.device), fetched).sum().backward()
+    result = x + among_zeros(fetched, torch.from_numpy(none).to(state.device), 1)
+    result.sum().backward()
+    require(bool((result == 1).all()), f"the result is {result.tolist()}, not ones")
     require(x.grad is not None and bool((x.grad == 1).all()), f"the gradient is {x.grad}, not ones")
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.distributed.collectives import all_to_all
+from mm_fsdp_ops.sequence.selection import among_zeros
 from mm_fsdp_ops.sequence.shard import SHARD_KEY, Shard
 
 
@@ -47,5 +48,4 @@ def gather_sequence(tensor: Tensor, local_batch: Mapping[str, Any]) -> Tensor:
     copies = tensor[:, : shard.count].expand(len(counts), -1, *rest).flatten(0, 1)
     gathered = all_to_all(copies, [shard.count] * len(counts), counts, shard.group)
     index = torch.from_numpy(shard.kept[np.concatenate(shard.held)]).to(tensor.device)
-    whole = tensor.new_zeros(shard.shape[0] * shard.shape[1], *rest).index_copy(0, index, gathered)
-    return whole.unflatten(0, shard.shape)
+    return among_zeros(gathered, index, shard.shape[0] * shard.shape[1]).unflatten(0, shard.shape)

@@ -14,6 +14,7 @@ from torch import Tensor
 from mm_fsdp_ops.distributed.collectives import all_to_all
 from mm_fsdp_ops.distributed.splits import split_heads
 from mm_fsdp_ops.sequence.fetch import Fetch
+from mm_fsdp_ops.sequence.selection import among_zeros
 from mm_fsdp_ops.sequence.shard import Shard
 
 
@@ -35,14 +36,15 @@ class Recurrence:
         own = np.arange(len(run)) + (run + 1) * reach
         gaps = np.setdiff1d(np.arange(len(run) + before.size), own)
         self._spaced_length = max(len(run) + before.size, 1)
-        self._own, self._fetched = (torch.from_numpy(x).to(device) for x in (own, gaps[before.ravel() >= 0]))
+        self._own_then_fetched = torch.from_numpy(np.concatenate([own, gaps[before.ravel() >= 0]])).to(device)
+        self._own = self._own_then_fetched[: len(own)]
 
     def convolve(self, x: Tensor, convolution: Callable[[Tensor], Tensor]) -> Tensor:
         """`[B, T, channels]` in and out. One call sees each run behind the tokens that precede it, or behind zeros."""
         self.calls += 1
         mine = self._real(x)
-        spaced = mine.new_zeros(self._spaced_length, x.shape[2]).index_copy(0, self._own, mine)
-        spaced = spaced.index_copy(0, self._fetched, self._fetch(mine))
+        # Even a fetch of nothing must stay in the graph, since other ranks wait for its backward.
+        spaced = among_zeros(torch.cat([mine, self._fetch(mine)]), self._own_then_fetched, self._spaced_length)
         return self._placed(convolution(spaced[None])[0].index_select(0, self._own), x)
 
     def recur(
@@ -74,7 +76,7 @@ class Recurrence:
 
     def _placed(self, real: Tensor, like: Tensor) -> Tensor:
         if len(real) != (total := like.shape[0] * like.shape[1]):
-            real = real.new_zeros(total, *real.shape[1:]).index_copy(0, self._places, real)
+            real = among_zeros(real, self._places, total)
         return real.unflatten(0, like.shape[:2])
 
     def _to_heads(self, tensors: Sequence[Tensor], cuts: Sequence[Sequence[range]]) -> list[Tensor]:

@@ -14,6 +14,15 @@ def concatenated_ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
 
 
+def among_zeros(rows: Tensor, index: Tensor, count: int) -> Tensor:
+    """`count` rows of zeros, with `rows` at `index`. Differentiable, also when there are no rows.
+
+    Two rules of Ascend shape this. An out-of-place `index_copy` with an empty index leaves its whole result unwritten.
+    And a copy into a tensor that needs a gradient has `index_fill` for its backward, which may sync for every index.
+    """
+    return rows.new_zeros(count, *rows.shape[1:]).index_copy_(0, index, rows)
+
+
 class Selection:
     """Some `(start, stop)` ranges of tokens: a view if they are consecutive, or else an index that layers share."""
 

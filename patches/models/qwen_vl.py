@@ -32,6 +32,7 @@ from mm_fsdp_ops.patches.transformers.hooks import (
 )
 from mm_fsdp_ops.sequence.fetch import Fetch
 from mm_fsdp_ops.sequence.scope import Scope
+from mm_fsdp_ops.sequence.selection import among_zeros
 from mm_fsdp_ops.sequence.shard import Shard
 
 DEEPSTACK = Family("qwen3_vl", "Qwen3VL"), Family("qwen3_vl_moe", "Qwen3VLMoe")
@@ -87,14 +88,17 @@ def _with_shared_tower(model: Any, scope: Scope, arguments: dict[str, Any]) -> I
         yield {}
         return
     places, features = _features(model.visual, batch, tokens.device)
+    is_placeholder = np.zeros(tokens.shape[:2], bool)
+    is_placeholder.flat[places] = True
+    index, mask = (torch.from_numpy(x).to(tokens.device) for x in (places, is_placeholder))
 
     def enter(language_model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         embeds = kwargs["inputs_embeds"]
         main, *deepstack = (x.to(embeds.dtype) for x in features)
-        changes: dict[str, Any] = {"inputs_embeds": embeds.flatten(0, 1).index_copy(0, places, main).view_as(embeds)}
+        placed = among_zeros(main, index, mask.numel()).view_as(embeds)
+        changes: dict[str, Any] = {"inputs_embeds": torch.where(mask[..., None], placed, embeds)}
         if deepstack:
-            mask = embeds.new_zeros(embeds.shape[:2].numel(), dtype=torch.bool).index_fill_(0, places, True)
-            changes.update(visual_pos_masks=mask.view(embeds.shape[:2]), deepstack_visual_embeds=deepstack)
+            changes.update(visual_pos_masks=mask, deepstack_visual_embeds=deepstack)
         return args, kwargs | changes
 
     changes: dict[str, Any] = {kind.pixels: None for kind in KINDS}
@@ -151,10 +155,10 @@ def share_frames(patches: np.ndarray, ranks: int) -> np.ndarray:
     return owners
 
 
-def _features(tower: Any, batch: _Batch | None, device: torch.device) -> tuple[Tensor, list[Tensor]]:
+def _features(tower: Any, batch: _Batch | None, device: torch.device) -> tuple[np.ndarray, list[Tensor]]:
     """Where this rank's placeholders are, and their features: the main ones, then each deepstack level's."""
     if batch is None or not batch.media:
-        return torch.zeros(0, dtype=torch.long, device=device), [x[:0] for x in _encode(tower, [], [], device)]
+        return np.zeros(0, np.int64), [x[:0] for x in _encode(tower, [], [], device)]
     shard, media, _ = batch
     # A tower attends within a frame and no further, so a video's frames may go to different ranks.
     sides = [np.repeat(x.grids[:, 1:], x.grids[:, 0], 0) for x in media]
@@ -171,7 +175,7 @@ def _features(tower: Any, batch: _Batch | None, device: torch.device) -> tuple[T
     wanted = [feature_of[tokens] for tokens in shard.held]
     made = [np.flatnonzero(maker == rank) for rank in range(len(wanted))]
     features = Fetch(made, [x[x >= 0] for x in wanted], shard.group, device)(torch.stack(levels, 1))
-    return torch.from_numpy(shard.places[wanted[shard.rank] >= 0]).to(device), list(features.unbind(1))
+    return shard.places[wanted[shard.rank] >= 0], list(features.unbind(1))
 
 
 def _encode(tower: Any, frames: list[Tensor], sides: list[list[int]], device: torch.device) -> list[Tensor]:

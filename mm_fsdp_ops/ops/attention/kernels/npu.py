@@ -28,6 +28,7 @@ from mm_fsdp_ops.ops.attention.kernels.interface import (
     Scoring,
     Segments,
 )
+from mm_fsdp_ops.sequence.selection import concatenated_ranges
 
 # The vendor's documents give 1K, 2K and 20000 segments a call, and do not say whether K is 1000 or 1024.
 MAX_SEGMENTS = 1000
@@ -52,7 +53,7 @@ class _OperatorCall(NamedTuple):
     keys: slice
     lengths: dict[str, list[int]]
     order: tuple[Tensor, Tensor] | None
-    """TND only: the permutations from the operator's statistics to `[N, T]`, and back."""
+    """The permutations from the operator's statistics to `[N, T]`, and back. None if they are stored that way."""
 
 
 class Ascend(Kernel):
@@ -117,7 +118,7 @@ class Ascend(Kernel):
             )
             lse = maxima[..., 0] + sums[..., 0].log()
             outs.append(_from_layout(out, layout, heads))
-            lses.append(lse if order is None else lse.flatten().index_select(0, order[0]).view(1, heads, -1))
+            lses.append((lse if order is None else lse.flatten().index_select(0, order[0])).reshape(len(q), heads, -1))
             states.append(dict(zip(("seed", "offset", "numels"), state, strict=True)))
         return Partial(_joined(outs, 1), _joined(lses, 2), states)
 
@@ -133,7 +134,9 @@ class Ascend(Kernel):
         ):
             lse = merged.lse[:, :, rows]
             if order is not None:
-                lse = lse.flatten().index_select(0, order[1]).view(-1, heads)
+                lse = lse.flatten().index_select(0, order[1])
+            if layout is KernelLayout.TND:
+                lse = lse.reshape(-1, heads)
             # The operator computes exp(score - max) / sum, so the LSE and 1 stand for the merged statistics.
             maxima = lse[..., None].expand(*lse.shape, LANES).contiguous()
             tensors = [_to_layout(x, layout) for x in (q[:, rows], k[:, keys], v[:, keys], dout[:, rows])]
@@ -203,7 +206,8 @@ def _split(segments: Segments, heads: int, device: torch.device) -> list[_Operat
         q_offsets, k_offsets = part - part[:, :1]
         lengths = {"actual_seq_qlen": q_offsets[1:].tolist(), "actual_seq_kvlen": k_offsets[1:].tolist()}
         rows, keys = (slice(int(side[0]), int(side[-1])) for side in part)
-        operator_calls.append(_OperatorCall(rows, keys, lengths, _statistics_order(q_offsets, heads, device)))
+        order = _statistics_order(q_offsets, heads, device) if len(q_offsets) > 2 and heads > 1 else None
+        operator_calls.append(_OperatorCall(rows, keys, lengths, order))
         first += part.shape[1] - 1
     return operator_calls
 
@@ -218,7 +222,9 @@ def _statistics_order(offsets: np.ndarray, heads: int, device: torch.device) -> 
     start, length = torch.from_numpy(per_token).to(device)
     token, head = torch.arange(len(start), device=device), torch.arange(heads, device=device)[:, None]
     stored_at = (start * heads + head * length + token - start).flatten()
-    return stored_at, torch.empty_like(stored_at).scatter_(0, stored_at, torch.arange(len(stored_at), device=device))
+    # The way back is one run for each segment and head. Inverting by an int64 scatter would leave the AI Core.
+    runs = (offsets[:-1, None] + np.arange(heads) * offsets[-1]).ravel()
+    return stored_at, torch.from_numpy(concatenated_ranges(runs, lengths.repeat(heads))).to(device)
 
 
 def load() -> list[Kernel]:

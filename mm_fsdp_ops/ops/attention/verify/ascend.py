@@ -114,6 +114,13 @@ def _repeatable(side: Side) -> list[Tensor]:
     return []
 
 
+def _merge(side: Side) -> list[Tensor]:
+    """The vendor publishes this kernel for Ascend 950 alone. A query's LSE starts at -inf, and may pass exp's range."""
+    pairs = torch.tensor([[-torch.inf, 3.0], [-torch.inf, -200.0], [200.0, 199.0], [-200.0, -199.0], [-90.0, 90.0]])
+    first, second = pairs.to(side[1]).unbind(1)
+    return [torch.logaddexp(first, second) - second]
+
+
 def _band(before: int, after: int, packed: bool) -> Callable[[Side], list[Tensor]]:
     lengths: Any = ([150, 40], [200, 90]) if packed else (150, 200)
     return lambda side: Operands(side, *lengths, sparse_mode=BAND, pre_tockens=before, next_tockens=after).both()
@@ -144,6 +151,7 @@ ASSUMPTIONS: dict[str, Callable[[Side], list[Tensor]]] = {
     "inputs may be strided": _strided,
     "the grad repeats the forward's dropout from its seed": _dropout,
     "the grad is repeatable under use_deterministic_algorithms": _repeatable,
+    "logaddexp takes -inf, and does not overflow": _merge,
 }
 SINKS = "a sink counts once in the output and the statistics"
 
