@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from mm_fsdp_ops.checks import ascend_versions
+from mm_fsdp_ops.checks import ascend_versions, hccl
 from mm_fsdp_ops.checks.environment import versions
 from mm_fsdp_ops.cli import output
 
@@ -27,8 +27,8 @@ def doctor(backend: str, as_json: bool) -> int:
     if "torch_npu" in installed:
         cann = ascend_versions.installed_cann()
         matching, note = ascend_versions.judge(installed.get("torch"), installed["torch_npu"], cann)
-        ascend = {"cann": cann, "matching": matching, "note": note}
-        problems += [note] * (matching is False)
+        ascend = {"cann": cann, "matching": matching, "note": note, "hccl": hccl.settings()}
+        problems += [note] * (matching is False) + hccl.problems()
     found, failure = _probe(backend, {})
     if failure:
         found, _ = _probe(backend, {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
@@ -75,5 +75,8 @@ def _text(report: dict[str, Any]) -> str:
             f"MindSpeed's ring (optional): {report['mindspeed_ring'] or 'available'}",
         ]
     parts += [report["ascend"]["note"]] if report["ascend"] and report["ascend"]["matching"] is not False else []
+    if report["ascend"]:
+        rows = ([x["name"], x["value"] or f"unset ({x['default']})", x["note"]] for x in report["ascend"]["hccl"])
+        parts.append(output.table(rows, ["HCCL setting", "value", ""]))
     verdict = "\n".join(f"PROBLEM: {problem}" for problem in report["problems"])
     return "\n\n".join([*parts, verdict or "No problem found. `mm-fsdp-ops verify` checks the results."])
