@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,27 +13,17 @@ from torch.distributed.tensor import DTensor
 from torch.nn.functional import cross_entropy
 
 import mm_fsdp_ops as mm
+from mm_fsdp_ops.checks.tiny_models import Sample, Subject
+from mm_fsdp_ops.emulator import emulate_torch_ops
 from mm_fsdp_ops.ops.attention.verify.case import positions_of
 from mm_fsdp_ops.ops.verification import require
+from mm_fsdp_ops.sequence.documents import IGNORED
 
-LENGTHS = (37, 5, 83, 1, 18)
 TOLERANCE = 1e-4
-Loader = Callable[[str], Any]
-"""Gives the same fp32 weights under any `attn_implementation`."""
 Step = tuple[Tensor, dict[str, Tensor]]
 
 
-def tiny_model(implementation: str) -> Any:
-    """Has grouped heads that no small Ulysses size divides, and one layer of two under a window."""
-    sizes = {"vocab_size": 128, "hidden_size": 96, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 32}
-    window = {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1}
-    config = transformers.Qwen3Config(**sizes, **window, num_attention_heads=9, num_key_value_heads=3)
-    config.initializer_range = 0.1
-    torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation)
-
-
-def pretrained(name: str) -> Loader:
+def pretrained(name: str) -> Subject:
     """Reads the config at once, so that a wrong name is bad input and not a failed check."""
     transformers.logging.disable_progress_bar()
     try:
@@ -43,45 +33,59 @@ def pretrained(name: str) -> Loader:
         raise mm.InputError(f"Cannot load {name}. Pass a hub name or a model's folder as --model. {cause}") from error
     sees = hasattr(config, "vision_config")
     auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-    return lambda implementation: auto.from_pretrained(name, attn_implementation=implementation, dtype=torch.float32)
+    return Subject(lambda attention: auto.from_pretrained(name, attn_implementation=attention, dtype=torch.float32))
 
 
-def compare_with_eager(load: Loader, device: torch.device, parallel: bool = False) -> float:
+def compare_with_eager(subject: Subject, device: torch.device, emulated: bool, parallel: bool = False) -> float:
     """Return the worst relative error in the loss or a gradient, and raise if it is too large.
 
     On a CPU the bound is 1e-4, in fp32. Fused kernels elsewhere need bf16, and get three times eager's own bf16 error.
+    `emulated` runs our side with torch's operators behaving as on Ascend.
     """
-    eager = load("eager").to(device).eval()
-    generator = torch.Generator().manual_seed(0)
-    vocabulary = min(eager.get_input_embeddings().num_embeddings, 10000)  # Special tokens come late.
-    documents = [torch.randint(3, vocabulary, (1, n), generator=generator).to(device) for n in LENGTHS]
+    eager = subject.load("eager").to(device).eval()
+    samples = subject.samples(eager)
     halved = torch.autocast(device.type, torch.bfloat16, enabled=device.type != "cpu")
 
-    def alone() -> Tensor:
-        pairs = ((eager(ids, use_cache=False).logits[0, :-1].float(), ids[0, 1:]) for ids in documents)
-        return torch.stack([cross_entropy(*x, reduction="sum") for x in pairs]).sum() / (sum(LENGTHS) - len(LENGTHS))
-
-    expected, bound = _step(eager, alone()), TOLERANCE
+    expected, bound = _step(eager, _loss_of_each_alone(eager, samples, device)), TOLERANCE
     if device.type != "cpu":
         with halved:
-            loss = alone()
+            loss = _loss_of_each_alone(eager, samples, device)
         bound = max(bound, 3 * _error(_step(eager, loss), expected)[0])
     eager.to("meta")
 
-    ours, ids = load("flash_attention_2").to(device).eval(), torch.cat(documents, 1)
+    ours = subject.load("flash_attention_2").to(device).eval()
     if parallel:
         mm.parallelize_model(ours.train(), activation_checkpointing=True, skip_flash_attn_recompute=True)
-    batch = {"input_ids": ids, "labels": ids, "position_ids": positions_of(LENGTHS)[None].to(device)}
-    with halved, mm.record_routes() as routes:
-        loss = ours(**mm.shard_batch(batch)).loss
-    require(routes, "no attention call went through the patch")
-    actual = _step(ours, loss)
+    batch = {name: x.to(device) for name, x in _packed(samples, ours.config).items()}
+    with emulate_torch_ops() if emulated else nullcontext():
+        with halved, mm.record_routes() as routes:
+            loss = ours(**mm.shard_batch(batch)).loss
+        require(routes, "no attention call went through the patch")
+        actual = _step(ours, loss)
     if parallel:
         dist.all_reduce(mean := loss.detach() / dist.get_world_size())
         actual = mean.cpu(), actual[1]
     error, where = _error(actual, expected)
     require(error <= bound, f"{where}: error {error:.3g} exceeds {bound:.3g}")
     return error
+
+
+def _loss_of_each_alone(model: Any, samples: list[Sample], device: torch.device) -> Tensor:
+    sums = []
+    for sample in samples:
+        inputs = {name: x.to(device) for name, x in sample.items()}
+        targets = inputs.pop("labels")[0, 1:]
+        if "pixel_values" in inputs:  # With no mask, transformers 4 takes an image's positions for boundaries.
+            inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        sums.append(cross_entropy(model(**inputs, use_cache=False).logits[0, :-1].float(), targets, reduction="sum"))
+    return torch.stack(sums).sum() / sum(int((x["labels"][0, 1:] != IGNORED).sum()) for x in samples)
+
+
+def _packed(samples: list[Sample], config: Any) -> Sample:
+    if any("pixel_values" in sample for sample in samples):
+        return mm.pack_samples(samples, config)
+    ids = torch.cat([x["input_ids"] for x in samples], 1)
+    return {"input_ids": ids, "labels": ids, "position_ids": positions_of([x["labels"].numel() for x in samples])[None]}
 
 
 def _step(model: Any, loss: Tensor) -> Step:

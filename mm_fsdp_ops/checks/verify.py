@@ -17,7 +17,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.checks import collectives, models
+from mm_fsdp_ops.checks import collectives, models, tiny_models
 from mm_fsdp_ops.checks.environment import describe_device, versions
 from mm_fsdp_ops.core.log import logger
 from mm_fsdp_ops.distributed.meshes import every_split
@@ -35,7 +35,7 @@ def run(backend: str, model: str | None = None) -> dict[str, Any]:
         logger.setLevel(logging.ERROR)  # The report has the fallbacks.
         states = stack.enter_context(every_split(device.type, timeout=120)) if ranks > 1 else []
         device = states[0].device if states else device
-        checks = list(_checks(backend, device, states, {"tiny Qwen3": models.tiny_model} | loaders))
+        checks = list(_checks(backend, device, states, loaders))
         quiet = True if states and dist.get_rank() else None
         results = [_result(check) for check in tqdm(checks, "verify", leave=False, disable=quiet)]
         results = _worst_of_the_ranks(results) if states else results
@@ -44,7 +44,7 @@ def run(backend: str, model: str | None = None) -> dict[str, Any]:
 
 
 def _checks(
-    backend: str, device: torch.device, states: list[ParallelState], loaders: dict[str, models.Loader]
+    backend: str, device: torch.device, states: list[ParallelState], loaders: dict[str, tiny_models.Subject]
 ) -> Iterator[Check]:
     """The collectives come first and whole models last, so that the first failure is nearest to its cause."""
     for state in (state for state in states if state.ulysses_size == 1):
@@ -52,11 +52,14 @@ def _checks(
             yield Check("collectives", name, check, state)
     for operator in REGISTRY.operators:
         yield from pkgutil.resolve_name(operator.checks)(backend, device, states)
+    emulated = backend == "npu-emulated"
+    tiny = tiny_models.subjects(on_device=emulated or device.type != "cpu")
     for state in states:
-        sharded = functools.partial(models.compare_with_eager, models.tiny_model, device, parallel=True)
-        yield Check(group_of(state), "tiny Qwen3, FSDP2", sharded, state)
-    for name, load in loaders.items():
-        yield Check("model", name, functools.partial(models.compare_with_eager, load, device))
+        for name, subject in tiny.items():
+            sharded = functools.partial(models.compare_with_eager, subject, device, emulated, parallel=True)
+            yield Check(group_of(state), f"{name}, FSDP2", sharded, state)
+    for name, subject in (tiny | loaders).items():
+        yield Check("model", name, functools.partial(models.compare_with_eager, subject, device, emulated))
 
 
 def _result(check: Check) -> dict[str, Any]:

@@ -8,12 +8,15 @@ import pytest
 import torch
 
 from mm_fsdp_ops import emulator
-from mm_fsdp_ops.checks import verify
+from mm_fsdp_ops.checks import collectives, tiny_models, verify
+from mm_fsdp_ops.ops import REGISTRY
 from mm_fsdp_ops.ops.attention import engine
 from mm_fsdp_ops.ops.attention.kernels import npu
 from mm_fsdp_ops.ops.attention.verify import ascend
 from mm_fsdp_ops.ops.attention.verify import checks as attention_checks
 from mm_fsdp_ops.ops.verification import DTYPES, Check
+from mm_fsdp_ops.sequence import recurrence
+from mm_fsdp_ops.sequence.plan import plan_sequence
 from ut import models
 from ut.commands import assert_refused, command
 
@@ -41,6 +44,7 @@ def test_a_sound_backend_passes_and_leaves_a_report(tmp_path):
 
 def break_backend(fault):
     small()
+    tiny_models.subjects = lambda on_device: {}
     if fault == "window":
         npu.BAND = npu.BOTTOM_RIGHT_CAUSAL
     elif fault == "statistics":
@@ -67,6 +71,45 @@ def test_under_torchrun_it_adds_collectives_and_every_split(tmp_path):
     layouts = {route.split()[1] for check in checks for route in check["routes"] if route.startswith("npu")}
     assert layouts == {"BNSD", "BSND", "SBH", "TND"}
     assert len(list(tmp_path.iterdir())) == 1
+    assert sum(check["name"].startswith("tiny") for check in checks) == 3 * 4  # Alone, and on each of the splits.
+
+
+def copy_out_of_place():
+    """Right on a CPU, but unwritten on Ascend if the index is empty."""
+
+    def among_zeros(rows, index, count):
+        zeros = rows.new_zeros(count, *rows.shape[1:])
+        return zeros.index_copy(0, index, rows).index_copy(0, index[:0], rows[:0])
+
+    verify.REGISTRY = types.SimpleNamespace(operators=[], device_for=REGISTRY.device_for)
+    recurrence.among_zeros = among_zeros
+
+
+def test_the_emulator_shows_a_fault_that_only_ascend_has(tmp_path):
+    outcome = command("verify", "--backend", "npu-emulated", "--json", folder=tmp_path, prepare=copy_out_of_place)
+    text, vision, delta_net = json.loads(outcome.out)["checks"]
+    assert (outcome.status, text["passed"], vision["passed"]) == (1, True, True)
+    assert "exceeds" in delta_net["problem"]
+
+
+@pytest.mark.parametrize(("ring", "ulysses"), [(2, 1), (1, 2), (2, 4)])
+def test_the_tiny_images_leave_a_rank_with_no_placeholder(ring, ulysses):
+    load, samples = tiny_models.subjects(on_device=True)["tiny Qwen3-VL"]
+    documents = [sample["input_ids"][0] for sample in samples(load("eager"))]
+    plan, ids = plan_sequence([*map(len, documents)], ring, ulysses), torch.cat(documents)
+    held = [ids[plan.token_indices(rank)] for rank in range(ring * ulysses)]
+    assert {tiny_models.TOKENS["image_token_id"] in tokens for tokens in held} == {False, True}
+
+
+def spoil_the_result_alone():
+    verify.REGISTRY = types.SimpleNamespace(operators=[], device_for=REGISTRY.device_for)
+    tiny_models.subjects = lambda on_device: {}
+    collectives.among_zeros = lambda rows, index, count: rows.sum() + 7
+
+
+def test_moving_nothing_is_checked_by_value(tmp_path):
+    checks = json.loads(command("verify", "--json", folder=tmp_path, ranks=2, prepare=spoil_the_result_alone).out)
+    assert [x["problem"][:13] for x in checks["checks"] if not x["passed"]] == ["the result is"]
 
 
 def break_the_merge():
