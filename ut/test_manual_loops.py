@@ -103,13 +103,13 @@ def test_accumulation_and_log_probabilities():
 
 def _trainer_loop(name):
     options = {"use_cpu": True, "max_steps": 1, "report_to": [], "save_strategy": "no", "disable_tqdm": True}
-    arguments = transformers.TrainingArguments(name, per_device_train_batch_size=4, **options)
+    arguments = transformers.TrainingArguments(name, per_device_train_batch_size=4, logging_steps=1, **options)
     data = [{"input_ids": doc.tolist()} for doc in DOCS]
     exec(
         block("docs/training.md", "parallelize_trainer"), given := {"name": name, "arguments": arguments, "data": data}
     )
     loss = given["trainer"].state.log_history[-1]["train_loss"]
-    assert loss == pytest.approx(models.reference(eager_from(name), DOCS)[0].item(), 1e-5)
+    assert_close(torch.tensor(loss), models.reference(eager_from(name), DOCS)[0], 1e-5)
 
 
 @pytest.mark.slow

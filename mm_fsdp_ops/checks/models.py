@@ -70,6 +70,12 @@ def compare_with_eager(subject: Subject, device: torch.device, emulated: bool, p
     return error
 
 
+def check_as_it_stands(subject: Subject, device: torch.device, parallel: bool) -> None:
+    """Run `check_model`, which also tries padding, high positions and training mode."""
+    model = subject.load("flash_attention_2")
+    mm.check_model(mm.parallelize_model(model, check=False) if parallel else model.to(device))
+
+
 def _loss_of_each_alone(model: Any, samples: list[Sample], device: torch.device) -> Tensor:
     sums = []
     for sample in samples:

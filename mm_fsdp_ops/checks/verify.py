@@ -60,6 +60,10 @@ def _checks(
             yield Check(group_of(state), f"{name}, FSDP2", sharded, state)
     for name, subject in (tiny | loaders).items():
         yield Check("model", name, functools.partial(models.compare_with_eager, subject, device, emulated))
+    for name, subject in loaders.items():
+        for where in None, *states:
+            check_model = functools.partial(models.check_as_it_stands, subject, device, where is not None)
+            yield Check(group_of(where) if where else "check_model", f"check_model({name})", check_model, where)
 
 
 def _result(check: Check) -> dict[str, Any]:

@@ -14,7 +14,7 @@ SHOWN_FAILURES = 20
 
 @click.command()
 @output.backend_option
-@click.option("--model", metavar="NAME", help="Also compare this model's packed loss and gradients with eager.")
+@click.option("--model", metavar="NAME", help="Also compare this model with eager, and run check_model on it.")
 @output.output_option("verify", (".json",), "Write the report to NAME.json.")
 @output.json_option
 def verify(backend: str, model: str | None, as_json: bool, **options: list[Path]) -> int:

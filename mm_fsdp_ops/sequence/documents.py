@@ -123,4 +123,5 @@ def _fits(name: str, value: object, shape: tuple[int, int]) -> bool:
 
 
 def _only(labels: Tensor, wanted: np.ndarray) -> Tensor:
-    return labels.masked_fill(~torch.from_numpy(wanted).view(labels.shape).to(labels.device), IGNORED).contiguous()
+    mask = torch.from_numpy(wanted).view(labels.shape).to(labels.device)
+    return torch.where(mask, labels, IGNORED).contiguous()  # On Ascend, masked_fill leaves the AI Core for int64.

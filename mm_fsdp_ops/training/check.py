@@ -19,6 +19,7 @@ from mm_fsdp_ops.core.log import warn_once
 from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.distributed.agreement import on_every_rank
 from mm_fsdp_ops.distributed.randomness import own_stream, random_state
+from mm_fsdp_ops.ops.attention.routing import unrecorded
 from mm_fsdp_ops.patches.transformers.heads import is_classifier
 from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
 from mm_fsdp_ops.patches.transformers.structure import submodels, without_balancing_loss
@@ -141,7 +142,7 @@ class _Trial:
             raise _Untestable(f"{self.name} gives no finite result for each token. Load or initialise its weights.")
         with _rounded_at_random(self.model):
             shaken = self._alone(probes.alone())
-        noise = {name: _errors(shaken[name], x, x).nan_to_num(0).quantile(0.9) for name, x in expected.items()}
+        noise = {name: _errors(shaken[name], x, x).nan_to_num(0).cpu().quantile(0.9) for name, x in expected.items()}
         bounds = {name: max(3 * float(x), FLOOR) for name, x in noise.items()}
         return expected, bounds | {LOSS: max(LOSS_FLOOR, *bounds.values())}
 
@@ -267,7 +268,7 @@ def _left_as_found(model: nn.Module, device: torch.device) -> Iterator[None]:
     # Running statistics and counters change in training mode. Larger buffers are constant tables.
     small = [(x, x.clone()) for x in model.buffers() if x.numel() <= LARGEST_RESTORED_BUFFER]
     try:
-        with torch.no_grad(), own_stream(device, 0), torch.compiler.set_stance("force_eager"):
+        with torch.no_grad(), own_stream(device, 0), unrecorded(), torch.compiler.set_stance("force_eager"):
             yield
     finally:
         for buffer, values in small:

@@ -31,7 +31,7 @@ from mm_fsdp_ops.patches.transformers.hooks import (
     tokens_of,
 )
 from mm_fsdp_ops.sequence.fetch import Fetch
-from mm_fsdp_ops.sequence.scope import Scope
+from mm_fsdp_ops.sequence.scope import SCOPE, Scope
 from mm_fsdp_ops.sequence.selection import among_zeros
 from mm_fsdp_ops.sequence.shard import Shard
 
@@ -92,7 +92,13 @@ def _with_shared_tower(model: Any, scope: Scope, arguments: dict[str, Any]) -> I
     is_placeholder.flat[places] = True
     index, mask = (torch.from_numpy(x).to(tokens.device) for x in (places, is_placeholder))
 
+    @torch.compiler.disable
+    def is_running() -> bool:
+        return SCOPE.get() is scope
+
     def enter(language_model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not is_running():  # Another thread is in this model, with a batch of its own.
+            return None
         embeds = kwargs["inputs_embeds"]
         main, *deepstack = (x.to(embeds.dtype) for x in features)
         placed = among_zeros(main, index, mask.numel()).view_as(embeds)

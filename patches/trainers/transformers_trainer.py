@@ -58,7 +58,7 @@ def _obstacles(trainer: Any) -> Iterator[str]:
     owner = next(parent for parent in type(trainer).__mro__ if "compute_loss" in vars(parent))
     if (owner.__module__.partition(".")[0], owner.__name__) not in CAUSAL_LOSSES:
         yield (
-            f"{owner.__name__}, whose own compute_loss may not be a sum over tokens. Leave out parallelize_trainer: "
+            f"{owner.__name__}'s own compute_loss, which may not be a sum over tokens. Leave out parallelize_trainer: "
             "the patch alone serves it, with no context parallelism. For that, write the loop with shard_batch."
         )
     if trainer.model.config.is_encoder_decoder or not trainer.model.can_generate():

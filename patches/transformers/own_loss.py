@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mm_fsdp_ops.distributed.randomness import keeping_random_state
+from mm_fsdp_ops.ops.attention.routing import unrecorded
 from mm_fsdp_ops.patches.transformers.hooks import tokens_of
 from mm_fsdp_ops.patches.transformers.structure import without_balancing_loss
 from mm_fsdp_ops.sequence.documents import IGNORED
@@ -89,7 +90,7 @@ def _vanishes(model: Any, forward: Callable[..., Any], tiny: dict[str, Any]) -> 
     if tokens is None:
         return False
     losses = []
-    with torch.no_grad(), keeping_random_state(tokens.device):
+    with torch.no_grad(), unrecorded(), keeping_random_state(tokens.device):
         for targets, divisor in (labels + 1, HUGE), (torch.full_like(labels, IGNORED), 1.0):
             output = forward(model, **tiny | {"shift_labels": targets, "num_items_in_batch": divisor})
             losses.append(loss_and_logits(output)[0])

@@ -6,9 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mm_fsdp_ops.checks import models, verify
+from mm_fsdp_ops.checks import models, tiny_models, verify
 from mm_fsdp_ops.ops.verification import Check, require
 from ut.ranks import run_ranks
+from ut.training.test_check import ONLY_SHARDED, faulty
 
 
 def _report():
@@ -31,10 +32,28 @@ def test_every_rank_reports_the_worst_ranks_result():
 
 def test_a_right_loss_does_not_hide_a_wrong_gradient(patched):
     def load(implementation):
-        model = models.tiny_model(implementation)
+        model = tiny_models.subjects(on_device=False)["tiny Qwen3"].load(implementation)
         if implementation != "eager":
             model.model.layers[1].self_attn.v_proj.weight.register_hook(lambda grad: grad * 1.01)
         return model
 
     with pytest.raises(AssertionError, match=r"layers\.1\.self_attn\.v_proj\.weight: error 0\.01 exceeds"):
-        models.compare_with_eager(load, torch.device("cpu"))
+        models.compare_with_eager(tiny_models.Subject(load), torch.device("cpu"), emulated=False)
+
+
+def _with_positions_from_the_length():
+    def load(implementation):
+        return faulty(ONLY_SHARDED["positions from the length"], implementation=implementation)
+
+    with (
+        mock.patch.object(models, "pretrained", return_value=tiny_models.Subject(load)),
+        mock.patch.object(tiny_models, "subjects", return_value={}),
+        mock.patch.object(verify.REGISTRY, "operators", ()),
+    ):
+        checks = verify.run("auto", "mine")["checks"]
+    return {check["group"]: check["passed"] for check in checks if "mine" in check["name"]}
+
+
+def test_a_users_model_is_checked_on_every_split():
+    expected = {"model": True, "check_model": True, "U x R = 1 x 2": False, "U x R = 2 x 1": False}
+    assert run_ranks(2, _with_positions_from_the_length) == [expected] * 2

@@ -48,11 +48,11 @@ def deeper(family):
     return models.build(family, **doubled(models.FAMILIES[family][1]))
 
 
-def step(model, batch):
-    """The batch comes on the host, as from a data loader. Returns the loss, our costs and this rank's placeholders."""
+def step(model, batch, on_host=True):
+    """The batch comes on the host or on the device. Returns the loss, our costs and this rank's placeholders."""
     prepare._without_boundaries.clear()
     with emulate_torch_ops() as costs:
-        local = mm.shard_batch({name: x.cpu() for name, x in batch.items()})
+        local = mm.shard_batch({name: x.cpu() if on_host else x.to(NPU) for name, x in batch.items()})
         loss = model(**{name: x.to(NPU) if torch.is_tensor(x) else x for name, x in local.items()}).loss
         loss.backward()
     ours = [cost for cost in costs if cost.module.startswith("mm_fsdp_ops.")]
@@ -79,6 +79,23 @@ def check(family):
 
 def quick_then_slow(quick, slow):
     return [*quick, *(pytest.param(x, marks=pytest.mark.slow) for x in slow)]
+
+
+def test_a_batch_that_is_on_the_device_already(emulated):
+    _, costs, _ = step(models.build("llama"), packed("llama", None), on_host=False)
+    assert {cost.kind for cost in costs} == {"sync"}
+
+
+def test_a_compiled_backward_keeps_the_strides_that_it_promised(emulated):
+    def attend(x):
+        return mm.flash_attention_forward(None, x, x, x, None)[0]
+
+    x = torch.randn(1, 5, 2, 8).transpose(1, 2).requires_grad_()
+    out = torch.compile(attend, backend="eager")(x)
+    with emulate_torch_ops():
+        (grad,) = torch.autograd.grad(out.sum(), x)
+    assert grad.stride() == x.stride()
+    assert_close(grad, torch.autograd.grad(attend(x).sum(), x)[0], 1e-6)
 
 
 @pytest.mark.parametrize("family", quick_then_slow(FAMILIES, OTHERS))

@@ -69,8 +69,8 @@ ONLY_SHARDED = {
 }
 
 
-def faulty(plant, dtype=torch.float32):
-    model = models.build("llama").to(dtype)
+def faulty(plant, dtype=torch.float32, implementation="flash_attention_2"):
+    model = models.build("llama", implementation).to(dtype)
     plant(model)
     return model
 

@@ -62,7 +62,7 @@ class _Operators(TorchDispatchMode):
             if func.namespace != "aten" or func.is_view:
                 return result
             place, on_host = call or Call(place_in_forward() or caller(), False)
-            if on_host or place.is_emulator:
+            if on_host or place.is_emulator or getattr(result, "is_meta", False):
                 return result
             name = func.overloadpacket.__name__
             self._report(name.removesuffix("_"), args, kwargs, result, place)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, MutableSequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -109,6 +110,7 @@ class Route:
 
 # Not a context variable: on an accelerator, recomputation under checkpointing runs in another thread.
 recorders: dict[int, MutableSequence[Route]] = {}
+_is_trial = ContextVar("mm_fsdp_ops.is_trial", default=False)
 
 
 @contextmanager
@@ -133,6 +135,16 @@ def recording(routes: MutableSequence[Route]) -> Iterator[None]:
         del recorders[id(routes)]
 
 
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """For the package's own trial runs, which are no calls of the user's."""
+    token = _is_trial.set(True)
+    try:
+        yield
+    finally:
+        _is_trial.reset(token)
+
+
 def record(route: Route) -> None:
-    for routes in tuple(recorders.values()):
+    for routes in () if _is_trial.get() else tuple(recorders.values()):
         routes.append(route)

@@ -2,6 +2,8 @@
 
 import math
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import transformers
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import mm_fsdp_ops as mm
+from mm_fsdp_ops.ops.verification import assert_close
 from mm_fsdp_ops.patches.models.qwen_vl import share_frames
 from ut import models
 from ut.meshes import pairwise
@@ -191,3 +194,17 @@ def test_a_hook_that_moved_is_named_and_can_be_left_out(monkeypatch, target):
     with pytest.raises(mm.PatchError, match=f"{name} is missing.*skip_families"):
         mm.apply_transformers_attention_patch()
     mm.apply_transformers_attention_patch(skip_families=[family]).undo()
+
+
+def test_two_threads_inside_one_model_keep_their_own_images(patched):
+    model, both_inside = models.build("qwen3_vl").eval(), threading.Barrier(2, timeout=60)
+    batches = [samples_of("qwen3_vl", BATCHES[name]) for name in list(BATCHES)[1:3]]
+
+    def meet(*_):
+        both_inside.wait()
+
+    model.get_input_embeddings().register_forward_pre_hook(meet)  # After the tower, and before the language model.
+    with ThreadPoolExecutor(2) as threads:
+        losses = threads.map(lambda samples: model(**mm.shard_batch(mm.pack_samples(samples, model))).loss, batches)
+    for loss, samples in zip(losses, batches, strict=True):
+        assert_close(loss, models.expected("qwen3_vl", samples)[0], 1e-5)
