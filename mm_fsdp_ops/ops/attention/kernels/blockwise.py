@@ -18,7 +18,8 @@ from mm_fsdp_ops.ops.attention.kernels.interface import (
     Scoring,
     accumulator_dtype,
 )
-from mm_fsdp_ops.ops.attention.kernels.spans import outside, spans_of
+from mm_fsdp_ops.ops.attention.kernels.isolation import isolated_backward, isolated_forward, may_be_bad
+from mm_fsdp_ops.ops.attention.kernels.spans import outside, spans_of, spans_on
 
 # A tile holds at most this many scores, or MIN_ROWS queries' worth, which is less than the keys themselves take.
 TILE_SCORES = {"cpu": 2**21}
@@ -49,6 +50,19 @@ class Blockwise(Kernel):
         return head_dim, value_dim
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scoring: Scoring) -> Partial:
+        if _masks_strangers(call, scoring) and may_be_bad(q, k, v):
+            return isolated_forward(self._forward, q, k, v, call, scoring)
+        return self._forward(q, k, v, call, scoring)
+
+    def backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, call: KernelCall, scoring: Scoring
+    ) -> Gradients:
+        # Any call may have padded queries, which see real keys.
+        if may_be_bad(q) or (_masks_strangers(call, scoring) and may_be_bad(dout, k, v, merged.out)):
+            return isolated_backward(self._backward, dout, q, k, v, merged, call, scoring)
+        return self._backward(dout, q, k, v, merged, call, scoring)
+
+    def _forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scoring: Scoring) -> Partial:
         seed = int(torch.randint(2**62, (), device="cpu")) if scoring.dropout else None
         out = q.new_zeros(*q.shape[:3], v.shape[3])
         q, k, v = map(_heads_first, (q, k, v))
@@ -61,7 +75,7 @@ class Blockwise(Kernel):
             out[:, tile.rows] = _by_group(weights, v[:, :, tile.keys]).transpose(1, 2)
         return Partial(out, lse, seed)
 
-    def backward(
+    def _backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, call: KernelCall, scoring: Scoring
     ) -> Gradients:
         dtype, kv_heads = q.dtype, k.shape[2]
@@ -90,6 +104,12 @@ class Blockwise(Kernel):
         return Gradients(dq, dk, dv, None if dbias is None or bias is None else dbias.to(bias.dtype))
 
 
+def _masks_strangers(call: KernelCall, scoring: Scoring) -> bool:
+    """Whether a tile may hold padded keys, or several documents."""
+    packed = call.segments is not None and len(call.segments.queries) > 2
+    return packed or call.spans is not None or scoring.mask is not None
+
+
 def _heads_first(x: Tensor) -> Tensor:
     return x.transpose(1, 2).to(accumulator_dtype(x.dtype))
 
@@ -116,7 +136,8 @@ def _tiles(q: Tensor, k: Tensor, call: KernelCall, scoring: Scoring, seed: int |
     """Both passes walk the same tiles in the same order, so one seed gives both the same dropout."""
     batch, heads, q_len, _ = q.shape
     device = q.device
-    first, stop, bounds = call.memo(
+    first, stop = spans_on(device, call, q_len, k.shape[2])
+    bounds = call.memo(
         ("tiles", batch * heads, q_len, k.shape[2], device),
         lambda: _cut(call, batch * heads, q_len, k.shape[2], device),
     )
@@ -140,9 +161,7 @@ def _tiles(q: Tensor, k: Tensor, call: KernelCall, scoring: Scoring, seed: int |
         yield _Tile(rows, keys, scores, slope, kept)
 
 
-def _cut(
-    call: KernelCall, planes: int, q_len: int, k_len: int, device: torch.device
-) -> tuple[Tensor, Tensor, list[tuple[slice, slice]]]:
+def _cut(call: KernelCall, planes: int, q_len: int, k_len: int, device: torch.device) -> list[tuple[slice, slice]]:
     first, stop = spans_of(call, q_len, k_len)
     budget = TILE_SCORES.get(device.type, DEVICE_TILE_SCORES) // planes
     bounds, start = [], 0
@@ -157,4 +176,4 @@ def _cut(
         if keys.stop > keys.start:
             bounds.append((rows, keys))
         start = rows.stop
-    return torch.from_numpy(first).to(device), torch.from_numpy(stop).to(device), bounds
+    return bounds

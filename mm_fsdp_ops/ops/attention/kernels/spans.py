@@ -28,6 +28,13 @@ def spans_of(call: KernelCall, q_len: int, k_len: int) -> tuple[np.ndarray, np.n
     return first[None], stop[None]
 
 
+def spans_on(device: torch.device, call: KernelCall, q_len: int, k_len: int) -> list[Tensor]:
+    """The result of `spans_of` as tensors, copied to the device once for the batch."""
+    return call.memo(
+        ("spans", q_len, k_len, device), lambda: [torch.from_numpy(x).to(device) for x in spans_of(call, q_len, k_len)]
+    )
+
+
 def outside(first: Tensor, stop: Tensor, keys: slice) -> Tensor:
     """`[B or 1, 1, queries, keys]`, True where the key is outside the query's range."""
     index = torch.arange(keys.start, keys.stop, device=first.device)

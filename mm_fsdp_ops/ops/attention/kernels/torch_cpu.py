@@ -21,6 +21,7 @@ from mm_fsdp_ops.ops.attention.kernels.interface import (
     accumulator_dtype,
     unit_stride,
 )
+from mm_fsdp_ops.ops.attention.kernels.isolation import isolated_backward, isolated_forward, may_be_bad
 from mm_fsdp_ops.ops.attention.kernels.spans import outside, spans_of
 
 _forward = torch._scaled_dot_product_flash_attention_for_cpu
@@ -48,6 +49,19 @@ class CpuFlash(Kernel):
         return "softcap" if spec.softcap else "dropout" if spec.dropout else None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scoring: Scoring) -> Partial:
+        if _masks_strangers(call, scoring) and may_be_bad(q, k, v):
+            return isolated_forward(self._forward, q, k, v, call, scoring)
+        return self._forward(q, k, v, call, scoring)
+
+    def backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, call: KernelCall, scoring: Scoring
+    ) -> Gradients:
+        # Any call may have padded queries, which see real keys.
+        if may_be_bad(q) or (_masks_strangers(call, scoring) and may_be_bad(dout, k, v, merged.out)):
+            return isolated_backward(self._backward, dout, q, k, v, merged, call, scoring)
+        return self._backward(dout, q, k, v, merged, call, scoring)
+
+    def _forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scoring: Scoring) -> Partial:
         tiles, _ = _rectangles(call, q.shape[1], k.shape[1])
         q, k, v = _operands(q, k, v)
         if len(tiles) == 1 and tiles[0].spans is None:
@@ -57,12 +71,12 @@ class CpuFlash(Kernel):
         for tile in tiles:
             rows, keys, causal, _ = tile
             operands = q[:, :, rows], k[:, :, keys], v[:, :, keys]
-            out, lse = _forward(*operands, 0.0, causal, attn_mask=_tile_mask(tile, q), scale=scoring.scale)
+            out, lse = _forward(*operands, 0.0, causal, attn_mask=_tile_mask(tile, q, call), scale=scoring.scale)
             outs.append(out.transpose(1, 2))
             lses.append(lse.mT)
         return Partial(torch.cat(outs, 1), torch.cat(lses, 1).mT)
 
-    def backward(
+    def _backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, call: KernelCall, scoring: Scoring
     ) -> Gradients:
         tiles, keys_are_split = _rectangles(call, q.shape[1], k.shape[1])
@@ -72,7 +86,7 @@ class CpuFlash(Kernel):
 
         def run(tile: _Rectangle) -> list[Tensor]:
             rows, keys, causal, _ = tile
-            mask = _tile_mask(tile, q) if scoring.mask is None else _mask(scoring.mask, q)
+            mask = _tile_mask(tile, q, call) if scoring.mask is None else _mask(scoring.mask, q)
             operands = dout[:, :, rows], q[:, :, rows], k[:, :, keys], v[:, :, keys], out[:, :, rows]
             grads = _backward(*operands, merged.lse[:, :, rows], 0.0, causal, attn_mask=mask, scale=scoring.scale)
             return [grad.transpose(1, 2) for grad in grads]
@@ -117,8 +131,24 @@ def _mask(mask: Tensor | None, q: Tensor) -> Tensor | None:
     return mask.to(accumulator_dtype(q.dtype)).contiguous()
 
 
-def _tile_mask(tile: _Rectangle, q: Tensor) -> Tensor | None:
-    return None if tile.spans is None else _mask(~outside(*tile.spans, tile.keys), q)
+def _tile_mask(tile: _Rectangle, q: Tensor, call: KernelCall) -> Tensor | None:
+    """A small mask costs more to build than to keep, so all layers share it."""
+    rows, keys, _, spans = tile
+    if spans is None:
+        return None
+
+    def build() -> Tensor | None:
+        return _mask(~outside(*spans, keys), q)
+
+    return build() if keys.stop - keys.start > SHARED_TOKENS else call.memo(("cpu mask", rows.start, q.dtype), build)
+
+
+def _masks_strangers(call: KernelCall, scoring: Scoring) -> bool:
+    """Whether a rectangle may hold padded keys, or several documents."""
+    segments = call.segments
+    if scoring.mask is not None or segments is None:
+        return scoring.mask is not None
+    return call.memo("cpu shares", lambda: any(count > 1 for *_, count in _neighbours(segments)))
 
 
 def _rectangles(call: KernelCall, q_len: int, k_len: int) -> tuple[list[_Rectangle], bool]:

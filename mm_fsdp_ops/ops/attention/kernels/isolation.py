@@ -1,0 +1,102 @@
+"""Keeps a NaN or an inf from the tokens that do not attend to it.
+
+A mask gives a hidden key the weight 0, but 0 * NaN is NaN. So the kernel gets zeros in place of the bad tokens, and
+NaN is then written into the results that depend on them. The other results keep every bit. A token is also bad if it
+is so large that a product with it could overflow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from mm_fsdp_ops.ops.attention.kernels.interface import Gradients, KernelCall, Partial, Scoring, accumulator_dtype
+from mm_fsdp_ops.ops.attention.kernels.spans import spans_on
+
+
+def may_be_bad(*tensors: Tensor) -> bool:
+    """Whether these tensors need isolating. Off the CPU the answer is always yes, since looking would be a sync."""
+    return not all(x.device.type == "cpu" and _norms(x).max().item() < _largest_norm(x) for x in tensors)
+
+
+def isolated_forward(
+    forward: Callable[..., Partial], q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scoring: Scoring
+) -> Partial:
+    """Run a kernel's `forward`. A query that is bad, or sees a bad key, gets NaN as its output and its LSE."""
+    bad_queries, bad_keys = _bad(q), _bad(k, v)
+    out, lse, state = forward(_filled(q, bad_queries), _filled(k, bad_keys), _filled(v, bad_keys), call, scoring)
+    spoiled = bad_queries | _queries_that_see(bad_keys, q.shape[1], call, scoring.mask)
+    return Partial(_filled(out, spoiled, torch.nan), lse.masked_fill(spoiled[:, None], torch.nan), state)
+
+
+def isolated_backward(
+    backward: Callable[..., Gradients],
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    merged: Partial,
+    call: KernelCall,
+    scoring: Scoring,
+) -> Gradients:
+    """Run a kernel's `backward`. A spoiled query gives NaN to its own gradient and to those of the keys that it sees.
+
+    It gives nothing if its output's gradient is zero. That is the case for a padded query, which does see real keys.
+    """
+    bad_keys = _bad(k, v)
+    spoiled = _bad(q, dout, merged.out) | _queries_that_see(bad_keys, q.shape[1], call, scoring.mask)
+    lse = merged.lse.masked_fill(spoiled[:, None], torch.inf)  # Which makes all of the query's weights 0.
+    operands = _filled(dout, spoiled), _filled(q, spoiled), _filled(k, bad_keys), _filled(v, bad_keys)
+    grads = backward(*operands, Partial(_filled(merged.out, spoiled), lse, merged.state), call, scoring)
+    spoiled &= (dout != 0).flatten(2).any(2)
+    reached = _keys_seen_by(spoiled, k.shape[1], call, scoring.mask)
+    dk, dv = (_filled(x, reached, torch.nan) for x in (grads.key, grads.value))
+    return grads._replace(query=_filled(grads.query, spoiled, torch.nan), key=dk, value=dv)
+
+
+def _norms(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=-1, dtype=torch.float32 if x.dtype == torch.float16 else None)
+
+
+def _largest_norm(x: Tensor) -> float:
+    """The product of two vectors within this norm is finite, with room to scale it."""
+    return torch.finfo(accumulator_dtype(x.dtype)).max ** 0.5 / 4
+
+
+def _bad(*tensors: Tensor) -> Tensor:
+    """`[B, S]`, True for a token that is bad in some head of some of these `[B, S, N, D]` tensors."""
+    return ~torch.cat([_norms(x) < _largest_norm(x) for x in tensors], 2).all(2)
+
+
+def _filled(x: Tensor, tokens: Tensor, value: float = 0.0) -> Tensor:
+    """A clone keeps the strides, on which a kernel's rounding depends."""
+    return x.clone().masked_fill_(tokens[:, :, None, None], value)
+
+
+def _shown(mask: Tensor) -> Tensor:
+    """`[B or 1, Sq or 1, Sk or 1]`, True where some head attends."""
+    return (mask if mask.dtype == torch.bool else mask != -torch.inf).any(1)
+
+
+def _queries_that_see(keys: Tensor, q_len: int, call: KernelCall, mask: Tensor | None) -> Tensor:
+    """From `[B, Sk]` booleans to `[B, Sq]`. A mask that has a row for each query replaces the call's spans."""
+    if mask is not None and mask.shape[2] > 1:
+        return (_shown(mask) & keys[:, None]).any(2)
+    keys = keys if mask is None else keys & _shown(mask)[:, 0]
+    first, stop = (x.expand(len(keys), -1) for x in spans_on(keys.device, call, q_len, keys.shape[1]))
+    before = pad(keys.int(), (1, 0)).cumsum(1)
+    return before.gather(1, stop) > before.gather(1, first)
+
+
+def _keys_seen_by(queries: Tensor, k_len: int, call: KernelCall, mask: Tensor | None) -> Tensor:
+    """The reverse of `_queries_that_see`."""
+    if mask is not None and mask.shape[2] > 1:
+        return (_shown(mask) & queries[:, :, None]).any(1)
+    first, stop = (x.expand_as(queries) for x in spans_on(queries.device, call, queries.shape[1], k_len))
+    ones = queries.int()
+    changes = ones.new_zeros(len(ones), k_len + 1).scatter_add_(1, first, ones).scatter_add_(1, stop, -ones)
+    seen = changes.cumsum(1)[:, :-1] > 0
+    return seen if mask is None else seen & _shown(mask)[:, 0]
