@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -42,8 +42,8 @@ class Cost(NamedTuple):
     of_ideal: float
 
 
-def plans(lengths: Sequence[int], ranks: int, causal: bool = True) -> list[Plan]:
-    return [plan_sequence(lengths, ring, ulysses, causal) for ulysses, ring in factor_pairs(ranks)]
+def plans(lengths: Sequence[int], ranks: int, causal: bool = True) -> Iterator[Plan]:
+    return (plan_sequence(lengths, ring, ulysses, causal) for ulysses, ring in factor_pairs(ranks))
 
 
 def cost_of(plan: Plan, heads: Heads, machine: Machine, every_key: bool = False) -> Cost:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import colormaps
@@ -15,7 +15,23 @@ from mm_fsdp_ops.ops.race import OURS
 from mm_fsdp_ops.sequence.plan import Plan
 
 ACCENT, PEER = "#1f6fb2", "#b5b5b5"
-STRIP_PIXELS = 2000
+STRIP_PIXELS, STRIP_ROWS = 2000, 128
+
+
+class Sketch(NamedTuple):
+    """What the picture needs of a plan. Its size does not grow with the documents or the tokens."""
+
+    tokens: int
+    pairs: tuple[int, ...]
+    documents: np.ndarray
+    ranks: np.ndarray
+    """These two have the document and the rank of evenly spaced tokens."""
+
+    @classmethod
+    def of(cls, plan: Plan) -> Sketch:
+        tokens = int(plan.offsets[-1])
+        shown = np.linspace(0, tokens - 1, min(tokens, STRIP_PIXELS)).astype(int)
+        return cls(tokens, plan.pairs, np.searchsorted(plan.offsets, shown, "right") - 1, plan.ranks_of(shown))
 
 
 def plot_times(rows: Sequence[dict[str, Any]], title: str, path: Path) -> None:
@@ -37,15 +53,15 @@ def plot_times(rows: Sequence[dict[str, Any]], title: str, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def plot_plans(plans: Sequence[Plan], costs: Sequence[Cost], path: Path) -> None:
+def plot_plans(plans: Sequence[Sketch], costs: Sequence[Cost], path: Path) -> None:
     """For each U x R: which rank holds which token, each ring rank's work, and the busiest rank's traffic."""
     figure = Figure(figsize=(11, 0.5 + 1.35 * len(plans)), layout="constrained")
     grid = figure.subplots(len(plans), 3, squeeze=False, width_ratios=(5, 1.4, 1.4), sharex="col")
     for (strip, work, traffic), plan, cost in zip(grid, plans, costs, strict=True):
-        _placement(strip, plan)
+        _placement(strip, plan, cost.ulysses * cost.ring)
         strip.set_ylabel(f"U{cost.ulysses} x R{cost.ring}\nrank")
-        work.barh(range(plan.ring_size), np.array(plan.pairs) / np.mean(plan.pairs), color=ACCENT)
-        work.set(yticks=[], ylim=(plan.ring_size - 0.5, -0.5))
+        work.barh(range(cost.ring), np.array(plan.pairs) / np.mean(plan.pairs), color=ACCENT)
+        work.set(yticks=[], ylim=(cost.ring - 0.5, -0.5))
         traffic.barh(["Ulysses", "ring"], [cost.ulysses_bytes / 1e6, cost.ring_bytes / 1e6], color=[PEER, ACCENT])
     labels = "token (a colour for each document)", "ring ranks' work over the mean", "MB a layer, busiest rank"
     for axes, label in zip(grid[-1], labels, strict=True):
@@ -53,13 +69,9 @@ def plot_plans(plans: Sequence[Plan], costs: Sequence[Cost], path: Path) -> None
     figure.savefig(path, dpi=100)
 
 
-def _placement(axes: Any, plan: Plan) -> None:
-    tokens, ranks = int(plan.offsets[-1]), len(plan.token_counts)
-    shown = np.linspace(0, tokens - 1, min(tokens, STRIP_PIXELS)).astype(int)
-    colours = colormaps["tab10"]((np.searchsorted(plan.offsets, shown, "right") - 1) % 10)
-    image = np.ones((ranks, len(shown), 4))
-    for rank in range(ranks):
-        held = np.isin(shown, plan.token_indices(rank).numpy())
-        image[rank, held] = colours[held]
-    axes.imshow(image, aspect="auto", interpolation="nearest", extent=(0, tokens, ranks - 0.5, -0.5))
+def _placement(axes: Any, plan: Sketch, ranks: int) -> None:
+    rows, columns = min(ranks, STRIP_ROWS), len(plan.ranks)
+    image = np.full((rows, columns, 4), 255, np.uint8)
+    image[plan.ranks * rows // ranks, np.arange(columns)] = colormaps["tab10"](plan.documents % 10, bytes=True)
+    axes.imshow(image, aspect="auto", interpolation="nearest", extent=(0, plan.tokens, ranks - 0.5, -0.5))
     axes.set_yticks(sorted({0, ranks - 1}))

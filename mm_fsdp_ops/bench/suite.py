@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import mm_fsdp_ops as mm
+from mm_fsdp_ops.bench.limits import check_size
 from mm_fsdp_ops.bench.replay import replay as replay_plan
 from mm_fsdp_ops.bench.timing import ratio, run_race
 from mm_fsdp_ops.checks.environment import describe_device, versions
@@ -41,6 +42,8 @@ def run(
         raise mm.InputError("--replay runs on one device. Start it without torchrun.")
     if tokens < 2 * max(replay, default=ranks):
         raise mm.InputError(f"--tokens is {tokens}. Pass at least two for each rank.")
+    for name in workloads:
+        check_size(Workload.named(name, tokens, shape, getattr(torch, dtype), device), backend, replay)
 
     results = []
     with ExitStack() as stack:

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from mm_fsdp_ops.cli import output
-from mm_fsdp_ops.cli.output import POSITIVE
+from mm_fsdp_ops.cli.output import SIZE
 
 WORKLOADS = ("one", "equal", "short", "mixed", "long")
 COLUMNS = {
@@ -28,13 +28,13 @@ COLUMNS = {
     "--workload", "workloads", type=click.Choice(WORKLOADS), multiple=True, help="Repeatable.  [default: all]"
 )
 @click.option("--tokens", type=click.IntRange(1, 2**22), help="In the row.  [default: 4096 on a CPU, else 32768]")
-@click.option("--heads", type=POSITIVE, help="Query heads.  [default: 4 on a CPU, else 32]")
-@click.option("--kv-heads", type=POSITIVE, help="[default: 2 on a CPU, else 8]")
-@click.option("--head-dim", type=POSITIVE, help="[default: 64 on a CPU, else 128]")
+@click.option("--heads", type=SIZE, help="Query heads.  [default: 4 on a CPU, else 32]")
+@click.option("--kv-heads", type=SIZE, help="[default: 2 on a CPU, else 8]")
+@click.option("--head-dim", type=SIZE, help="[default: 64 on a CPU, else 128]")
 @click.option(
     "--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="[default: float32 on a CPU, else bfloat16]"
 )
-@click.option("--repeats", type=POSITIVE, default=5, help="Timed rounds.")
+@click.option("--repeats", type=click.IntRange(1, 10000), default=5, help="Timed rounds.")
 @click.option(
     "--replay",
     type=click.IntRange(2, 512),
@@ -44,6 +44,7 @@ COLUMNS = {
 )
 @output.output_option("bench", (".json", ".png"), "Write NAME.json and NAME.png.")
 @output.json_option
+@output.within_memory("Pass fewer --tokens or --heads, or a smaller --head-dim.")
 def bench(as_json: bool, **options: Any) -> int:
     """Check, then time, each operator forward and backward beside its peers.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +21,8 @@ from mm_fsdp_ops.ops import REGISTRY
 
 REPORT_FORMAT = 1
 CELL_WIDTH = 64
-POSITIVE = click.IntRange(1)
+SIZE = click.IntRange(1, 4096)
+"""For ranks, heads and channels."""
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON in place of the table.")
 backend_option = click.option("--backend", type=click.Choice([AUTO, *REGISTRY.backends()]), default=AUTO)
@@ -67,6 +69,17 @@ def output_option(kind: str, suffixes: Sequence[str], text: str) -> Callable[[An
 
     default = f"  [default: mm-{kind}-DATE-TIME]"
     return click.option("--output", type=Path, metavar="NAME", callback=paths, help=text + default)
+
+
+@contextmanager
+def within_memory(remedy: str) -> Iterator[None]:
+    """Sizes within a command's limits may still be too much for this machine. On a CPU, torch has no type for that."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("out of memory|allocate memory|bad_alloc", str(error)):
+            raise
+        raise click.ClickException(f"This machine ran out of memory. {remedy}") from error
 
 
 @contextmanager

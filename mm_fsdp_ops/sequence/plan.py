@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.distributed.splits import near_even
 from mm_fsdp_ops.sequence.balance import balance
 from mm_fsdp_ops.sequence.selection import concatenated_ranges
+
+MAX_DOCUMENTS, MAX_RANKS = 2**20, 2**16
+"""A plan's memory grows with these two, and not with the tokens."""
 
 
 class Piece(NamedTuple):
@@ -85,8 +89,17 @@ class Plan:
         ring_rank = rank // self.ulysses_size
         documents, starts, stops = np.array(self.pieces[ring_rank], np.int64).reshape(-1, 3).T
         first = sum(self.token_counts[ring_rank * self.ulysses_size : rank])
-        indices = concatenated_ranges(self.offsets[documents] + starts, stops - starts)
-        return torch.from_numpy(indices[first : first + self.token_counts[rank]])
+        earlier = np.cumsum(stops - starts) - (stops - starts)
+        starts, stops = ((starts + x - earlier).clip(starts, stops) for x in (first, first + self.token_counts[rank]))
+        return torch.from_numpy(concatenated_ranges(self.offsets[documents] + starts, stops - starts))
+
+    def ranks_of(self, tokens: np.ndarray) -> np.ndarray:
+        """The rank that holds each of these global tokens."""
+        documents, starts, stops = np.array([piece for pieces in self.pieces for piece in pieces]).T
+        firsts, earlier = self.offsets[documents] + starts, np.cumsum(stops - starts) - (stops - starts)
+        order = firsts.argsort()
+        piece = order[np.searchsorted(firsts[order], tokens, "right") - 1]
+        return np.searchsorted(np.cumsum(self.token_counts), earlier[piece] + tokens - firsts[piece], "right")
 
     @functools.cached_property
     def pairs(self) -> tuple[int, ...]:
@@ -155,17 +168,17 @@ def plan_sequence(
         ring rank's query-key pairs, and `keys_received` the keys that it fetches from the others.
 
     Raises:
-        InputError: If a length is negative or no integer, the lengths add up to 0 or to 2**31 or more, or a size is
-            not a positive integer.
+        InputError: If a length is negative or no integer, the lengths add up to 0 or to 2**31 or more, there are more
+            than 2**20 of them, a size is not a positive integer, or U x R is more than 2**16.
     """
-    sizes = np.asarray(lengths.tolist() if isinstance(lengths, Tensor) else list(lengths))
-    if sizes.ndim != 1 or sizes.dtype.kind not in "iu" or (sizes < 0).any() or not 0 < sizes.sum() < 2**31:
-        raise InputError(f"lengths is {lengths!r:.80}. Pass a flat list of token counts, with 1 to 2**31 - 1 in all.")
+    sizes = _checked_lengths(lengths)
     for name, size in ("ring_size", ring_size), ("ulysses_size", ulysses_size):
         if not isinstance(size, int) or size < 1:
             raise InputError(f"{name} is {size!r}. Pass a positive integer.")
+    if ring_size * ulysses_size > MAX_RANKS:
+        raise InputError(f"ring_size x ulysses_size is {ring_size * ulysses_size}. Pass at most {MAX_RANKS} ranks.")
     holders = defaultdict(list)
-    for rank, shares in enumerate(balance(sizes.astype(np.int64), ring_size)):
+    for rank, shares in enumerate(balance(sizes, ring_size)):
         for document, count in shares:
             holders[document].append((rank, count))
     pieces: list[list[Piece]] = [[] for _ in range(ring_size)]
@@ -173,6 +186,18 @@ def plan_sequence(
         for rank, start, stop in _nest(holders[document], causal):
             pieces[rank].append(Piece(document, start, stop))
     return Plan(tuple(sizes.tolist()), tuple(map(tuple, pieces)), ulysses_size, causal)
+
+
+def _checked_lengths(lengths: Sequence[int] | Tensor) -> np.ndarray:
+    """It reads no further than the limit, since a range or an expanded tensor can be of any length."""
+    flat = lengths[: MAX_DOCUMENTS + 1].tolist() if isinstance(lengths, Tensor) and lengths.dim() == 1 else lengths
+    given = [] if isinstance(flat, Tensor) else list(itertools.islice(flat, MAX_DOCUMENTS + 1))
+    if len(given) > MAX_DOCUMENTS:
+        raise InputError(f"lengths has too many documents. Pass at most {MAX_DOCUMENTS}: those of one batch.")
+    sizes = np.asarray(given)
+    if sizes.ndim != 1 or sizes.dtype.kind not in "iu" or (sizes < 0).any() or not 0 < sizes.sum(dtype=float) < 2**31:
+        raise InputError(f"lengths is {lengths!r:.80}. Pass a flat list of token counts, with 1 to 2**31 - 1 in all.")
+    return sizes.astype(np.int64)
 
 
 def _nest(holders: list[tuple[int, int]], causal: bool) -> list[tuple[int, int, int]]:

@@ -2,13 +2,17 @@
 
 import json
 import os
+import re
+import resource
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+import mm_fsdp_ops as mm
 from mm_fsdp_ops.checks.ascend_versions import installed_cann, judge
-from mm_fsdp_ops.cli.plan import _parse
+from mm_fsdp_ops.cli.lengths import parse_lengths
 from mm_fsdp_ops.ops.attention.races import single
 from ut.commands import EXAMPLES, assert_refused, command
 
@@ -35,6 +39,45 @@ def test_bad_input_gets_one_line_and_leaves_no_file(tmp_path, arguments, cause):
     assert_refused(outcome := command(*arguments, folder=tmp_path), cause)
     assert outcome.status == 2
     assert not list(tmp_path.iterdir())
+
+
+def cap_memory():
+    """Leave the process 400 MB more than it has."""
+    limit = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + 400 * 2**20
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+
+
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")
+
+
+@needs_linux
+@pytest.mark.parametrize(
+    ("arguments", "cause", "status"),
+    [
+        ("plan 2147483647 --ranks 8", "at most 1073741824", 2),
+        ("plan --file /dev/zero --ranks 8", "too long", 2),
+        (f"plan 9 --ranks 8 --head-dim {10**30}", "<=4096", 2),
+        ("plan 9 --ranks 8 --tflops nan", "--tflops is nan", 2),
+        ("bench --tokens 4194304", "limit on cpu is 134217728", 2),
+        ("bench --heads 4096 --head-dim 4096", "limit on cpu is 134217728", 2),
+        ("bench --tokens 4194304 --head-dim 1", "scores", 2),
+        ("bench --tokens 65536 --backend npu-emulated", "scores", 2),
+        ("bench --tokens 4194304 --head-dim 1 --replay 512", "--replay x --tokens", 2),
+        ("bench --tokens 524288", "ran out of memory", 1),
+    ],
+)
+def test_a_size_that_is_too_large_gets_one_line(tmp_path, arguments, cause, status):
+    assert_refused(outcome := command(*arguments.split(), folder=tmp_path, prepare=cap_memory), cause)
+    assert outcome.status == status
+    assert not list(tmp_path.iterdir())
+
+
+@needs_linux
+@pytest.mark.parametrize("ranks", [1, pytest.param(4096, marks=pytest.mark.slow)])
+def test_a_plan_at_the_limit_needs_little_memory(tmp_path, ranks):
+    outcome = command("plan", 2**30, "--ranks", ranks, "--output", "p", folder=tmp_path, prepare=cap_memory)
+    assert outcome.status == 0
+    assert (tmp_path / "p.png").read_bytes().startswith(PNG)
 
 
 def doctor(*arguments, path=()):
@@ -128,7 +171,32 @@ def test_plan_counts_traffic_and_recommends(tmp_path):
     "text", ["137 2041 89", "137,2041, 89", "[137, 2041, 89]", "137\n\n2041\n89\n", '"137";2041;89']
 )
 def test_forms_of_lengths(text):
-    assert _parse(text, "") == [137, 2041, 89]
+    assert parse_lengths(text, "") == [137, 2041, 89]
+
+
+@pytest.mark.parametrize(
+    "text", ["5,7,9", "100, 200", "100 200 300", "[100,200]", "5,7,900", "512,512,512,512", "16\t384", "16;384", "7 89"]
+)
+def test_lists_that_cannot_be_one_number(text):
+    assert parse_lengths(text, "") == list(map(int, re.findall(r"\d+", text)))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("16,384", "262,144\n", "4,194,304", "134,217,728", "2,147,483,647", "1,31,072", '"16,384","512"'),
+        *("16,384 512", "512, 16,384", "[16,384, 512]", "7;16,384;9", "16,384,\n512,\n"),
+        *("16 384", "262 144", "4 194 304", "7; 16 384", "7\t16 384", "7\n100 200 300"),
+        *("2\xa0041", "16\xa0384", "16\u202f384", "7 16\u2009384 9"),
+    ],
+)
+def test_what_may_be_a_thousands_separator_is_refused(text):
+    with pytest.raises(mm.InputError, match="thousands separator"):
+        parse_lengths(text, "")
+
+
+def test_arguments_are_never_read_as_one_number(tmp_path):
+    assert json.loads(command("plan", 16, 384, "--ranks", 1, "--json", folder=tmp_path).out)["lengths"] == [16, 384]
 
 
 def bench(tmp_path, *arguments, **options):

@@ -17,6 +17,7 @@ def test_ranks_partition_the_tokens_and_the_counts_are_true(causal):
         plan = mm.plan_sequence(lengths, ring, ulysses, causal)
         held = [plan.token_indices(rank) for rank in range(ring * ulysses)]
         assert sorted(torch.cat(held).tolist()) == list(range(sum(lengths)))
+        assert all((plan.ranks_of(tokens.numpy()) == rank).all() for rank, tokens in enumerate(held))
         assert max(map(len, held)) <= 1.02 * sum(lengths) / len(held) + 2
         seen = torch.block_diag(*(torch.ones(n, n).tril() if causal else torch.ones(n, n) for n in lengths))
         for rank in range(ring):
@@ -62,3 +63,23 @@ def test_balance_and_traffic(mix, traffic):
 def test_bad_arguments(arguments):
     with pytest.raises(mm.InputError, match="Pass a"):
         mm.plan_sequence(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "limit"),
+    [
+        (([2**62] * 4 + [5],), r"2\*\*31 - 1"),
+        ((range(10**12),), "at most 1048576"),
+        ((torch.ones(1, dtype=torch.long).expand(10**12),), "at most 1048576"),
+        (([3], 10**9), "at most 65536"),
+        (([3], 2, 10**9), "at most 65536"),
+    ],
+)
+def test_sizes_past_the_limits(arguments, limit):
+    with pytest.raises(mm.InputError, match=limit):
+        mm.plan_sequence(*arguments)
+
+
+def test_a_rank_lists_its_own_tokens_alone():
+    tokens = mm.plan_sequence([2**20], ulysses_size=1024).token_indices(5)
+    assert (tokens.tolist(), tokens.untyped_storage().nbytes()) == (list(range(5120, 6144)), 8192)
