@@ -9,13 +9,13 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from outputs import on_every_rank, on_first_rank, reason_of, removed_on_failure, writing
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from mm_fsdp_ops import InputError
@@ -24,39 +24,35 @@ FORMAT = 1
 MANIFEST = "checkpoint.json"
 
 
-def on_every_rank(work: Callable[[], Any]) -> list[Any]:
-    """Every rank's result. If `work` fails on one rank, it fails on all, so that none is left waiting."""
-    try:
-        mine = work()
-    except (InputError, OSError) as error:
-        mine = error
-    results: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(results, mine)
-    for result in results:
-        if isinstance(result, Exception):
-            raise result
-    return results
-
-
-def on_first_rank(work: Callable[[], Any]) -> Any:
-    return on_every_rank(work if dist.get_rank() == 0 else lambda: None)[0]
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, *args: Any) -> Any:
+        """An error loses its cause on the way to the other ranks, so name that here."""
+        try:
+            return super().write_data(*args)
+        except RuntimeError as error:
+            raise OSError(reason_of(error)) from error
 
 
 def save(folder: Path, step: int, model: torch.nn.Module, optimizer: torch.optim.Optimizer, job: dict) -> None:
     """`job` has the settings that a resumed run must share."""
-    partial = folder / f"step-{step}.partial"
-    on_first_rank(lambda: [shutil.rmtree(stale) for stale in folder.glob("step-*.partial")])
-    dcp.save(_state(model, optimizer), checkpoint_id=partial)
-    files = _checksums(partial, on_first_rank(lambda: sorted(path.name for path in partial.iterdir())))
+    partial, final, state = folder / f"step-{step}.partial", folder / f"step-{step}", _state(model, optimizer)
 
     def commit() -> None:
         with (partial / MANIFEST).open("w", encoding="utf-8") as file:
             json.dump({"format": FORMAT, "step": step, "job": job, "files": files}, file, indent=1)
             file.flush()
             os.fsync(file.fileno())
-        partial.rename(folder / f"step-{step}")
+        partial.rename(final)
 
-    on_first_rank(commit)
+    with writing(final, "--checkpoints"), removed_on_failure(partial):
+        on_first_rank(lambda: [shutil.rmtree(stale) for stale in folder.glob("step-*.partial")])
+        try:
+            dcp.save(state, checkpoint_id=partial, storage_writer=_Writer(partial))
+        except dcp.CheckpointException as error:  # Every rank gets it.
+            cause, _ = next(iter(error.failures.values()))
+            raise OSError(reason_of(cause)) from error
+        files = _checksums(partial, on_first_rank(lambda: sorted(path.name for path in partial.iterdir())))
+        on_first_rank(commit)
 
 
 def resume(folder: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer, job: dict) -> int:
@@ -88,7 +84,8 @@ def resume(folder: Path, model: torch.nn.Module, optimizer: torch.optim.Optimize
 
 
 def _newest(folder: Path) -> Path | None:
-    folder.mkdir(parents=True, exist_ok=True)
+    with writing(folder, "--checkpoints"):
+        folder.mkdir(parents=True, exist_ok=True)
     steps = {int(match[1]): path for path in folder.iterdir() if (match := re.fullmatch(r"step-(\d+)", path.name))}
     return steps[max(steps)] if steps else None
 

@@ -9,14 +9,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import formats
 import torch
 from torch import Tensor
 
 from mm_fsdp_ops import InputError
 
 
-def read_documents(path: Path | None, field: str = "text") -> list[str]:
-    """A `.jsonl` file has one document on each line. In any other, blank lines separate the documents."""
+def read_documents(path: Path | None, field: str = "text", as_text: bool = False) -> list[str]:
+    """JSONL, under any name, has one document on each line. In text, blank lines separate the documents."""
     if path is None:
         return [paragraph for topic in sorted(topics) for paragraph in _paragraphs(topics[topic])]
     try:
@@ -27,11 +28,17 @@ def read_documents(path: Path | None, field: str = "text") -> list[str]:
         raise InputError(f"{path} is not UTF-8 ({error.reason} at byte {error.start}). Save it as UTF-8.") from error
     if "\0" in text:
         raise InputError(f"{path} holds NUL bytes, so it is binary or UTF-16. Save it as UTF-8 text.")
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+    found = "text" if as_text else formats.format_of(text, path.suffix.lower(), field)
+    if found == "JSONL":
         lines = enumerate(text.split("\n"), 1)
         documents = [_field_of(line, field, f"{path}, line {number}") for number, line in lines if line.strip()]
-    else:
+    elif found == "text":
         documents = _paragraphs(text)
+    else:
+        raise InputError(
+            f"{path} looks like {found}. Convert it to JSONL, with one object like {json.dumps({field: '...'})} on "
+            "each line, or pass --as-text to train on it as it is."
+        )
     if not any(map(str.strip, documents)):
         raise InputError(f"{path} has no text. Pass a file with at least one document.")
     return [document for document in documents if document.strip()]

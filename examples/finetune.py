@@ -16,11 +16,9 @@ HELD_OUT_BATCHES = 4
 
 
 def main(options: argparse.Namespace) -> None:
-    texts = corpus.read_documents(options.data, options.field)
+    texts = corpus.read_documents(options.data, options.field, options.as_text)
     if options.tokens < 2:
         raise mm.InputError("--tokens is 1, which leaves nothing to predict. Pass at least 2.")
-    if options.data and options.metrics and options.data.resolve() == options.metrics.resolve():
-        raise mm.InputError(f"--metrics would append to the data, {options.data}. Pass another file.")
     state = training.start(options)
     if options.rows % state.dp_size:
         raise mm.InputError(f"--rows is {options.rows}. Pass a multiple of the {state.dp_size} data-parallel replicas.")
@@ -53,6 +51,7 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a hub name or a folder (%(default)s)")
     parser.add_argument("--data", type=Path, metavar="FILE", help="text or JSONL (Python's own help topics)")
     parser.add_argument("--field", default="text", help="the JSONL field that holds the text (%(default)s)")
+    parser.add_argument("--as-text", action="store_true", help="read --data as text, whatever it looks like")
     parser.add_argument("--tokens", type=positive, default=192, help="tokens in a row (%(default)s)")
     parser.add_argument("--rows", type=positive, default=2, help="rows in a step, over all replicas (%(default)s)")
     launch(main, parser.parse_args())

@@ -1,11 +1,12 @@
 """The options that the examples share, and the start of their ranks when torchrun has not started them."""
 
 import argparse
+import contextlib
 import os
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -74,8 +75,15 @@ def _run_spawned(rank: int, main: Callable[[argparse.Namespace], None], options:
 
 
 def _run(rank: int, main: Callable[[argparse.Namespace], None], options: argparse.Namespace) -> None:
-    try:
+    with errors_in_one_line(rank):
         main(options)
+
+
+@contextlib.contextmanager
+def errors_in_one_line(rank: int = 0) -> Iterator[None]:
+    """Every rank exits, and the first on each node says why."""
+    try:
+        yield
     except (mm.MMError, OSError) as error:
         if int(os.environ.get("LOCAL_RANK", rank)) == 0:
             print("error:", *str(error).split(), file=sys.stderr)

@@ -2,14 +2,17 @@
 
 torchrun --nproc-per-node 2 examples/trainer.py --ring 2 --output-dir out
 
-Run it again after a kill, and it resumes.
+Run it again after a kill, and it resumes. `guard` is optional: it stops a run that diverges or cannot save.
 """
 
 import argparse
-import os
+from pathlib import Path
 
 import corpus
 import torch
+from launch import errors_in_one_line
+from outputs import try_folder
+from trainer_guards import guard
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorWithFlattening, Trainer, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -21,7 +24,10 @@ parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
 parser.add_argument("--ring", type=int, default=1)
 parser.add_argument("--ulysses", type=int, default=1)
 parser.add_argument("--steps", type=int, default=8)
+parser.add_argument("--lr", type=float, default=5e-5)
 options = parser.parse_args()
+if not options.lr >= 0:
+    parser.error(f"--lr is {options.lr}. Pass a rate of at least 0.")
 
 mm.apply_transformers_attention_patch()  # +
 model = AutoModelForCausalLM.from_pretrained(
@@ -35,6 +41,7 @@ on_cpu = not torch.accelerator.is_available()
 arguments = TrainingArguments(
     options.output_dir,
     max_steps=options.steps,
+    learning_rate=options.lr,
     per_device_train_batch_size=4,
     per_device_eval_batch_size=4,
     logging_steps=1,
@@ -44,9 +51,12 @@ arguments = TrainingArguments(
     bf16=not on_cpu,
     report_to="none",
 )
-trainer = Trainer(model, arguments, DataCollatorWithFlattening(), train_dataset=data[8:], eval_dataset=data[:8])
-mm.parallelize_trainer(trainer, ulysses_size=options.ulysses, ring_size=options.ring)  # +
-trainer.train(get_last_checkpoint(options.output_dir) if os.path.isdir(options.output_dir) else None)
-loss = trainer.evaluate()["eval_loss"]
+with errors_in_one_line():
+    try_folder(Path(options.output_dir), "--output-dir")
+    trainer = Trainer(model, arguments, DataCollatorWithFlattening(), train_dataset=data[8:], eval_dataset=data[:8])
+    mm.parallelize_trainer(trainer, ulysses_size=options.ulysses, ring_size=options.ring)  # +
+    guard(trainer)
+    trainer.train(get_last_checkpoint(options.output_dir))
+    loss = trainer.evaluate()["eval_loss"]
 if trainer.is_world_process_zero():
     print(f"evaluation loss {loss:.4f}")

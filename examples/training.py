@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import math
 import tempfile
 import time
 from collections import Counter
@@ -11,10 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import checkpoints
+import divergence
+import outputs
 import torch
 import torch.distributed as dist
 import transformers
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.fsdp import FSDPModule
 from tqdm import tqdm
 
 import mm_fsdp_ops as mm
@@ -23,10 +27,9 @@ import mm_fsdp_ops as mm
 def start(options: argparse.Namespace) -> Any:
     """Patch transformers, start the process groups, and return the parallel state."""
     transformers.logging.disable_progress_bar()
-    if not options.lr >= 0:
-        raise mm.InputError(f"--lr is {options.lr}. Pass a rate of at least 0.")
-    if options.export and options.export.exists() and (options.export.is_file() or any(options.export.iterdir())):
-        raise mm.InputError(f"{options.export} is not an empty folder. Pass a new one as --export.")
+    if not 0 <= options.lr < math.inf:
+        raise mm.InputError(f"--lr is {options.lr}. Pass a finite rate of at least 0.")
+    outputs.check_paths(options)
     mm.apply_transformers_attention_patch(options.backend)
     torch.manual_seed(options.seed)
     return mm.init_parallel_state(options.ulysses, options.ring, device_type=options.device)
@@ -75,11 +78,7 @@ def train(
     optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], options.lr, fused=on_cpu or None)
     job = job | {"seed": options.seed, "lr": options.lr}
     done = checkpoints.resume(options.checkpoints, model, optimizer, job) if options.checkpoints else 0
-    if options.metrics:
-        try:
-            checkpoints.on_first_rank(options.metrics.touch)
-        except OSError as error:
-            raise mm.InputError(f"Cannot write {options.metrics}: {error.strerror}. Pass another --metrics.") from error
+    _try_outputs(options, saving=done < options.steps)
     _say(f"{state.dp_size} data parallel x {options.ulysses} Ulysses x {options.ring} ring, on {state.device.type}")
     if done:
         _say(f"resumed after step {done}")
@@ -94,28 +93,48 @@ def train(
     for step in tqdm(range(done, options.steps), initial=done, total=options.steps, disable=quiet, leave=False):
         began = time.perf_counter()
         torch.manual_seed(options.seed + step * dist.get_world_size() + dist.get_rank())  # For dropout.
-        local = mm.shard_batch(batch_at(step))
+        local = mm.shard_batch(batch := batch_at(step))
         with mm.record_routes() as routes:
             loss = model(**local).loss
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        norm = divergence.whole(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0))
         optimizer.step()
         optimizer.zero_grad()
 
         sent = sum(route.bytes_sent + route.backward_bytes_sent for route in routes)
         totals = torch.tensor([loss.item() / dist.get_world_size(), local["input_ids"].numel(), sent])
         dist.all_reduce(totals := totals.to(state.device))
+        divergence.require_finite(step + 1, {"loss": totals[0].item(), "gradients' norm": norm.item()})
         _report(step + 1, *totals.tolist(), time.perf_counter() - began, options)
         taken.update(f"{x.backend}, {x.kernel_layout}, {x.parallel} ({x.reason})" for x in routes)
         if options.checkpoints and ((step + 1) % options.save_every == 0 or step + 1 == options.steps):
+            _check_weights(model, batch, step + 1)
             checkpoints.save(options.checkpoints, step + 1, model, optimizer, job)
+    if not options.checkpoints or done >= options.steps:
+        _check_weights(model, batch_at(options.steps - 1), max(done, options.steps))
     if held_out:
-        _say(f"held-out loss after: {_loss_on(model, held_out):.4f} (before: {before:.4f})")
+        divergence.require_finite(options.steps, {"held-out loss": (after := _loss_on(model, held_out))})
+        _say(f"held-out loss after: {after:.4f} (before: {before:.4f})")
     for route, calls in taken.most_common():
         _say(f"route: {route}: {calls} calls")
     if options.export:
         export(model, preprocessor, options.export)
         _say(f"exported to {options.export}")
+
+
+def _try_outputs(options: argparse.Namespace, saving: bool) -> None:
+    if options.checkpoints and saving:
+        outputs.on_every_rank(lambda: outputs.try_folder(options.checkpoints, "--checkpoints"))
+    if options.export:
+        outputs.on_first_rank(lambda: outputs.try_folder(outputs.real(options.export).parent, "--export"))
+    if options.metrics:
+        outputs.on_first_rank(lambda: outputs.append(options.metrics, ""))
+
+
+def _check_weights(model: Any, batch: dict[str, Any], step: int) -> None:
+    """A step's loss is from before its update, so it says nothing of the weights that would be saved."""
+    loss = _loss_on(model, [batch])
+    divergence.require_finite(step, {"weights' norm": divergence.weight_norm(model), "loss after the update": loss})
 
 
 @torch.no_grad()
@@ -124,16 +143,18 @@ def _loss_on(model: Any, batches: list[dict[str, Any]]) -> float:
     count = mm.count_targets(batches)
     total = sum(model.eval()(**mm.shard_batch(batch, num_items_in_batch=count)).loss for batch in batches)
     dist.all_reduce(total)
-    model.train()
+    for module in model.train().modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()  # With no backward pass, the weights would stay gathered.
     return total.item() / dist.get_world_size()
 
 
 def _report(step: int, loss: float, tokens: float, sent: float, seconds: float, options: argparse.Namespace) -> None:
     traffic = f"  attention sent {sent / 1e6:.2f} MB" if options.ring * options.ulysses > 1 else ""
     _say(f"step {step:3}/{options.steps}  loss {loss:.4f}  {tokens / seconds:.0f} tokens/s{traffic}")
-    if options.metrics and dist.get_rank() == 0:
-        with options.metrics.open("a", encoding="utf-8") as file:
-            print(json.dumps({"step": step, "loss": loss, "tokens": tokens, "seconds": seconds}), file=file)
+    if options.metrics:
+        line = json.dumps({"step": step, "loss": loss, "tokens": tokens, "seconds": seconds})
+        outputs.on_first_rank(lambda: outputs.append(options.metrics, line + "\n"))
 
 
 def _say(line: str) -> None:
@@ -152,10 +173,10 @@ def export(model: Any, preprocessor: Any, folder: Path) -> None:
         plain.load_state_dict(weights, assign=True)
         plain.tie_weights()
         plain.generation_config = model.generation_config
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        target = outputs.real(folder)
+        with outputs.writing(folder, "--export"), tempfile.TemporaryDirectory(dir=target.parent) as scratch:
             for part in filter(None, (plain, preprocessor)):
                 part.save_pretrained(Path(scratch, "model"))
-            Path(scratch, "model").replace(folder)
+            Path(scratch, "model").replace(target)
 
-    checkpoints.on_first_rank(write)
+    outputs.on_first_rank(write)

@@ -4,7 +4,6 @@ import functools
 import json
 import os
 import re
-import runpy
 import shutil
 import subprocess
 import sys
@@ -18,24 +17,10 @@ import transformers
 import mm_fsdp_ops as mm
 from ut import models
 from ut.commands import EXAMPLES, assert_refused, run
-from ut.examples.conftest import save_with_tokenizer
+from ut.examples.conftest import example, save_with_tokenizer
 from ut.ranks import KILLED_ON_PURPOSE, free_port
 
-corpus = runpy.run_path(str(EXAMPLES / "corpus.py"))
-TEXT = (
-    "One fish, two fish.\nRed fish.\n\nA second document, which is a good deal longer than the first one.\n\nThird.\n"
-)
-
-
-@pytest.fixture
-def finetune(small_model, tmp_path):
-    (tmp_path / "data.txt").write_text(TEXT)
-
-    def call(*arguments, **options):
-        common = "--model", small_model, "--data", "data.txt", "--tokens", 32, "--lr", 3e-3, "--steps", 6, "--ranks", 1
-        return run("finetune.py", *common, *arguments, folder=tmp_path, **options)
-
-    return call
+corpus = example("corpus.py")
 
 
 def losses(path):
@@ -58,8 +43,8 @@ def test_every_mesh_and_backend_follows_one_process(finetune, tmp_path):
 def die_in_the_second_save():
     save = dcp.save
 
-    def dying(state, checkpoint_id):
-        save(state, checkpoint_id=checkpoint_id)
+    def dying(state, checkpoint_id, **options):
+        save(state, checkpoint_id=checkpoint_id, **options)
         if checkpoint_id.name.startswith("step-4"):
             (checkpoint_id / f"__{os.environ['RANK']}_0.distcp").write_bytes(b"half")
             os._exit(KILLED_ON_PURPOSE)

@@ -1,15 +1,14 @@
 """A checkpoint of each released format must keep loading. `format-1` was written on two ranks by torch 2.7.1."""
 
-import runpy
 from pathlib import Path
 
 import torch
 
 import mm_fsdp_ops as mm
-from ut.commands import EXAMPLES
+from ut.examples.conftest import example
 from ut.ranks import run_ranks
 
-checkpoints = runpy.run_path(str(EXAMPLES / "checkpoints.py"))
+checkpoints = example("checkpoints.py")
 JOB = {"model": "linear"}
 
 
