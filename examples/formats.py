@@ -20,7 +20,7 @@ def format_of(text: str, suffix: str, field: str) -> str:
     lines = [line for line in text[:SAMPLE].split("\n") if line.strip()]
     records = sum(bool(re.match(r"""\s*[\[{]+\s*["']""", line)) or type(_json(line)) is list for line in lines)
     opens = re.search(r"""\A[\[\s]*\{\s*["']|\A\[\s*["'].*["']\s*[,\]]""", text[:SAMPLE])
-    if opens or 2 * records > len(lines) or isinstance(_json(text), list):
+    if opens or 2 * records >= len(lines) > 0 or isinstance(_json(text), list):
         return "JSON"
     if len(lines) > 1 and all(isinstance(_json(line), str) for line in lines):
         return "a list of quoted strings"
@@ -41,11 +41,9 @@ def _json(text: str) -> object:
 def _is_table(sample: str, delimiter: str, field: str) -> bool:
     """It has a header that names the field, or most rows have one width. In prose, a space follows a comma."""
     rows = list(csv.reader(io.StringIO(sample), delimiter=delimiter))
-    if len(rows) < 2:
-        return False
-    header = [cell.strip() for cell in rows[0]]
-    if field in header and not any(" " in cell for cell in header):
+    header = [cell.strip() for cell in rows[0]] if rows else []
+    if field in header and sample.strip() != field and not any(" " in cell for cell in header):
         return True
     filled = ((len(row), [cell for cell in row if cell.strip()]) for row in rows)
     widths = Counter(width for width, cells in filled if len(cells) > 1 and not cells[1].startswith(" "))
-    return 2 * max(widths.values(), default=0) > len(rows)
+    return 2 * max(widths.values(), default=0) > len(rows) > 1

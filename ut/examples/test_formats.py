@@ -18,6 +18,8 @@ OTHER_FORMATS = {
     "array of strings": json.dumps(["One fish.", "Red fish."], indent=1),
     "indented objects": "\n".join(json.dumps(x, indent=1) for x in RECORDS),
     "JSONL under a title": f"# Fish\n{JSONL}",
+    "JSONL in a fence": f"```\n{JSONL}\n```",
+    "a header alone": "id,text",
     "Python's repr": "\n".join(map(repr, RECORDS)),
     "token ids": "[1, 2]\n[3, 4]",
     "strings": '"One fish."\n"Red fish."',

@@ -1,4 +1,5 @@
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -80,6 +81,11 @@ def test_sizes_past_the_limits(arguments, limit):
         mm.plan_sequence(*arguments)
 
 
-def test_a_rank_lists_its_own_tokens_alone():
-    tokens = mm.plan_sequence([2**20], ulysses_size=1024).token_indices(5)
-    assert (tokens.tolist(), tokens.untyped_storage().nbytes()) == (list(range(5120, 6144)), 8192)
+def test_a_rank_takes_memory_for_its_own_tokens_alone():
+    plan = mm.plan_sequence([2**20], ulysses_size=1024)
+    tracemalloc.start()
+    tokens = plan.token_indices(5)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert tokens.tolist() == list(range(5120, 6144))
+    assert peak < 2**20
