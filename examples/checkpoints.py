@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shutil
+import warnings
 import zlib
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ class _Writer(dcp.FileSystemWriter):
 def save(folder: Path, step: int, model: torch.nn.Module, optimizer: torch.optim.Optimizer, job: dict) -> None:
     """`job` has the settings that a resumed run must share."""
     partial, final, state = folder / f"step-{step}.partial", folder / f"step-{step}", _state(model, optimizer)
+    warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # torch 2.7 warns about its own writer.
 
     def commit() -> None:
         with (partial / MANIFEST).open("w", encoding="utf-8") as file:
