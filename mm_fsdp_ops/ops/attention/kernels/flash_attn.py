@@ -20,16 +20,20 @@ from mm_fsdp_ops.ops.attention.kernels.flash_base import FlashArguments, FlashKe
 from mm_fsdp_ops.ops.attention.kernels.interface import AttentionSpec, Kernel, Partial, Scoring
 
 
+def _arguments_of(function: Callable[..., Any]) -> dict[str, bool]:
+    """The name of each argument, and whether it is required."""
+    if isinstance(function, torch.library.CustomOpDef):
+        return {item.name: not item.has_default_value() for item in function._opoverload._schema.arguments}
+    return {name: item.default is item.empty for name, item in inspect.signature(function).parameters.items()}
+
+
 def _by_name(function: Callable[..., Any], needed: str) -> Callable[..., Any]:
-    """KernelCall `function` with those keywords that it has, and None for the required ones that we do not know.
+    """Call `function` with those keywords that it has, and None for the required ones that we do not know.
 
     The argument lists differ from release to release. `needed` names the arguments that change the result, with `|`
     between spellings, so that a renamed one is an error and not a silent default.
     """
-    if isinstance(function, torch.library.CustomOpDef):
-        required = {item.name: not item.has_default_value() for item in function._opoverload._schema.arguments}
-    else:
-        required = {name: item.default is item.empty for name, item in inspect.signature(function).parameters.items()}
+    required = _arguments_of(function)
     if missing := [names for names in needed.split() if not required.keys() & names.split("|")]:
         raise ImportError(f"this release has no argument {missing[0]}")
     blanks = {name: None for name, is_required in required.items() if is_required}
@@ -48,12 +52,20 @@ class _FlashAttn(FlashKernel):
     """The names of the forward and the backward function."""
     marks = ""
     """Arguments that tell a usable release from an older one."""
+    forward_marks = ""
+    """Further ones, which only the forward function has."""
 
     def __init__(self) -> None:
-        module = importlib.import_module(self.module)
-        needed = _SCORING + self.marks
-        self._dense = [_by_name(getattr(module, name), needed) for name in self.dense]
-        self._packed = [_by_name(getattr(module, name), needed + _OFFSETS) for name in self.packed]
+        self.interface = importlib.import_module(self.module)
+        if getattr(self.interface, "USE_TRITON_ROCM", False):
+            raise ImportError("its Triton back end for ROCm is not exact under windows, and has another LSE layout")
+        self.has_softcap = torch.version.hip is None  # The compiled ROCm kernels take the argument and ignore it.
+        self._dense = self._pair(self.dense, _SCORING + self.marks)
+        self._packed = self._pair(self.packed, _SCORING + self.marks + _OFFSETS)
+
+    def _pair(self, names: tuple[str, str], needed: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        forward, backward = (getattr(self.interface, name) for name in names)
+        return _by_name(forward, needed + self.forward_marks), _by_name(backward, needed + " deterministic")
 
     def keywords(self, flash: FlashArguments, scoring: Scoring) -> dict[str, Any]:
         packed = flash.cu_q is not None
@@ -111,34 +123,62 @@ class FlashAttn3(_FlashAttn):
     architectures = range(9, 10)
     has_dropout = False
 
+    def __init__(self) -> None:
+        super().__init__()
+        # The kernels of 2.7.3 to 2.8.3 take `deterministic` and ignore it. Their module has no version, but its
+        # backward renamed `causal` only after the fix.
+        self._repeatable = "is_causal" in _arguments_of(self.interface._flash_attn_backward)
+
     def gap(self, spec: AttentionSpec) -> str | None:
+        if spec.deterministic and not self._repeatable:
+            return "a deterministic backward in this release (3.0.0 has one)"
         if spec.deterministic and max(spec.head_dim, spec.value_dim) > 192:
             return "a deterministic backward with heads wider than 192"
         return super().gap(spec)
 
 
 class FlashAttn4(_FlashAttn):
+    """Its betas share their signatures and differ in their kernels, so only the version tells them apart."""
+
     name = "flash-attn-4"
     module = "flash_attn.cute.interface"
     dense = packed = "_flash_attn_fwd", "_flash_attn_bwd"
+    forward_marks = " return_lse learnable_sink"
     architectures = range(9, 12)
     has_dropout = False
 
     def __init__(self) -> None:
+        # Before the import, which can fail in any way for a beta that is older than its dependencies.
+        self._release = Version(importlib.metadata.version("flash-attn-4"))
+        if self._release < Version("4.0.0b26"):
+            raise ImportError(f"{self._release} has faults in both passes; 4.0.0b26 is the first usable release")
         super().__init__()
-        # Earlier betas take softcap in the backward and ignore it, so no signature tells them apart.
-        if Version(release := importlib.metadata.version("flash-attn-4")) < Version("4.0.0b9"):
-            raise ImportError(f"{release} has an incomplete backward; 4.0.0b9 is the first usable release")
 
     def gap(self, spec: AttentionSpec) -> str | None:
-        if capability(spec.device)[0] > 9 and max(spec.head_dim, spec.value_dim) > 128:
-            return "heads wider than 128 on this GPU"
-        return super().gap(spec)
+        if lacking := super().gap(spec):
+            return lacking
+        # Until then a separate kernel has this size, without windows, softcap or a deterministic backward.
+        limited = capability(spec.device)[0] > 9 and self._release < Version("4.0.0b39")
+        if limited and self.head_dims(spec.head_dim, spec.value_dim) == (256, 256):
+            return "heads this wide on this GPU before 4.0.0b39"
+        return None
+
+    def has_sinks(self, device: torch.device) -> bool:
+        """Earlier betas overflow on a sink far above a query's scores."""
+        return self._release >= Version("4.0.0b43")
+
+    def head_dims(self, head_dim: int, value_dim: int) -> tuple[int, int]:
+        """Above 128, Blackwell has two sizes. Like flash-attn itself, this goes by the current device."""
+        if max(head_dim, value_dim) <= 128 or capability(torch.device("cuda"))[0] == 9:
+            return super().head_dims(head_dim, value_dim)
+        return (192, 128) if head_dim <= 192 and value_dim <= 128 else (256, 256)
 
     def keywords(self, flash: FlashArguments, scoring: Scoring) -> dict[str, Any]:
         # None is unbounded in every beta, while some read -1 as a distance.
         sides = {"window_size_left": flash.left, "window_size_right": flash.right}
-        return super().keywords(flash, scoring) | {name: None for name, side in sides.items() if side < 0}
+        keywords = super().keywords(flash, scoring) | {name: None for name, side in sides.items() if side < 0}
+        # Only the forward pass has sinks. They reach the backward through the LSE.
+        return keywords if scoring.sinks is None else keywords | {"learnable_sink": scoring.sinks.detach().float()}
 
 
 def load() -> list[Kernel]:

@@ -13,6 +13,7 @@ from mm_fsdp_ops.ops.attention.kernels.flash_base import FlashArguments, FlashKe
 from mm_fsdp_ops.ops.attention.kernels.interface import AttentionSpec, Kernel, Partial, Scoring
 
 aten = torch.ops.aten
+CUDNN_TILE = 128
 
 
 class _CudnnState(NamedTuple):
@@ -33,6 +34,8 @@ class TorchCuda(FlashKernel):
     def gap(self, spec: AttentionSpec) -> str | None:
         if not torch.backends.cuda.is_flash_attention_available():
             return "this build of torch"
+        if torch.version.hip is not None:  # There a packed call's LSE has a padded row for each document.
+            return "ROCm"
         # On these chips the backward lacks the shared memory for wide heads; SDPA makes the same exception.
         major, minor = capability(spec.device)
         width = max(spec.head_dim, spec.value_dim)
@@ -91,6 +94,11 @@ def _prefers_cudnn(q: Tensor, k: Tensor, v: Tensor, flash: FlashArguments, scori
     if flash.cu_q is not None or (flash.left, flash.right) != (-1, -1) or scoring.dropout or scoring.deterministic:
         return False
     if flash.max_q == 1 or (flash.causal and flash.max_q != flash.max_k):
+        return False
+    # Its backward can give NaN for a partly filled tile. Causal calls are reported safe from 9.15.1, while the
+    # others still failed in later releases.
+    ragged = flash.max_q % CUDNN_TILE or flash.max_k % CUDNN_TILE
+    if ragged and not (flash.causal and (torch.backends.cudnn.version() or 0) >= 91501):
         return False
     # SDPA applies the backward's stricter limits only to inputs that require a gradient.
     q, k, v = (x.detach().requires_grad_() for x in _swapped(q, k, v))

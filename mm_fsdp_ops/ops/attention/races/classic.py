@@ -18,9 +18,9 @@ from mm_fsdp_ops.ops.attention.arguments import Layout
 from mm_fsdp_ops.ops.attention.context.ring_schedule import blocks_of
 from mm_fsdp_ops.ops.attention.engine import BackwardPass, ForwardPass, GradientSum, Tape
 from mm_fsdp_ops.ops.attention.kernel_calls import calls_for
-from mm_fsdp_ops.ops.attention.kernels.interface import CAUSAL, AttentionSpec, Kernel, KernelLayout, Scoring
-from mm_fsdp_ops.ops.attention.races.single import Attend
-from mm_fsdp_ops.ops.attention.routing import choose_kernel, choose_layout
+from mm_fsdp_ops.ops.attention.kernels.interface import CAUSAL, Kernel, KernelLayout, Scoring
+from mm_fsdp_ops.ops.attention.races.single import Attend, kernel_for
+from mm_fsdp_ops.ops.attention.routing import choose_layout
 from mm_fsdp_ops.ops.race import Contender
 from mm_fsdp_ops.ops.workloads import Workload
 from mm_fsdp_ops.sequence.plan import Piece, Plan
@@ -42,13 +42,9 @@ def zigzag_plan(lengths: Sequence[int], ranks: int) -> Plan:
 
 
 def ring_kernel(workload: Workload) -> tuple[Kernel, KernelLayout, Scoring]:
-    heads = workload.heads
-    spec = AttentionSpec(
-        workload.device, workload.dtype, heads.query, heads.kv, heads.dim, heads.dim, max(workload.lengths)
-    )
-    kernel, _ = choose_kernel(settings.active or settings.DEFAULTS, spec)
+    kernel = kernel_for(workload, settings.active or settings.DEFAULTS)
     layout, _ = choose_layout(Layout.TND, kernel, packed=len(workload.lengths) > 1, ring=True)
-    return kernel, layout, Scoring(heads.dim**-0.5)
+    return kernel, layout, Scoring(workload.heads.dim**-0.5)
 
 
 class Zigzag:

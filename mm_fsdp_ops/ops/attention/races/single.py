@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -11,12 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from mm_fsdp_ops import emulator
 from mm_fsdp_ops.core.devices import import_torch_npu
+from mm_fsdp_ops.core.settings import Settings
 from mm_fsdp_ops.ops.attention.entry import flash_attention_forward
+from mm_fsdp_ops.ops.attention.kernels.flash_attn import FlashAttn2, FlashAttn3, FlashAttn4
+from mm_fsdp_ops.ops.attention.kernels.interface import CAUSAL, AttentionSpec, Kernel
 from mm_fsdp_ops.ops.attention.kernels.npu import BOTTOM_RIGHT_CAUSAL, compressed_mask
+from mm_fsdp_ops.ops.attention.kernels.torch_cuda import TorchCuda
+from mm_fsdp_ops.ops.attention.routing import choose_kernel
 from mm_fsdp_ops.ops.race import OURS, Contender
 from mm_fsdp_ops.ops.workloads import Workload
 from mm_fsdp_ops.sequence.boundaries import prepare_flash_attention_kwargs
@@ -34,7 +40,8 @@ def contenders(workload: Workload, backend: str, only: str | None = None) -> dic
         for layout in ("TND", "BNSD", "BSND") if len(set(workload.lengths)) == 1 else ():
             makers[f"bare {layout}"] = functools.partial(_ascend, backend=backend, layout=layout)
     if workload.device.type == "cuda":
-        makers |= {f"flash-attn {version}": functools.partial(_flash_attn, version=version) for version in (2, 3, 4)}
+        for number, version in (2, FlashAttn2), (3, FlashAttn3), (4, FlashAttn4):
+            makers[f"flash-attn {number}"] = functools.partial(_flash_attn, module=version.module)
         makers["FlexAttention"] = _flex
         if len(workload.lengths) == 1:
             makers["sdpa cuDNN"] = lambda w: sdpa_kernel(SDPBackend.CUDNN_ATTENTION)(_per_document(w))
@@ -64,15 +71,31 @@ def ours(workload: Workload, **keywords: Any) -> Attend:
     return attend
 
 
+def kernel_for(workload: Workload, settings: Settings) -> Kernel:
+    """The kernel that this package runs the workload on."""
+    heads = workload.heads
+    sizes = heads.query, heads.kv, heads.dim, heads.dim, max(workload.lengths)
+    return choose_kernel(settings, AttentionSpec(workload.device, workload.dtype, *sizes, band=CAUSAL))[0]
+
+
 def bare(workload: Workload, backend: str) -> Attend:
-    """The platform's own kernel under autograd, with all its arguments made beforehand."""
+    """The kernel that ours runs on, by its vendor's own entry under autograd, with all arguments made beforehand."""
     if backend == "npu-emulated" or workload.device.type == "npu":
         return _ascend(workload, backend, "TND" if len(workload.lengths) > 1 else "BNSD")
-    if workload.device.type == "cpu" or len(workload.lengths) == 1 or workload.dtype == torch.float32:
+    kernel, dim = kernel_for(workload, Settings(backend)), workload.heads.dim
+    if isinstance(kernel, FlashAttn2 | FlashAttn3 | FlashAttn4):
+        attend = _flash_attn(workload, kernel.module)
+    elif isinstance(kernel, TorchCuda) and len(workload.lengths) > 1:
+        attend = _torch_flash(workload)
+    else:
         return _per_document(workload)
-    lengths = _varlen(workload)
-    kernel = torch.ops.aten._flash_attention_forward
-    return lambda q, k, v: kernel(q[0], k[0], v[0], *lengths, 0.0, True, False)[0][None]
+    extra = kernel.head_dims(dim, dim)[0] - dim
+    return (lambda *qkv: attend(*(pad(x, (0, extra)) for x in qkv))[..., :dim]) if extra else attend
+
+
+def _torch_flash(workload: Workload) -> Attend:
+    kernel, lengths, scale = torch.ops.aten._flash_attention_forward, _varlen(workload), workload.heads.dim**-0.5
+    return lambda q, k, v: kernel(q[0], k[0], v[0], *lengths, 0.0, True, False, scale=scale)[0][None]
 
 
 def _varlen(workload: Workload) -> tuple[Tensor, Tensor, int, int]:
@@ -106,14 +129,22 @@ def _ascend(workload: Workload, backend: str, layout: str) -> Attend:
     return attend
 
 
-def _flash_attn(workload: Workload, version: int) -> Attend:
-    module = importlib.import_module({2: "flash_attn", 3: "flash_attn_interface", 4: "flash_attn.cute"}[version])
-    names = "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"
-    lengths = dict(zip(names, _varlen(workload), strict=True))
+def _flash_attn(workload: Workload, module: str) -> Attend:
+    """One document takes the dense function, as it does in ours."""
+    interface, packed = importlib.import_module(module), len(workload.lengths) > 1
+    function = interface.flash_attn_varlen_func if packed else interface.flash_attn_func
+    keywords: dict[str, Any] = {"causal": True, "softmax_scale": workload.heads.dim**-0.5}
+    if packed:
+        keywords |= zip(
+            ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"), _varlen(workload), strict=True
+        )
+        # flash-attn 3 had no default for these in 2.7.
+        keywords |= dict.fromkeys(inspect.signature(function).parameters.keys() & {"seqused_q", "seqused_k"})
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out = module.flash_attn_varlen_func(q[0], k[0], v[0], causal=True, **lengths)
-        return (out[0] if isinstance(out, tuple) else out)[None]
+    def attend(*qkv: Tensor) -> Tensor:
+        out = function(*(x[0] if packed else x for x in qkv), **keywords)
+        out = out[0] if isinstance(out, tuple) else out
+        return out[None] if packed else out
 
     return attend
 

@@ -1,15 +1,12 @@
 """The CUDA backends with no GPU: on stand-ins that keep flash-attn's documented rules, and on fake CUDA tensors.
 
-Set FLASH_ATTN_SOURCES to real interface files, separated as in PATH, to give the stand-ins those signatures.
+ut/vendors/ runs flash-attn's own Python over the same stand-in.
 """
 
-import ast
 import inspect
-import itertools
-import os
 import sys
 import types
-from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -17,12 +14,13 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.ops.attention import OPERATOR, prepare
+from mm_fsdp_ops.ops.attention import OPERATOR
 from mm_fsdp_ops.ops.attention.kernels import flash_attn, flash_base, torch_cuda
 from mm_fsdp_ops.ops.attention.kernels.interface import AttentionSpec, Scoring
-from mm_fsdp_ops.ops.attention.verify import oracle
-from mm_fsdp_ops.ops.attention.verify.cases import CASES, DROPOUT
-from ut.ops.attention.random_cases import random_case
+from mm_fsdp_ops.ops.attention.races import single
+from mm_fsdp_ops.ops.attention.verify.case import Case
+from mm_fsdp_ops.ops.workloads import Heads, Workload
+from ut.ops.attention.kernels.flash_stand_in import check_everything, fill, flash, on_cpu
 
 LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
 SIDES = "softmax_scale softcap window_size_left window_size_right"
@@ -43,154 +41,156 @@ SIGNATURES = {
         "_flash_attn_backward": f"{BACKWARD} {LENGTHS} {SIDES} softmax_lse is_causal",
     },
     "4": {
-        "_flash_attn_fwd": f"{FORWARD} {LENGTHS} {SIDES} qv return_lse",
+        "_flash_attn_fwd": f"{FORWARD} {LENGTHS} {SIDES} qv return_lse learnable_sink",
         "_flash_attn_bwd": f"{BACKWARD} {LENGTHS} {SIDES} lse causal",
     },
 }
-SOURCES = [path for path in os.environ.get("FLASH_ATTN_SOURCES", "").split(os.pathsep) if path]
+SPEC = AttentionSpec(torch.device("cuda"), torch.bfloat16, 4, 2, 64, 64, 16)
 
 
-def signatures(release):
-    if release in SIGNATURES:
-        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        return {
-            name: [inspect.Parameter(x, kind) for x in names.split()] for name, names in SIGNATURES[release].items()
-        }
-    found = {}
-    for node in ast.parse(Path(release).read_text()).body:
-        if isinstance(node, ast.FunctionDef) and any(node.name in names for names in SIGNATURES.values()):
-            defaults = [inspect.Parameter.empty] * len(node.args.args) + list(map(ast.literal_eval, node.args.defaults))
-            pairs = zip(node.args.args, defaults[-len(node.args.args) :], strict=True)
-            found[node.name] = [inspect.Parameter(x.arg, inspect.Parameter.KEYWORD_ONLY, default=y) for x, y in pairs]
-    return found
-
-
-def flash(a):
-    """Both passes of a flash kernel, from its arguments by name."""
-    q, k, v = a["q"], a["k"], a["v"]
-    assert q.dtype in (torch.float16, torch.bfloat16)
-    assert q.shape[-1] == v.shape[-1]
-    assert q.shape[-1] % 8 == 0
-    assert all(x.stride(-1) == 1 for x in (q, k, v))
-    packed = a.get("cu_seqlens_q") is not None
-    rows = {name: x[None] if packed else x for name, x in a.items() if isinstance(x, torch.Tensor)}
-    q, k, v = (rows[name].double().transpose(1, 2).detach().requires_grad_() for name in "qkv")
-    lengths, longest = [None, None], k.shape[2]
-    if packed:
-        assert a["cu_seqlens_q"].dtype == a["cu_seqlens_k"].dtype == torch.int32
-        lengths, longest = [a[f"cu_seqlens_{side}"].diff().tolist() for side in "qk"], a["max_seqlen_k"]
-        assert a["max_seqlen_q"] >= max(lengths[0])
-        assert longest >= max(lengths[1])
-    # A side of max_seqlen_k or more counts as unbounded, and an unbounded side beside a bounded one as max_seqlen_k.
-    window = a.get("window_size") or (a["window_size_left"], a["window_size_right"])
-    window = [-1 if side is None or side >= longest else side for side in window]
-    window = [longest if side < 0 <= max(window) else side for side in window]
-    causal = a.get("causal") or a.get("is_causal")
-    shape = len(q), q.shape[2], k.shape[2]
-    seen = oracle.visibility(*shape, causal=causal, window=window, lengths=lengths[0], k_lengths=lengths[1])
-    assert seen.any(-1).all(), "the LSE of a query that sees no key differs between the versions"
-    seed, kept = None, 1.0
-    if dropout := a.get("dropout_p"):
-        seed = a["rng_state"] if "dout" in a else torch.randint(2**31, (2,))
-        chance = torch.rand(*q.shape[:3], k.shape[2], generator=torch.Generator().manual_seed(int(seed[0])))
-        kept = (chance >= dropout) / (1 - dropout)
-    with torch.enable_grad():
-        keys, values = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-        scores = q @ keys.mT * a["softmax_scale"]
-        scores = (torch.tanh(scores / a["softcap"]) * a["softcap"] if a.get("softcap") else scores).masked_fill(
-            ~seen, -1e9
-        )
-        if "dout" not in a:
-            out, lse = (
-                ((scores.softmax(-1) * kept) @ values).transpose(1, 2).to(a["q"].dtype),
-                scores.logsumexp(-1).float(),
-            )
-            return *(x.detach()[0] if packed else x.detach() for x in (out, lse)), seed
-        lse = rows["lse"] if "lse" in rows else rows["softmax_lse"]
-        assert lse.is_contiguous()
-        weights = (scores - lse[..., None]).exp()
-        dout, out = (rows[name].double().transpose(1, 2) for name in ("dout", "out"))
-        surrogate = (dout * ((weights * kept) @ values - weights.sum(-1, keepdim=True) * out)).sum()
-    grads = torch.autograd.grad(surrogate, (q, k, v))
-    return [
-        grad.transpose(1, 2).reshape(a[name].shape).to(a["q"].dtype) for name, grad in zip("qkv", grads, strict=True)
-    ]
-
-
-def stand_in(parameters):
+def stand_in(names, calls):
     def kernel(**keywords):
-        bound = kernel.__signature__.bind(**keywords)
-        bound.apply_defaults()
-        results = flash(bound.arguments)
-        if "dout" not in keywords:
-            return *results[:2], None, results[2]
-        for name, grad in zip(("dq", "dk", "dv"), results, strict=True):
-            keywords[name].copy_(grad)
+        kernel.__signature__.bind(**keywords)
+        calls.append(keywords)
+        if "dout" in keywords:
+            return fill(keywords)
+        out, lse, seed = flash(keywords)
+        return out, lse, None, seed
 
-    kernel.__signature__ = inspect.Signature(parameters)
+    kernel.__signature__ = inspect.Signature([inspect.Parameter(x, inspect.Parameter.KEYWORD_ONLY) for x in names])
     return kernel
+
+
+def set_capability(monkeypatch, major):
+    for module in flash_base, flash_attn, torch_cuda:
+        monkeypatch.setattr(module, "capability", lambda device: (major, 0))
 
 
 @pytest.fixture
 def hopper(monkeypatch):
-    for module in flash_base, flash_attn, torch_cuda:
-        monkeypatch.setattr(module, "capability", lambda device: (9, 0))
+    set_capability(monkeypatch, 9)
     monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
 
 
-def install(monkeypatch, release, beta=43):
+def install(monkeypatch, release, beta=43, **attributes):
+    """The kernel for a stand-in module, whose `calls` lists the keywords that it was given."""
     monkeypatch.setattr("importlib.metadata.version", lambda name: f"4.0.0b{beta}")
-    functions = {name: stand_in(parameters) for name, parameters in signatures(release).items()}
+    module = types.SimpleNamespace(calls=[], **attributes)
+    vars(module).update({name: stand_in(names.split(), module.calls) for name, names in SIGNATURES[release].items()})
     versions = flash_attn.FlashAttn2, flash_attn.FlashAttn4, flash_attn.FlashAttn3
-    version = next(version for version in versions if version.packed[0] in functions)
+    version = next(version for version in versions if hasattr(module, version.packed[0]))
     for other in versions:
-        monkeypatch.setitem(sys.modules, other.module, types.SimpleNamespace(**functions) if other is version else None)
+        monkeypatch.setitem(sys.modules, other.module, module if other is version else None)
     (kernel,) = flash_attn.load()
     return kernel
 
 
-def check_everything(monkeypatch, kernel):
-    monkeypatch.setitem(OPERATOR._loaded, ("auto", "cpu"), (kernel,))
-    with mm.record_routes() as routes:
-        for case in itertools.chain(CASES.values(), map(random_case, range(80))):
-            case.check(torch.float16)
-    assert sum(route.kernel == kernel.name for route in routes) > len(routes) / 2
-    with mm.record_routes() as routes:
-        for case in DROPOUT.values():
-            case.check_dropout(torch.float16)
-    assert {route.kernel for route in routes} == {kernel.name if kernel.has_dropout else "blockwise"}
-    prepare._without_boundaries.clear()
+def kernel_of(case, *kernels, **extra):
+    """Check a case against the oracle, and name the kernel that ran it."""
+    with on_cpu(*kernels), mm.record_routes() as routes:
+        case.check(torch.float16, **extra)
+    return routes[0].kernel
 
 
-@pytest.mark.parametrize("release", [*SIGNATURES, *SOURCES])
+@pytest.mark.parametrize("release", SIGNATURES)
 def test_flash_attn(hopper, monkeypatch, release):
-    check_everything(monkeypatch, install(monkeypatch, release))
+    check_everything(install(monkeypatch, release))
+
+
+@pytest.mark.parametrize(
+    ("major", "beta", "dims", "given"),
+    [
+        (10, 43, (256, 256), (256, 256)),
+        (10, 39, (160, 160), (256, 256)),
+        (10, 43, (64, 136), (256, 256)),
+        (10, 26, (192, 128), (192, 128)),
+        (10, 43, (136, 64), (192, 128)),
+        (10, 26, (128, 72), (128, 128)),
+        (10, 36, (256, 256), None),
+        (10, 43, (264, 264), None),
+        (9, 26, (160, 160), (160, 160)),
+        (9, 26, (256, 256), (256, 256)),
+    ],
+)
+def test_wide_heads_reach_flash_attn_4_in_a_size_that_it_has(monkeypatch, major, beta, dims, given):
+    set_capability(monkeypatch, major)
+    kernel = install(monkeypatch, "4", beta)
+    assert kernel_of(Case(dims=dims, lengths=(5, 7), window=3), kernel) == (kernel.name if given else "blockwise")
+    assert {(x["q"].shape[-1], x["v"].shape[-1]) for x in kernel.interface.calls} == ({given} if given else set())
+
+
+@pytest.mark.parametrize(("beta", "fused"), [(43, True), (40, False)])
+def test_flash_attn_4_gets_the_sinks_where_they_cannot_overflow(hopper, monkeypatch, beta, fused):
+    kernel = install(monkeypatch, "4", beta)
+    assert kernel_of(Case(sinks=True, lengths=(5, 7)), kernel) == kernel.name
+    assert [x.get("learnable_sink") is not None for x in kernel.interface.calls] == [fused, False]
+
+
+@pytest.mark.parametrize(("release", "runs"), [("3, window as a pair", "2"), ("3, window by sides", "3")])
+def test_a_deterministic_backward_goes_to_a_kernel_that_has_one(hopper, monkeypatch, release, runs):
+    kernels = {name[0]: install(monkeypatch, name) for name in (release, "2")}
+    assert kernel_of(Case(), *kernels.values(), deterministic=True) == f"flash-attn-{runs}"
+    assert kernels[runs].interface.calls[-1]["deterministic"] is True
+    assert kernel_of(Case(), *kernels.values()) == "flash-attn-3"
+
+
+@pytest.mark.parametrize("release", ["2", "3, window by sides"])
+def test_the_triton_back_end_for_rocm_is_refused(monkeypatch, release):
+    with pytest.raises(mm.UnsupportedError, match=f"flash-attn-{release[0]}: its Triton back end for ROCm"):
+        install(monkeypatch, release, USE_TRITON_ROCM=True)
+
+
+def test_rocm_kernels_get_only_what_they_compute_as_cuda_does(hopper, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    kernel = install(monkeypatch, "2", USE_TRITON_ROCM=False)
+    assert (kernel.gap(SPEC), kernel.gap(SPEC._replace(softcap=True))) == (None, "softcap")
+    assert torch_cuda.TorchCuda().gap(SPEC) == "ROCm"
 
 
 @pytest.mark.parametrize(
     ("changes", "scoring", "allowed"),
     [
         ({}, {}, True),
-        ({"causal": False, "max_k": 24}, {}, True),
-        ({"max_k": 24}, {}, False),  # cuDNN would anchor the causal mask at the top left.
+        ({"causal": False, "max_k": 256}, {}, True),
+        ({"max_k": 256}, {}, False),  # cuDNN would anchor the causal mask at the top left.
         ({"causal": False, "max_q": 1}, {}, False),
         ({"left": 3}, {}, False),
-        ({"cu_q": torch.tensor([0, 16])}, {}, False),
+        ({"cu_q": torch.tensor([0, 128])}, {}, False),
         ({}, {"dropout": 0.1}, False),
         ({}, {"deterministic": True}, False),
     ],
 )
 def test_cudnn_gets_only_what_it_computes_as_we_mean_it(monkeypatch, changes, scoring, allowed):
+    assert prefers_cudnn(monkeypatch, changes, scoring) is allowed
+
+
+@pytest.mark.parametrize(
+    ("version", "causal", "lengths", "allowed"),
+    [
+        (92600, False, (128, 192), False),
+        (92600, False, (100, 128), False),
+        (91500, True, (100, 100), False),
+        (91501, True, (100, 100), True),
+        (91002, False, (128, 384), True),
+    ],
+)
+def test_cudnn_gets_no_length_at_which_it_gives_nan(monkeypatch, version, causal, lengths, allowed):
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: version)
+    assert prefers_cudnn(monkeypatch, {"causal": causal, "max_q": lengths[0], "max_k": lengths[1]}, {}) is allowed
+
+
+def prefers_cudnn(monkeypatch, changes, scoring):
     monkeypatch.setattr(torch, "_fused_sdp_choice", lambda *_, **__: SDPBackend.CUDNN_ATTENTION.value)
-    arguments = flash_base.FlashArguments(None, None, 16, 16, True, -1, -1)._replace(**changes)
+    arguments = flash_base.FlashArguments(None, None, 128, 128, True, -1, -1)._replace(**changes)
     q, k = (torch.ones(1, length, 2, 8) for length in (arguments.max_q, arguments.max_k))
-    assert torch_cuda._prefers_cudnn(q, k, k, arguments, Scoring(0.1, **scoring)) is allowed
+    return torch_cuda._prefers_cudnn(q, k, k, arguments, Scoring(0.1, **scoring))
 
 
-def test_a_release_that_renames_an_argument_is_refused(monkeypatch):
-    renamed = {name: names.replace("softcap", "logit_cap") for name, names in SIGNATURES["4"].items()}
+@pytest.mark.parametrize("argument", ["softcap", "deterministic", "learnable_sink"])
+def test_a_release_that_renames_an_argument_is_refused(monkeypatch, argument):
+    renamed = {name: names.replace(argument, "other") for name, names in SIGNATURES["4"].items()}
     monkeypatch.setitem(SIGNATURES, "renamed", renamed)
-    with pytest.raises(mm.UnsupportedError, match="flash-attn-4: this release has no argument softcap"):
+    with pytest.raises(mm.UnsupportedError, match=f"flash-attn-4: this release has no argument {argument}"):
         install(monkeypatch, "renamed")
 
 
@@ -214,7 +214,7 @@ def test_torchs_flash_kernel(hopper, monkeypatch):
         for name, extra in [("_flash_attention_forward", [None] * 2), ("_flash_attention_backward", [])]
     }
     monkeypatch.setattr(torch_cuda, "aten", types.SimpleNamespace(**aten))
-    check_everything(monkeypatch, torch_cuda.TorchCuda())
+    check_everything(torch_cuda.TorchCuda())
 
 
 @pytest.mark.parametrize(("packed", "cudnn"), [(False, False), (False, True), (True, False)])
@@ -247,14 +247,42 @@ def test_torchs_operators_take_our_arguments(monkeypatch, packed, cudnn):
     ],
 )
 def test_gaps(hopper, monkeypatch, release, changes, gap):
-    spec = AttentionSpec(torch.device("cuda"), torch.bfloat16, 4, 2, 64, 64, 16)
-    assert install(monkeypatch, release).gap(spec._replace(**changes)) == gap
+    assert install(monkeypatch, release).gap(SPEC._replace(**changes)) == gap
 
 
 def test_releases_with_a_backward_that_would_be_wrong_are_passed_over(monkeypatch):
-    with pytest.raises(mm.UnsupportedError, match=r"4\.0\.0b8 has an incomplete backward"):
-        install(monkeypatch, "4", beta=8)
+    with pytest.raises(mm.UnsupportedError, match=r"4\.0\.0b25 has faults"):
+        install(monkeypatch, "4", beta=25)
     paired = {name: names.replace("window_size_left", "window_size") for name, names in SIGNATURES["2"].items()}
     monkeypatch.setitem(SIGNATURES, "2.6", paired)
     with pytest.raises(mm.UnsupportedError, match="no argument window_size_left"):
         install(monkeypatch, "2.6")
+
+
+@pytest.mark.parametrize(
+    ("backend", "lengths", "dtype", "expected"),
+    [
+        ("auto", (5, 7), torch.float16, "flash_attn_varlen_func"),
+        ("auto", (12,), torch.float16, "flash_attn_func"),
+        ("auto", (5, 7), torch.float32, "sdpa"),
+        ("torch", (5, 7), torch.float16, "torch's flash"),
+        ("torch", (12,), torch.float16, "sdpa"),
+    ],
+)
+def test_the_bare_contender_runs_on_the_kernel_that_we_do(hopper, monkeypatch, backend, lengths, dtype, expected):
+    """So do the ideal and the classic Ulysses, which are built on it. Meta tensors stand for CUDA ones."""
+    spies = {
+        name: mock.Mock(side_effect=lambda q, *_, **__: q) for name in ("flash_attn_func", "flash_attn_varlen_func")
+    }
+    kernels = install(monkeypatch, "2", **spies), torch_cuda.TorchCuda()
+    monkeypatch.setitem(OPERATOR._loaded, ("auto", "meta"), kernels)
+    monkeypatch.setitem(OPERATOR._loaded, ("torch", "meta"), kernels[1:])
+    for name, owner, attribute in [
+        ("sdpa", single, "scaled_dot_product_attention"),
+        ("torch's flash", torch.ops.aten, "_flash_attention_forward"),
+    ]:
+        spies[name] = mock.Mock(wraps=getattr(owner, attribute))
+        monkeypatch.setattr(owner, attribute, spies[name])
+    workload = Workload("test", lengths, Heads(4, 2, 12), dtype, torch.device("meta"))
+    assert single.bare(workload, backend)(*workload.tensors[:3]).shape == (1, 12, 4, 12)
+    assert [name for name, spy in spies.items() if spy.called] == [expected]
