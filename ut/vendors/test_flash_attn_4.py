@@ -9,6 +9,7 @@ import importlib
 import itertools
 import os
 import sys
+import types
 from dataclasses import replace
 from unittest import mock
 
@@ -59,7 +60,10 @@ def load(gpu):
     os.environ |= {"FLASH_ATTENTION_ARCH": f"sm_{major}0", "CUTE_DSL_ARCH": f"sm_{major}0a"}
     os.environ["FLASH_ATTENTION_NUM_SMS"] = str(processors)
     put_first(FOLDER / "packages")
-    sys.modules["flash_attn_interface"] = sys.modules["flash_attn.flash_attn_interface"] = None
+    # It is a namespace package, which an installed flash-attn 2 would hide.
+    sys.modules["flash_attn"] = types.ModuleType("flash_attn")
+    sys.modules["flash_attn"].__path__ = [str(FOLDER / "packages/flash_attn")]
+    sys.modules["flash_attn_interface"] = None
     torch.cuda.get_device_capability = lambda device=None: (major, 0)
     torch.cuda.current_device = lambda: 0
     interface = importlib.import_module(flash_attn.FlashAttn4.module)
