@@ -7,6 +7,8 @@ from pathlib import Path
 RECORDED_ON = (5, 27)
 """The release of transformers that the table is for. On any other, a family only has to be not silently wrong."""
 MATCHES, REFUSED = "matches", "refused"
+ABSENT = "absent"
+"""The family has no such model."""
 STOCK_FAILS = "stock fails"
 """transformers raises the same error with no patch, at loading or on the same batch."""
 

@@ -13,14 +13,18 @@ from typing import NamedTuple
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers import AutoModelForSequenceClassification
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+)
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.ops.verification import assert_close
 from mm_fsdp_ops.sequence.shard import SHARD_KEY
 from ut import models
 from ut.ranks import run_ranks
-from ut.sweep.outcomes import MATCHES, RECORDED_ON, REFUSED, STOCK_FAILS, recorded
+from ut.sweep.outcomes import ABSENT, MATCHES, RECORDED_ON, REFUSED, STOCK_FAILS, recorded
 from ut.sweep.shrink import CANNOT_RUN, build
 
 pytestmark = pytest.mark.slow
@@ -91,7 +95,7 @@ def difference(actual, expected):
 
 
 def judge(family, batch, run):
-    """The outcome of `run(model, batch)` on our model. Anything but the three in outcomes.py describes a fault."""
+    """The outcome of `run(model, batch)` on our model. Anything but those in outcomes.py describes a fault."""
     try:
         with mm.apply_transformers_attention_patch():
             actual = run(family.ours, batch)
@@ -158,9 +162,33 @@ def _ring_rank(model_type):
     mm.apply_transformers_attention_patch()
     mm.init_parallel_state(ring_size=2, timeout=60)
     try:
-        return pickle.dumps(shard_batch_step(build(model_type, "flash_attention_2"), models.packed(DOCUMENTS)))
+        step = shard_batch_step(model := build(model_type, "flash_attention_2"), models.packed(DOCUMENTS))
     except mm.MMError as error:
         return pickle.dumps(error)
+    check_in_both_dtypes(model)
+    return pickle.dumps(step)
+
+
+def check_in_both_dtypes(model):
+    """A model that is let through must be right, so check_model must pass it."""
+    mm.check_model(model)
+    mm.check_model(model.bfloat16())
+
+
+def scores(family):
+    """The family's classifier, on a packed row."""
+    if family.model_type not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
+        return ABSENT
+    batch = {name: x for name, x in models.packed(DOCUMENTS).items() if name != "labels"}
+    try:
+        with mm.apply_transformers_attention_patch():
+            ours = build(family.model_type, "flash_attention_2", AutoModelForSequenceClassification).eval()
+            actual = ours(**batch, use_cache=False).logits
+    except mm.MMError:
+        return REFUSED
+    eager = build(family.model_type, "eager", AutoModelForSequenceClassification).eval()
+    assert_close(actual, torch.cat([eager(doc[None], use_cache=False).logits for doc in DOCUMENTS]), TOLERANCE)
+    return MATCHES
 
 
 FORMS = {
@@ -169,6 +197,7 @@ FORMS = {
     "positions": packed_by_positions,
     "offsets": packed_by_offsets,
     "ring": ring_of_two,
+    "scores": scores,
 }
 
 
@@ -184,7 +213,10 @@ def test_family(model_type):
             raise
         pytest.skip(f"the stock model does not run when shrunk: {error!r:.200}")
     outcomes = {name: form(family) for name, form in FORMS.items()}
-    faults = [f"{name} {x}" for name, x in outcomes.items() if x not in (MATCHES, REFUSED, STOCK_FAILS)]
+    faults = [f"{name} {x}" for name, x in outcomes.items() if x not in (MATCHES, REFUSED, STOCK_FAILS, ABSENT)]
     if faults:
         pytest.fail("\n".join(faults), pytrace=False)
+    if outcomes["positions"] == MATCHES:
+        with mm.apply_transformers_attention_patch():
+            check_in_both_dtypes(family.ours)
     assert outcomes == (expected or outcomes), "If this change is meant, edit outcomes.csv."
