@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import mm_fsdp_ops as mm
+from ut.sweep import outcomes
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -75,3 +76,11 @@ def test_paths_exist(page, paths):
         if is_path and not any(path.endswith(f"/{word.rstrip('/')}") for path in paths):
             missing.add(word)
     assert missing == set()
+
+
+def test_the_counts_of_the_sweep_are_those_of_its_table():
+    families, forms = outcomes.counts()
+    page = text_of(ROOT / "docs/models.md")
+    assert f"Of the {families} that run" in page
+    expected = [(str(x[outcomes.MATCHES]), str(x[outcomes.REFUSED])) for x in forms.values()]
+    assert re.findall(r"\| (\d+) \| (\d+) \|$", page, re.MULTILINE) == expected

@@ -25,6 +25,7 @@ from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
 from mm_fsdp_ops.patches.transformers.structure import submodels, without_balancing_loss
 from mm_fsdp_ops.sequence.batch import place_batch
 from mm_fsdp_ops.sequence.counts import Divisor
+from mm_fsdp_ops.sequence.documents import IGNORED
 from mm_fsdp_ops.sequence.gather import gather_sequence
 from mm_fsdp_ops.sequence.plan import plan_sequence
 from mm_fsdp_ops.sequence.shard import SHARD_KEY
@@ -149,6 +150,9 @@ class _Trial:
     def _alone(self, batch: dict[str, Tensor]) -> Results:
         """The results are `[documents, tokens, values]`. Scores and the loss count as one token."""
         keywords: dict[str, Any] = {name: x.to(self.device) for name, x in batch.items()}
+        if self.with_loss and "labels" in keywords:  # Some heads do not shift their labels.
+            keywords["shift_labels"] = nn.functional.pad(keywords["labels"][:, 1:], (0, 1), value=IGNORED)
+            keywords["num_items_in_batch"] = DOCUMENTS * (LENGTH - 1)
         if self.host is not None and is_classifier(self.host):  # The stock head wants a padding token for several rows.
             keywords["num_items_in_batch"] = Divisor(1)
         with parallel.using(None):

@@ -18,10 +18,12 @@ from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, RECURRENCE, VISIO
 from mm_fsdp_ops.patches.transformers.names import is_ours
 from mm_fsdp_ops.patches.transformers.structure import is_stock, submodels
 from mm_fsdp_ops.sequence import origin
+from mm_fsdp_ops.sequence.cpu_copies import cpu_copies, values_of
 from mm_fsdp_ops.sequence.scope import Scope
 from mm_fsdp_ops.sequence.shard import SHARD_KEY
 
 _MIXER_NAMES = re.compile("Mamba|Recurrent|Rglru|DeltaNet|Lightning|LinearAttention|Conv1d|ShortConv|Indexer|N[Gg]ram")
+_READ_PADDING = ("recurrent_gemma",)
 _CROSS_ATTENTION = "cross attention, which cannot tell whose encoder states are whose"
 _UNSHARDED = "Train it without context parallelism, on one document in each row."
 
@@ -52,6 +54,8 @@ def check_batch(
 ) -> None:
     """Raise if the model cannot take this batch. The ranks of a group all raise, or none does."""
     tokens = tokens_of(arguments)
+    if tokens is not None and model.config.model_type in _READ_PADDING:
+        _refuse_padding_in_front(scope)
     given = scope.boundaries
     if tokens is None or not (scope.is_sharded or given.positions is not None or given.q_offsets is not None):
         return
@@ -87,6 +91,15 @@ def refuse(scope: Scope, problem: str, remedy: str | None = None) -> NoReturn:
         _refuse_sharding(scope.model, problem, remedy or _UNSHARDED)
     remedy = remedy or "Pass one document in each row."
     raise UnsupportedError(f"{scope.model} cannot take packed rows, because it {problem}. {remedy}")
+
+
+def _refuse_padding_in_front(scope: Scope) -> None:
+    (mask,) = values_of(cpu_copies(scope.padding))
+    if mask is not None and (mask[:, :-1] < mask[:, 1:]).any():
+        raise UnsupportedError(
+            f"The convolutions of {scope.model} ignore the attention mask, so they would read the padding before a "
+            "document. Pad on the right."
+        )
 
 
 def first_position(model: Any) -> int:

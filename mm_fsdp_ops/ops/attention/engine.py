@@ -141,7 +141,9 @@ class BackwardPass:
         if self._sinks is not None:
             lse = self._lse
             delta = (self._dout.to(lse.dtype) * self._out).sum(-1).mT
-            dsinks = -((self._sinks.to(lse.dtype)[:, None] - lse).exp() * delta).sum((0, 2)).to(self._sinks.dtype)
+            terms = (self._sinks.to(lse.dtype)[:, None] - lse).exp() * delta
+            # A padded query passes nothing on, even if it holds a NaN.
+            dsinks = -terms.masked_fill((self._dout == 0).all(-1).mT, 0).sum((0, 2)).to(self._sinks.dtype)
         return Gradients(self.query_gradient(), dk.total(), dv.total(), self._dbias, dsinks)
 
 

@@ -106,6 +106,14 @@ def test_padding_keeps_it(name, form, kernel):
             assert_same_elsewhere(found, clean, tokens)
 
 
+def test_padding_keeps_it_from_the_sinks():
+    x, sinks = torch.randn(1, 2, 5, 4), torch.randn(2, requires_grad=True)
+    dirty = torch.cat([x, torch.full((1, 2, 2, 4), torch.nan)], 2)
+    padded = mm.flash_attention_forward(None, dirty, dirty, dirty, torch.arange(7)[None] < 5, s_aux=sinks)[0][:, :5]
+    clean = mm.flash_attention_forward(None, x, x, x, None, s_aux=sinks)[0]
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), sinks) for out in (padded, clean)))
+
+
 def test_off_the_cpu_the_fallback_reads_no_value():
     """A meta tensor has none, so whatever would wait for a device raises."""
     every = Selection([(0, 6)])
