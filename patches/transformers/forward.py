@@ -154,12 +154,16 @@ def _with_positions(arguments: dict[str, Any], outer: Scope | None) -> dict[str,
     tokens = tokens_of(arguments)
     if tokens is None or arguments.get("position_ids") is not None:
         return arguments
-    if outer and outer.boundaries.positions is not None and outer.shape == tokens.shape[:2]:  # A head has dropped them.
-        return arguments if outer.rows_are_documents() else arguments | {"position_ids": outer.boundaries.positions}
-    if arguments.get("cu_seq_lens_q") is None:
+    inherited = outer.boundaries if outer and outer.shape == tokens.shape[:2] else Boundaries()  # A head may drop them.
+    if outer and inherited.positions is not None:
+        return arguments if outer.rows_are_documents() else arguments | {"position_ids": inherited.positions}
+    offsets = inherited.q_offsets if arguments.get("cu_seq_lens_q") is None else arguments["cu_seq_lens_q"]
+    if offsets is None:
         return arguments
     if any(cache is not None and cache.get_seq_length() for cache in map(arguments.get, CACHE_KEYS)):
         return arguments
-    keys = "input_ids", "inputs_embeds", "attention_mask", "cu_seq_lens_q", "cu_seq_lens_k"
-    documents = read_documents({name: arguments.get(name) for name in keys})
+    keys = "input_ids", "inputs_embeds", "cu_seq_lens_k"
+    mask = arguments.get("attention_mask")
+    given = {"cu_seq_lens_q": offsets, "attention_mask": mask if isinstance(mask, Tensor) else None}
+    documents = read_documents({name: arguments.get(name) for name in keys} | given)
     return arguments | {"position_ids": documents.positions} if len(documents.offsets) > len(tokens) + 1 else arguments
