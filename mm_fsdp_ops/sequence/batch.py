@@ -99,7 +99,7 @@ def place_batch(
         local["num_items_in_batch"] = Divisor.of(count, given)
         local.setdefault("use_cache", False)
     if documents.document_labels is not None:
-        local["labels"] = documents.document_labels.clone()
+        local["labels"] = local["num_items_in_batch"].document_labels = documents.document_labels.clone()
     if state is not None:
         local = {name: x.to(state.device) if isinstance(x, Tensor) else x for name, x in local.items()}
     origin.mark(local)

@@ -32,6 +32,8 @@ class Divisor(float):
     with_first_labels = 0.0
     """The divisor for a model that also predicts each document's first label."""
     has_first_labels = False
+    document_labels: Tensor | None = None
+    """A classifier's labels, out of the reach of that rounding."""
 
     @classmethod
     def of(cls, counted: Count, given: float | Tensor | None) -> Divisor:

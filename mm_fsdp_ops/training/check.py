@@ -34,6 +34,8 @@ from mm_fsdp_ops.training.probes import DOCUMENTS, HIGH, LENGTH, Probes, scatter
 Results = dict[str, Tensor]
 LOSS, HIDDEN = "loss", "last hidden state"
 FLOOR, LOSS_FLOOR = 1e-4, 1e-3
+TF32_STEP = 2**-10
+"""An accelerator may multiply fp32 values with no more precision than this."""
 LARGEST_RESTORED_BUFFER = 2**20
 
 
@@ -131,7 +133,9 @@ class _Trial:
         before = random_state(self.device)
         try:
             expected = self._alone(probes.alone())
-        except MMError:
+        except MMError as error:
+            if "strict=False" in str(error):  # The user's own autocast may bring a dtype that a fused kernel takes.
+                raise _Untestable(f"{error} Or enter your autocast.") from error
             raise
         except Exception as error:
             raise _Untestable(f"{self.name} fails on a plain batch of input_ids: {error!r}. Fix that first.") from error
@@ -257,7 +261,8 @@ def _rounded_at_random(model: nn.Module) -> Iterator[None]:
         if not (isinstance(output, Tensor) and output.is_floating_point()):
             return output
         steps = 2 * torch.rand(output.shape, device=output.device) - 1
-        return (output + output * steps * torch.finfo(output.dtype).eps).to(output.dtype)
+        step = max(torch.finfo(output.dtype).eps, 0 if output.is_cpu else TF32_STEP)
+        return (output + output * steps * step).to(output.dtype)
 
     with ExitStack() as stack:
         for module in model.modules():

@@ -10,7 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.utils import _apply_to_tensors
 
+from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.log import warn_once
 from mm_fsdp_ops.distributed.state import ParallelState
 
@@ -25,10 +27,30 @@ def warn_of_lost_updates(model: nn.Module) -> None:
 
 
 def odd_leaves(model: nn.Module) -> list[nn.Module]:
-    """The fp32 adapters or routers of a bf16 model, say. Each can be gathered on its own."""
+    """The fp32 adapters or routers of a bf16 model, say, that can each be gathered when they are called."""
     usual = {_usual_dtype(model.parameters())}
-    leaves = (module for module in model.modules() if next(module.children(), None) is None)
-    return [module for module in leaves if {parameter.dtype for parameter in module.parameters()} - usual]
+    odd = {module for module in model.modules() if {x.dtype for x in module.parameters(recurse=False)} - usual}
+    for name, module in model.named_modules():
+        if isinstance(experts := getattr(module, "experts", None), nn.ModuleList) and odd & set(experts.modules()):
+            raise UnsupportedError(
+                f"{name}.experts holds weights of several dtypes, and ranks would gather them for different experts. "
+                "Load the model in fp32, or pass autocast_adapter_dtype=False to PEFT."
+            )
+    # Nothing calls a container of weights, nor the adapters that PEFT puts on a bare parameter.
+    uncalled = {x for module in model.modules() if hasattr(module, "parameter_name") for x in module.modules()}
+    leaves = (x for x in odd - uncalled if next(x.children(), None) is None)
+    return [x for x in leaves if not isinstance(x, (nn.ParameterDict, nn.ParameterList))]
+
+
+def cast_again_when_recomputing(layer: nn.Module, dtype: torch.dtype) -> None:
+    """transformers 4 recomputes a layer from its uncast inputs, and torch 2.7 then leaves out FSDP2's cast."""
+
+    def cast(module: nn.Module, *inputs: Any) -> Any:
+        if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1:
+            return None
+        return _apply_to_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, inputs)
+
+    layer.register_forward_pre_hook(cast, with_kwargs=True)
 
 
 def replicate_odd_weights(model: nn.Module, units: set[nn.Module], state: ParallelState) -> set[nn.Parameter]:
@@ -47,7 +69,8 @@ def replicate_odd_weights(model: nn.Module, units: set[nn.Module], state: Parall
                     replicas[weight] = _replicated(weight, state)
                 module._parameters[name] = replicas[weight]
             if odd:
-                module.__class__ = type(type(module).__name__, (type(module),), {name: _plain(name) for name in odd})
+                plain = {name: _plain(name, state.world_group) for name in odd}
+                module.__class__ = type(type(module).__name__, (type(module),), plain)
     return set(replicas.values())
 
 
@@ -66,17 +89,24 @@ def _gathered_with(module: nn.Module, units: set[nn.Module]) -> Iterator[nn.Modu
 
 
 def _replicated(weight: nn.Parameter, state: ParallelState) -> nn.Parameter:
-    def average(grad: Any) -> Tensor:
-        dist.all_reduce((mean := grad / state.fsdp_mesh.size()).to_local(), group=state.world_group)
-        return mean
-
     whole = DTensor.from_local(weight.detach(), state.fsdp_mesh, [Replicate()] * state.fsdp_mesh.ndim)
-    replica = nn.Parameter(whole, weight.requires_grad)
-    if replica.requires_grad:
-        replica.register_hook(average)
-    return replica
+    return nn.Parameter(whole, weight.requires_grad)
 
 
-def _plain(name: str) -> property:
+class _MeanGradient(torch.autograd.Function):
+    """This is part of the graph, since `Module.to` would drop a hook on the weight."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        dist.all_reduce(mean := (grad / ctx.group.size()).contiguous(), group=ctx.group)
+        return mean, None
+
+
+def _plain(name: str, group: dist.ProcessGroup) -> property:
     """The module's own code gets an ordinary tensor, as it does from a parametrization."""
-    return property(lambda module: module._parameters[name].to_local())
+    return property(lambda module: _MeanGradient.apply(module._parameters[name].to_local(), group))

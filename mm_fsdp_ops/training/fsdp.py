@@ -21,7 +21,12 @@ from mm_fsdp_ops.ops.attention.selective_checkpoint import keep_attention
 from mm_fsdp_ops.patches.transformers import checkpointing, sharded_weights
 from mm_fsdp_ops.patches.transformers.refusals import check_shardable
 from mm_fsdp_ops.training.check import check_if_possible
-from mm_fsdp_ops.training.dtypes import odd_leaves, replicate_odd_weights, warn_of_lost_updates
+from mm_fsdp_ops.training.dtypes import (
+    cast_again_when_recomputing,
+    odd_leaves,
+    replicate_odd_weights,
+    warn_of_lost_updates,
+)
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -82,6 +87,8 @@ def parallelize_model(
     for module in reversed(list(model.modules())[1:]):  # Children before their parents.
         if module in units:
             fully_shard(module, reshard_after_forward=reshard_after_forward, **options)
+            if param_dtype and module in layers:
+                cast_again_when_recomputing(module, param_dtype)
     fully_shard(model, **options)
     sharded_weights.guard(model, state.dp_size)
     if check and state.cp_size > 1 and not state.presharded:

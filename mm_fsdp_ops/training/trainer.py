@@ -46,6 +46,7 @@ def parallelize_trainer(trainer: Trainer, ulysses_size: int = 1, ring_size: int 
             "leave init_parallel_state to parallelize_trainer."
         )
     warn_of_lost_updates(trainer.model)
-    checked = not check or state.cp_size == 1 or check_if_possible(trainer.model, quietly=True)
+    with trainer.accelerator.autocast():
+        checked = not check or state.cp_size == 1 or check_if_possible(trainer.model, quietly=True)
     attach(trainer, state, None if checked else check_if_possible)
     return trainer

@@ -80,6 +80,10 @@ def _loss(model: Any, scores: Tensor, labels: Tensor, divisor: object, shard: Sh
     """The model's own mean, weighted so that the mean over the ranks is that over all the step's documents."""
     if not isinstance(divisor, Divisor):  # The stock head ignores a trainer's count too.
         return model.loss_function(logits=scores, labels=labels, pooled_logits=scores, config=model.config)
+    scores, exact = scores.float(), divisor.document_labels
+    if exact is not None and exact.dtype != labels.dtype and torch.equal(exact.to(labels), labels):
+        labels = exact.to(labels.device)  # FSDP2 has rounded them to its param_dtype.
+    labels = labels.float() if labels.is_floating_point() else labels
     counted = torch.ones_like(labels, dtype=torch.bool) if labels.is_floating_point() else labels != IGNORED
     share = counted.reshape(len(labels), -1)[:, 0].sum() / (divisor * len(shard.held))
     mean = model.loss_function(logits=scores, labels=labels, pooled_logits=scores, config=model.config)

@@ -65,8 +65,8 @@ def is_sum_over_targets(model: Any, forward: Callable[..., Any], scope: Scope, a
     It then vanishes under a huge divisor, and with no targets. Two tiny forward passes show that, once for a model.
     """
     options = {name: x for name, x in arguments.items() if isinstance(x, (bool, str))}
-    given = frozenset(name for name, x in arguments.items() if isinstance(x, Tensor) and x.is_floating_point())
-    key = forward, id(vars(model).get("_loss_function")), model.training, frozenset(options.items()), given
+    # All ranks must probe together, so the key holds nothing that a batch decides.
+    key = forward, id(vars(model).get("_loss_function")), model.training, frozenset(options.items())
     verdicts = _verdicts.setdefault(model, {})
     if key not in verdicts:
         options.pop("output_router_logits", None)

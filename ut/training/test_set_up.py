@@ -2,6 +2,7 @@
 
 import logging
 
+import peft
 import pytest
 import torch
 import transformers
@@ -10,6 +11,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.ops.verification import assert_close
 from ut import models
+from ut.patches.transformers.test_heads import classifiers
 from ut.ranks import run_ranks
 
 DOCS = models.documents([25, 7, 6])
@@ -66,7 +68,7 @@ def _odd_dtypes(sizes):
     state = mm.init_parallel_state(**sizes)
     for family in models.available("gpt_oss", "qwen3_5"):
         ours, eager = with_odd_weights(family), with_odd_weights(family, "eager")
-        mm.parallelize_model(ours, activation_checkpointing=True)
+        mm.parallelize_model(ours, activation_checkpointing=True).to(state.device)
         mine = DOCS if state.dp_size == 1 else [DOCS[:1], DOCS[1:]][state.dp_rank]
         ours(**mm.shard_batch(models.packed(mine))).loss.backward()
         models.assert_same_gradients(models.gradients(ours), models.reference(eager, DOCS)[1])
@@ -82,6 +84,56 @@ def _odd_dtypes(sizes):
 @pytest.mark.parametrize("sizes", [{}, {"ring_size": 2}])
 def test_an_fp32_weight_among_others(sizes):
     run_ranks(2, _odd_dtypes, sizes)
+
+
+def _fp32_adapters():
+    mm.apply_transformers_attention_patch()
+    state = mm.init_parallel_state()
+    cases = [
+        ("llama", peft.IA3Config(target_modules=["k_proj", "down_proj"], feedforward_modules=["down_proj"])),
+        ("llama", peft.LoraConfig(r=2, target_modules=["embed_tokens"], init_lora_weights=False)),
+        ("gpt_oss", peft.LoraConfig(r=2, target_modules=[], target_parameters=["down_proj"], init_lora_weights=False)),
+    ]
+    for family, config in cases:
+        ours, whole = (peft.get_peft_model(models.build(family).bfloat16(), config) for _ in range(2))
+        mm.parallelize_model(ours)
+        halves = [mm.shard_batch(models.packed([doc]), num_items_in_batch=60) for doc in DOCS[:2]]
+        ours(**halves[state.dp_rank]).loss.backward()
+        for half in halves:
+            (whole(**half).loss / 2).backward()
+        models.assert_same_gradients(models.gradients(ours), models.gradients(whole))
+
+
+def test_fp32_adapters_that_are_never_called_as_modules():
+    run_ranks(2, _fp32_adapters)
+
+
+def test_fp32_weights_among_listed_experts_are_refused(one_rank):
+    block = torch.nn.Module()
+    block.experts = torch.nn.ModuleList([torch.nn.Linear(8, 8, dtype=torch.bfloat16), torch.nn.Linear(2, 2)])
+    with pytest.raises(mm.UnsupportedError, match="autocast_adapter_dtype=False"):
+        mm.parallelize_model(block)
+
+
+def test_a_recomputation_casts_its_inputs_as_the_forward_pass_did(one_rank):
+    def gradients(**options):
+        torch.manual_seed(0)  # OLMo 2 keeps its rotary tables in fp32.
+        model = transformers.Olmo2ForCausalLM._from_config(
+            transformers.Olmo2Config(**models.GQA), attn_implementation="flash_attention_2"
+        )
+        mm.parallelize_model(model, param_dtype=torch.bfloat16, **options)
+        model(**mm.shard_batch(models.packed(DOCS))).loss.backward()
+        return models.gradients(model)
+
+    models.assert_same_gradients(gradients(activation_checkpointing=True), gradients(), 1e-6)
+
+
+def test_regression_labels_are_not_rounded_to_the_param_dtype(one_rank):
+    model = classifiers(num_labels=1)[0]
+    model.score.weight.data.zero_()
+    mm.parallelize_model(model, param_dtype=torch.bfloat16)
+    loss = model(**mm.shard_batch(models.packed(DOCS[:1]) | {"labels": torch.tensor([1003.5])})).loss
+    assert loss.item() == 1003.5**2
 
 
 def _generation_with_lora():
