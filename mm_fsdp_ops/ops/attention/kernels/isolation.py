@@ -29,7 +29,7 @@ def isolated_forward(
     bad_queries, bad_keys = _bad(q), _bad(k, v)
     out, lse, state = forward(_filled(q, bad_queries), _filled(k, bad_keys), _filled(v, bad_keys), call, scoring)
     spoiled = bad_queries | _queries_that_see(bad_keys, q.shape[1], call, scoring.mask)
-    return Partial(_filled(out, spoiled, torch.nan), lse.masked_fill(spoiled[:, None], torch.nan), state)
+    return Partial(_filled(out, spoiled, torch.nan), lse.clone().masked_fill_(spoiled[:, None], torch.nan), state)
 
 
 def isolated_backward(

@@ -30,7 +30,7 @@ def test_flash_attn_is_deterministic_by_the_keyword_or_by_torchs_switch(use, mon
 
     def backward(
         softmax_scale,
-        causal,
+        is_causal,
         softcap,
         window_size,
         cu_seqlens_q,
@@ -81,6 +81,7 @@ def test_cudnn_differentiates_what_it_computed(use, monkeypatch, case):
         _scaled_dot_product_cudnn_attention=cudnn_forward, _scaled_dot_product_cudnn_attention_backward=cudnn_backward
     )
     monkeypatch.setattr(torch_cuda, "aten", aten)
+    monkeypatch.setattr(torch_cuda, "CUDNN_TILE", 1)
     monkeypatch.setattr(torch, "_fused_sdp_choice", lambda *_, **__: SDPBackend.CUDNN_ATTENTION.value)
     use(torch_cuda.TorchCuda())
     case.check(torch.float16)
