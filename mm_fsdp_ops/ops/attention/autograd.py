@@ -94,6 +94,13 @@ class _Attend(torch.autograd.Function):
     def forward(ctx: Any, prepared: PreparedAttention, heads_first: bool, *tensors: Any) -> Tensor:
         """`tensors` are q, k, v, the bias, the sinks, and then whatever is saved in place of q, k and v."""
         q, k, v, bias, sinks = tensors[:5]
+        if prepared.shortcut and not is_keeping():
+            if recorders:
+                record(prepared.route)
+            out, lse = prepared.shortcut(q, k, v)
+            ctx.save_for_backward(prepared.checksum, None, None, q, k, v, out, lse)
+            ctx.rest = prepared, heads_first, []
+            return out
         if heads_first:
             q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         scoring, seed = scoring_with(prepared, bias, sinks), draw_seed() if prepared.scoring.dropout else None

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from mm_fsdp_ops.ops.attention.arguments import Arguments
+from mm_fsdp_ops.ops.attention.arguments import HEADS_FIRST, Arguments
 from mm_fsdp_ops.ops.attention.dense_mask import Masked, prepare_dense_mask
 from mm_fsdp_ops.ops.attention.engine import Attention, Flattened, LocalAttention
 from mm_fsdp_ops.ops.attention.geometry import MAX_HOLES, Geometry
 from mm_fsdp_ops.ops.attention.kernel_calls import calls_for
-from mm_fsdp_ops.ops.attention.kernels.interface import FULL, AttentionSpec, KernelCall, KernelLayout, Scoring
+from mm_fsdp_ops.ops.attention.kernels.interface import FULL, AttentionSpec, KernelCall, KernelLayout, Scoring, Shortcut
 from mm_fsdp_ops.ops.attention.routing import Route, choose_kernel, choose_layout
 from mm_fsdp_ops.ops.attention.validation import check_per_score, checked_scoring, checked_spec
 from mm_fsdp_ops.sequence.cpu_copies import CpuCopy, checksum_of, cpu_copies, values_of
@@ -36,6 +36,8 @@ class PreparedAttention(NamedTuple):
     """False if the tape holds an autograd graph, which selective checkpointing cannot keep."""
     checksum: Tensor | None = None
     """Of the mask, positions and offsets that were read. It is saved for the backward pass, on the CPU."""
+    shortcut: Shortcut | None = None
+    """Does the same as `attention.forward` on the caller's own tensors, in less Python time."""
 
     def read_from(self, copies: list[CpuCopy | None]) -> PreparedAttention:
         return self._replace(checksum=torch.tensor(checksum_of(copies), device="cpu"))
@@ -74,7 +76,8 @@ def prepare_local(arguments: Arguments) -> PreparedAttention:
         return _with_dense_mask(arguments, mask)
     copies = cpu_copies(mask, arguments.positions, arguments.q_offsets, arguments.k_offsets)
     cache, serials = cache_of(copies, _without_boundaries)
-    return cached(cache, (arguments.cache_key(), serials), lambda: _with_boundaries(arguments, copies))
+    key = arguments.cache_key(), serials
+    return cache.get(key) or cached(cache, key, lambda: _with_boundaries(arguments, copies))
 
 
 def _with_boundaries(arguments: Arguments, copies: list[CpuCopy | None]) -> PreparedAttention:
@@ -90,6 +93,7 @@ def _with_boundaries(arguments: Arguments, copies: list[CpuCopy | None]) -> Prep
         arguments.layout, kernel, packed=geometry.packed, padded=padded, in_bnsd=arguments.ring_in_bnsd
     )
     attention: Attention
+    shortcut = None
     if unfused:
         layout = KernelLayout.BNSD
         attention = LocalAttention(kernel, [KernelCall(*_all_tokens(spec), layout, FULL, spans=geometry.spans(band))])
@@ -99,10 +103,14 @@ def _with_boundaries(arguments: Arguments, copies: list[CpuCopy | None]) -> Prep
         calls = calls_for(geometry.blocks(band), band, layout)
         rows, dims = 1 if geometry.dense else spec.batch, (spec.head_dim, spec.value_dim)
         whole = [x.queries.are_all(rows * spec.q_len) and x.keys.are_all(rows * spec.k_len) for x in calls] == [True]
-        attention = LocalAttention(kernel, calls, direct=whole and kernel.head_dims(*dims) == dims)
+        direct = whole and kernel.head_dims(*dims) == dims
+        attention = LocalAttention(kernel, calls, direct)
         if rows > 1:
             attention = Flattened(attention)
-    return PreparedAttention(attention, scoring, Route.of(kernel, layout, reason, gap)).read_from(copies)
+        elif direct and arguments.sinks is None and arguments.layout in HEADS_FIRST:
+            shortcut = kernel.shortcut(calls[0], scoring)
+    route = Route.of(kernel, layout, reason, gap)
+    return PreparedAttention(attention, scoring, route, shortcut=shortcut).read_from(copies)
 
 
 def _geometry(spec: AttentionSpec, first_key: int | None, copies: list[CpuCopy | None]) -> Geometry:

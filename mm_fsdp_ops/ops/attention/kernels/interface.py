@@ -143,6 +143,10 @@ class Gradients(NamedTuple):
     sinks: Tensor | None = None
 
 
+Shortcut = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+"""From `[B, N, S, D]` q, k and v to the output, `[B, S, N, D]`, and the LSE."""
+
+
 class Kernel(ABC):
     backend: str
     name: str
@@ -159,6 +163,10 @@ class Kernel(ABC):
     def head_dims(self, head_dim: int, value_dim: int) -> tuple[int, int]:
         """The sizes that the caller must pad the heads of q and k, and of v, to."""
         return (max(head_dim, value_dim),) * 2
+
+    def shortcut(self, call: KernelCall, scoring: Scoring) -> Shortcut | None:
+        """`forward` for one call that has no state, if the kernel can take transformers' layout with no transposes."""
+        return None
 
     @abstractmethod
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scoring: Scoring) -> Partial: ...

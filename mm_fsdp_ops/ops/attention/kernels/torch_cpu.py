@@ -18,6 +18,7 @@ from mm_fsdp_ops.ops.attention.kernels.interface import (
     Partial,
     Scoring,
     Segments,
+    Shortcut,
     accumulator_dtype,
     unit_stride,
 )
@@ -47,6 +48,18 @@ class CpuFlash(Kernel):
 
     def gap(self, spec: AttentionSpec) -> str | None:
         return "softcap" if spec.softcap else "dropout" if spec.dropout else None
+
+    def shortcut(self, call: KernelCall, scoring: Scoring) -> Shortcut | None:
+        tiles, _ = _rectangles(call, call.queries.count, call.keys.count)
+        if len(tiles) > 1 or tiles[0].spans is not None or not _reads_grouped_heads():
+            return None
+        causal, scale = tiles[0].causal, scoring.scale
+
+        def run(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+            out, lse = _forward(unit_stride(q), unit_stride(k), unit_stride(v), 0.0, causal, scale=scale)
+            return out.transpose(1, 2), lse
+
+        return run
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scoring: Scoring) -> Partial:
         if _masks_strangers(call, scoring) and may_be_bad(q, k, v):
