@@ -1,34 +1,44 @@
-"""A PROJECTION of one attention layer to 64 and 512 ranks, from counted work and bytes. Nothing is timed.
+"""A PROJECTION of one attention layer to 64 and 512 ranks, by replaying its schedule at assumed speeds.
 
 python benchmarks/projection.py
 """
 
-import statistics
+import numpy as np
+from targets import Target, conclude
 
-from mm_fsdp_ops.bench.cost import Machine, cost_of
+from mm_fsdp_ops.bench.cost import classic_shares, cost_of
+from mm_fsdp_ops.bench.prices import Machine
 from mm_fsdp_ops.cli.output import table
-from mm_fsdp_ops.ops.attention.races.classic import zigzag_plan
 from mm_fsdp_ops.ops.workloads import MIXES, Heads, sample_lengths
 from mm_fsdp_ops.sequence.plan import plan_sequence
 
-HEADS, MACHINE, TOKENS_PER_RANK, BATCHES = Heads(32, 8, 128), Machine(), 8192, 3
+HEADS, MACHINE, TOKENS_PER_RANK = Heads(32, 8, 128), Machine(), 8192
+BATCHES = {64: 8, 512: 3}
+ULYSSES = 1, 2, 4, 8
+
+
+def shares(ranks: int, mix: str, seed: int) -> dict[str, float]:
+    lengths = sample_lengths(*MIXES[mix], ranks * TOKENS_PER_RANK, seed)
+    plans = {f"ours {u} x {ranks // u}": plan_sequence(lengths, ranks // u, u) for u in ULYSSES}
+    ours = {name: cost_of(plan, HEADS, MACHINE, most=2**22)[0].of_ideal for name, plan in plans.items()}
+    return ours | classic_shares(lengths, ranks, HEADS, MACHINE)
+
 
 if __name__ == "__main__":
-    rows = []
-    for ranks in 64, 512:
-        for mix, shape in MIXES.items():
-            costs = [
-                (
-                    cost_of(plan_sequence(lengths, ranks), HEADS, MACHINE),
-                    cost_of(plan_sequence(lengths, ranks // 8, 8), HEADS, MACHINE),
-                    cost_of(zigzag_plan(lengths, ranks), HEADS, MACHINE, every_key=True),
-                )
-                for lengths in (sample_lengths(*shape, ranks * TOKENS_PER_RANK, seed) for seed in range(BATCHES))
+    targets = []
+    for ranks, count in BATCHES.items():
+        means = {}
+        for mix in MIXES:
+            batches = [shares(ranks, mix, seed) for seed in range(count)]
+            means[mix] = mean = {name: float(np.mean([x[name] for x in batches])) for name in batches[0]}
+            best = max(share for name, share in mean.items() if name.startswith("ours"))
+            peer = max(share for name, share in mean.items() if not name.startswith("ours"))
+            least = 0.85 if ranks == 64 and mix != "short" else None
+            targets += [
+                Target(f"{ranks}, {mix}: the ring alone", mean[f"ours 1 x {ranks}"], least),
+                Target(f"{ranks}, {mix}: our best U x R", best, least),
+                Target(f"{ranks}, {mix}: that over the best classic scheme", best / peer, least=1),
             ]
-            row = [ranks, mix]
-            for scheme in zip(*costs, strict=True):
-                sent = statistics.mean(x.ring_bytes + x.ulysses_bytes for x in scheme)
-                row.append(f"{statistics.mean(x.of_ideal for x in scheme):.1%} ({sent / 1e6:.0f} MB)")
-            rows.append(row)
-    print(f"PROJECTION, as a share of ideal. {TOKENS_PER_RANK} tokens a rank, {HEADS} heads, bf16, {MACHINE}")
-    print(table(rows, ["ranks", "mix", "ours, ring", "ours, Ulysses 8 x ring", "classic zigzag ring"]))
+        rows = [[name, *(f"{means[mix][name]:.1%}" for mix in MIXES)] for name in means["short"]]
+        print(table(rows, [f"{ranks} ranks", *MIXES], list(MIXES)), end="\n\n", flush=True)
+    conclude(f"PROJECTION, as a share of ideal. {TOKENS_PER_RANK} tokens a rank, {HEADS} heads, {MACHINE}", targets)

@@ -1,28 +1,29 @@
-"""Counts a plan's work and bytes, and turns them into an estimated time. Nothing here is measured."""
+"""Estimates the time of one attention layer by replaying its schedule at assumed speeds. Nothing here is measured."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+import statistics
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from mm_fsdp_ops.bench import schemes
+from mm_fsdp_ops.bench.prices import BACKWARD, ELEMENT_BYTES, FORWARD, Machine, Prices
+from mm_fsdp_ops.bench.schemes import EvenRing, Exchange
+from mm_fsdp_ops.bench.timeline import Kind, Timeline, replay
 from mm_fsdp_ops.distributed.splits import factor_pairs, split_heads
+from mm_fsdp_ops.ops.attention.context.ring_schedule import RingSchedule
+from mm_fsdp_ops.ops.attention.context.timetable import Timetable, default_budget, holders_of
+from mm_fsdp_ops.ops.attention.context.ulysses import head_groups
+from mm_fsdp_ops.ops.attention.kernels.interface import CAUSAL, FULL, KernelLayout
 from mm_fsdp_ops.ops.workloads import Heads
 from mm_fsdp_ops.sequence.plan import Plan, plan_sequence
+from mm_fsdp_ops.sequence.work import TILE
 
-FLOPS_PER_PAIR_AND_CHANNEL = 4 * 3.5
-"""Two products forward and five backward, each a multiplication and an addition."""
-ELEMENT_BYTES = 2
-
-
-class Machine(NamedTuple):
-    """What one rank is assumed to do in a second."""
-
-    tflops: float = 150.0
-    ring_gbs: float = 25.0
-    ulysses_gbs: float = 100.0
-    node_size: int = 8
+MAX_REPLAYED = 2**15
+"""Messages and steps in a pass over all ranks. Past this, one rank with even steps stands for the ring."""
 
 
 class Cost(NamedTuple):
@@ -40,39 +41,97 @@ class Cost(NamedTuple):
     ulysses_bytes: int
     seconds: float
     of_ideal: float
+    kernel_seconds: float
+    beside_seconds: float
+    waiting_seconds: float
+    """These three are means over the ranks, and add up to `seconds`."""
+    replayed: bool
+    """False if the ring was too large to replay rank by rank, so that waits for late peers are left out."""
 
 
 def plans(lengths: Sequence[int], ranks: int, causal: bool = True) -> Iterator[Plan]:
     return (plan_sequence(lengths, ring, ulysses, causal) for ulysses, ring in factor_pairs(ranks))
 
 
-def cost_of(plan: Plan, heads: Heads, machine: Machine, every_key: bool = False) -> Cost:
-    """The ring's bytes hide behind compute, and Ulysses' do not.
-
-    With `every_key`, each rank receives all the others' keys, as in a classic ring.
-    """
+def cost_of(
+    plan: Plan, heads: Heads, machine: Machine, budget: int | None = None, most: int = MAX_REPLAYED, tile: int = TILE
+) -> tuple[Cost, list[Timeline]]:
+    """Return the cost, and the timeline of each ring rank or of the one that stands for all."""
     ulysses, ring, tokens = plan.ulysses_size, plan.ring_size, sum(plan.lengths)
-    ring_rate = machine.ring_gbs * 1e9
-    ulysses_rate = machine.ulysses_gbs * 1e9 if ulysses <= machine.node_size else ring_rate
-    shares = split_heads(heads.query, heads.kv, ulysses)
-    held = np.array(plan.token_counts).reshape(ring, ulysses).sum(1)
-    received = tokens - held if every_key else np.array(plan.keys_received)
-    head_bytes = heads.dim * ELEMENT_BYTES
-    ring_bytes = 3 * received * 2 * max(len(share.kv) for share in shares) * head_bytes
+    budget = budget or default_budget(plan)
+    values = max(plan.ring_tokens) * heads.dim if ulysses > 1 else 0
+    groups = [
+        Exchange(Prices(len(x.heads.query), len(x.heads.kv), heads.dim, machine, tile), len(x.kv_in), len(x.kv_out))
+        for x, *_ in head_groups(heads.query, heads.kv, ulysses, values, ring > 1)
+        if x.heads.query
+    ]
+    size = sum(len(holders) ** 2 for holders in holders_of(plan).values()) + sum(plan.keys_received) // (budget // 2)
+    node_of = [rank * ulysses // machine.node_size for rank in range(ring)]
+    if size <= most:
+        band, kv_heads = CAUSAL if plan.causal else FULL, sum(group.kv_in for group in groups)
+        tables = functools.cache(lambda count: Timetable.of(plan, band, count, budget * kv_heads // count))
+        passes = (_our_ring(tables, rank, node_of) for rank in range(ring))
+        programs = [schemes.layer(x, groups, ulysses, held) for x, held in zip(passes, plan.ring_tokens, strict=True)]
+    else:
+        programs = [schemes.layer(_as_even(plan, budget).passed_on, groups, ulysses, max(plan.ring_tokens))]
+    timelines = replay(programs, machine.latency_us * 1e-6)
+
+    shares, head_bytes = split_heads(heads.query, heads.kv, ulysses), heads.dim * ELEMENT_BYTES
     exchanged = 2 * sum(len(share.query) + len(share.kv) for share in shares) * head_bytes
-    ulysses_bytes = 2 * held / ulysses * exchanged * (ulysses - 1) / ulysses
-    pair_seconds = FLOPS_PER_PAIR_AND_CHANNEL * heads.dim / (machine.tflops * 1e12)
-    compute = np.array(plan.pairs, float) * len(shares[0].query) * pair_seconds
-    ideal = sum(plan.pairs) * heads.query * pair_seconds / (ulysses * ring)
-    seconds = float((np.maximum(compute, ring_bytes / ring_rate) + ulysses_bytes / ulysses_rate).max())
-    return Cost(
+    seconds = max(timeline.now for timeline in timelines)
+    kernel, beside = (statistics.mean(x.seconds(kind) for x in timelines) for kind in (Kind.KERNEL, Kind.BESIDE))
+    cost = Cost(
         ulysses,
         ring,
-        float(compute.max() / ideal),
+        max(plan.pairs) * len(shares[0].query) * ulysses * ring / (sum(plan.pairs) * heads.query),
         max(plan.token_counts) * ulysses * ring / tokens,
-        float(received.sum() / max(tokens * (ring - 1), 1)),
-        int(ring_bytes.max()),
-        int(ulysses_bytes.max()),
+        sum(plan.keys_received) / max(tokens * (ring - 1), 1),
+        3 * max(plan.keys_received) * 2 * max(len(share.kv) for share in shares) * head_bytes,
+        int(2 * max(plan.ring_tokens) / ulysses * exchanged * (ulysses - 1) / ulysses),
         seconds,
-        ideal / seconds,
+        _ideal_seconds(sum(plan.pairs), ulysses * ring, heads, machine) / seconds,
+        kernel,
+        beside,
+        max(seconds - kernel - beside, 0.0),
+        size <= most,
     )
+    return cost, timelines
+
+
+def classic_shares(lengths: Sequence[int], ranks: int, heads: Heads, machine: Machine) -> dict[str, float]:
+    """The share of ideal of each classic scheme that can run these heads, under causal attention."""
+    ideal = _ideal_seconds(sum(length * (length + 1) // 2 for length in lengths), ranks, heads, machine)
+
+    def share(ulysses: int, gathered: bool = False) -> float:
+        ring, kv_heads = EvenRing.zigzag(lengths, ranks // ulysses, ranks <= machine.node_size), -(-heads.kv // ulysses)
+        group = Exchange(Prices(heads.query // ulysses, kv_heads, heads.dim, machine), kv_heads, kv_heads)
+        events = schemes.layer(ring.gathered if gathered else ring.passed_on, [group], ulysses, ring.tokens)
+        return float(ideal / replay([events], machine.latency_us * 1e-6)[0].now)
+
+    shares = {"zigzag ring": share(1), "all-gather": share(1, gathered=True)}
+    for ulysses, ring in factor_pairs(ranks)[1:]:
+        if heads.query % ulysses == 0:
+            shares["Ulysses" if ring == 1 else f"Ulysses {ulysses} x zigzag"] = share(ulysses)
+    return shares
+
+
+def _our_ring(tables: Callable[[int], Timetable], rank: int, node_of: list[int]) -> schemes.Pass:
+    schedules = functools.cache(lambda kv_heads: RingSchedule.of(tables(kv_heads), rank, KernelLayout.TND))
+    return lambda prices, direction, prefix: schemes.our_ring(
+        schedules(prices.kv_heads), lambda peer: node_of[peer] == node_of[rank], prices, direction, prefix
+    )
+
+
+def _ideal_seconds(pairs: int, ranks: int, heads: Heads, machine: Machine) -> float:
+    prices = Prices(heads.query, heads.kv, heads.dim, machine)
+    return sum(prices.kernel(pairs / ranks, direction).seconds for direction in (FORWARD, BACKWARD))
+
+
+def _as_even(plan: Plan, budget: int) -> EvenRing:
+    """The rank that fetches most, with the work of the busiest."""
+    rank, holders = int(np.argmax(plan.keys_received)), holders_of(plan)
+    shared = sum(stop - start for document, start, stop in plan.pieces[rank] if document in holders)
+    keys = plan.keys_received[rank]
+    steps = min(-(-keys // (budget // 2)), MAX_REPLAYED)
+    own = max(plan.pairs) * shared / (shared + keys) / 2
+    return EvenRing(shared, own, steps, (max(plan.pairs) - own) / steps, 0.75 * shared, keys / steps, False)

@@ -8,30 +8,46 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
 from mm_fsdp_ops.bench.cost import Cost
+from mm_fsdp_ops.bench.timeline import Kind, Timeline
 from mm_fsdp_ops.ops.race import OURS
 from mm_fsdp_ops.sequence.plan import Plan
 
 ACCENT, PEER = "#1f6fb2", "#b5b5b5"
+DOING = {"kernel": ACCENT, "copies, merges and launches": "#f2b134", "waiting": "#d1495b"}
+"""In the order of `Kind`."""
 STRIP_PIXELS, STRIP_ROWS = 2000, 128
 
 
 class Sketch(NamedTuple):
-    """What the picture needs of a plan. Its size does not grow with the documents or the tokens."""
+    """What the picture needs of a plan and its timelines. Its size does not grow with the documents or the tokens."""
 
     tokens: int
-    pairs: tuple[int, ...]
+    seconds: float
+    doing: np.ndarray
+    """For some ring ranks, the `Kind` of what each does at evenly spaced times."""
     documents: np.ndarray
     ranks: np.ndarray
     """These two have the document and the rank of evenly spaced tokens."""
 
     @classmethod
-    def of(cls, plan: Plan) -> Sketch:
+    def of(cls, plan: Plan, timelines: Sequence[Timeline]) -> Sketch:
         tokens = int(plan.offsets[-1])
         shown = np.linspace(0, tokens - 1, min(tokens, STRIP_PIXELS)).astype(int)
-        return cls(tokens, plan.pairs, np.searchsorted(plan.offsets, shown, "right") - 1, plan.ranks_of(shown))
+        seconds = max(timeline.now for timeline in timelines)
+        times = (np.arange(STRIP_PIXELS) + 0.5) * seconds / STRIP_PIXELS
+        doing = np.array([_doing(x, times) for x in timelines[:: -(-len(timelines) // STRIP_ROWS)]], np.uint8)
+        return cls(tokens, seconds, doing, np.searchsorted(plan.offsets, shown, "right") - 1, plan.ranks_of(shown))
+
+
+def _doing(timeline: Timeline, times: np.ndarray) -> np.ndarray:
+    """A rank that has finished waits for the others."""
+    kinds = np.array([*(span.kind for span in timeline.spans), Kind.WAITING])
+    return kinds[np.searchsorted(np.cumsum([span.seconds for span in timeline.spans]), times)]
 
 
 def plot_times(rows: Sequence[dict[str, Any]], title: str, path: Path) -> None:
@@ -54,18 +70,26 @@ def plot_times(rows: Sequence[dict[str, Any]], title: str, path: Path) -> None:
 
 
 def plot_plans(plans: Sequence[Sketch], costs: Sequence[Cost], path: Path) -> None:
-    """For each U x R: which rank holds which token, each ring rank's work, and the busiest rank's traffic."""
-    figure = Figure(figsize=(11, 0.5 + 1.35 * len(plans)), layout="constrained")
-    grid = figure.subplots(len(plans), 3, squeeze=False, width_ratios=(5, 1.4, 1.4), sharex="col")
+    """For each U x R: which rank holds which token, when ranks compute and wait, and the busiest one's traffic."""
+    figure = Figure(figsize=(12, 0.8 + 1.35 * len(plans)), layout="constrained")
+    grid = figure.subplots(len(plans), 3, squeeze=False, width_ratios=(3.2, 3.6, 1.2), sharex="col")
     for (strip, work, traffic), plan, cost in zip(grid, plans, costs, strict=True):
         _placement(strip, plan, cost.ulysses * cost.ring)
         strip.set_ylabel(f"U{cost.ulysses} x R{cost.ring}\nrank")
-        work.barh(range(cost.ring), np.array(plan.pairs) / np.mean(plan.pairs), color=ACCENT)
-        work.set(yticks=[], ylim=(cost.ring - 0.5, -0.5))
+        image = to_rgba_array(list(DOING.values()))[plan.doing].astype(np.float32)
+        work.imshow(image, aspect="auto", interpolation="nearest", extent=(0, 1e3 * plan.seconds, 1, 0))
+        work.set(yticks=[], xlim=(0, 1.02e3 * max(x.seconds for x in plans)))
         traffic.barh(["Ulysses", "ring"], [cost.ulysses_bytes / 1e6, cost.ring_bytes / 1e6], color=[PEER, ACCENT])
-    labels = "token (a colour for each document)", "ring ranks' work over the mean", "MB a layer, busiest rank"
+    labels = (
+        "token (a colour for each document)",
+        "ms on each ring rank, forward and then backward",
+        "MB, busiest rank",
+    )
     for axes, label in zip(grid[-1], labels, strict=True):
         axes.set_xlabel(label)
+    figure.legend(
+        handles=[Patch(color=x, label=name) for name, x in DOING.items()], loc="outside upper center", ncols=3
+    )
     figure.savefig(path, dpi=100)
 
 

@@ -1,60 +1,88 @@
-"""Replays every ring rank's kernel calls and merges on one device. Nothing is sent, so this measures balance alone."""
+"""Times every ring rank's work on one device, and then works out how long the ranks would wait for each other."""
 
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from mm_fsdp_ops.bench.timing import interleave
-from mm_fsdp_ops.ops.attention.context.ring_schedule import RingSchedule
-from mm_fsdp_ops.ops.attention.engine import BackwardPass, ForwardPass, GradientSum, Tape
-from mm_fsdp_ops.ops.attention.kernels.interface import CAUSAL
-from mm_fsdp_ops.ops.attention.races.classic import ring_kernel, zigzag_plan
+import torch
+from tqdm import tqdm
+
+from mm_fsdp_ops.bench import timeline
+from mm_fsdp_ops.bench.prices import Machine
+from mm_fsdp_ops.bench.timeline import Event, Kind, Post, Wait, Work
+from mm_fsdp_ops.distributed.link import Handle, Link, Parcel
+from mm_fsdp_ops.ops.attention.races.classic import Zigzag, zigzag_plan
+from mm_fsdp_ops.ops.attention.races.parallel import ring_rank
 from mm_fsdp_ops.ops.race import OURS
 from mm_fsdp_ops.ops.workloads import Workload
-from mm_fsdp_ops.sequence.plan import Plan, plan_sequence
+from mm_fsdp_ops.sequence.plan import plan_sequence
+
+ZIGZAG = "zigzag ring"
 
 
-def replay(workload: Workload, ranks: int, repeats: int) -> list[dict[str, Any]]:
-    plans = {OURS: plan_sequence(workload.lengths, ranks), "zigzag ring": zigzag_plan(workload.lengths, ranks)}
-    runs = {f"{name} {rank}": run for name, plan in plans.items() for rank, run in enumerate(_ranks(workload, plan))}
-    runs["whole"] = _ranks(workload, plan_sequence(workload.lengths))[0]
-    samples = interleave(runs, repeats, workload.device, f"{workload.name} on {ranks}", shortest=0.02)
-    seconds = {name: min(times) for name, times in samples.items()}  # Or the busiest of 64 would be the unluckiest.
+def replay(workload: Workload, ranks: int, repeats: int, machine: Machine) -> list[dict[str, Any]]:
+    """Of `machine`, only the ring's rate and the latency count."""
+    link = _Recorder(workload.device, machine.ring_gbs * 1e9)
+    ours, classic = plan_sequence(workload.lengths, ranks), zigzag_plan(workload.lengths, ranks)
+    runs: dict[str, Sequence[Callable[[], object]]] = {
+        OURS: [ring_rank(workload, ours, rank, link) for rank in range(ranks)],
+        ZIGZAG: [Zigzag(workload, classic, rank, link).ring().run for rank in range(ranks)],
+        "whole": [ring_rank(workload, plan_sequence(workload.lengths), 0, link)],
+    }
+    turns = [(name, rank) for _ in range(repeats) for name in runs for rank in range(len(runs[name]))]
+    quickest: dict[tuple[str, int], list[Event]] = {}
+    for name, rank in tqdm(turns, f"{workload.name} on {ranks}", leave=False, disable=None):
+        events = link.record(runs[name][rank])
+        quickest[name, rank] = list(map(min, events, quickest.get((name, rank), events)))  # Noise only adds time.
+    ideal = timeline.replay([quickest["whole", 0]], 0)[0].now / ranks
     rows = []
-    for name in plans:
-        times = [seconds[f"{name} {rank}"] for rank in range(ranks)]
+    for name in OURS, ZIGZAG:
+        timelines = timeline.replay([quickest[name, rank] for rank in range(ranks)], machine.latency_us * 1e-6)
+        busy, seconds = [x.seconds(Kind.KERNEL) for x in timelines], max(x.now for x in timelines)
         row = {"operator": "attention", "workload": workload.name, "documents": len(workload.lengths)}
-        row |= {"contender": name, "status": "ok", "ranks": ranks, "seconds": max(times), "rank_seconds": times}
-        rows.append(
-            row | {"balance": max(times) / statistics.mean(times), "of_ideal": seconds["whole"] / ranks / max(times)}
-        )
+        row |= {"contender": name, "status": "ok", "ranks": ranks, "seconds": seconds, "rank_seconds": busy}
+        row |= {"balance": max(busy) / statistics.mean(busy), "waiting": 1 - statistics.mean(busy) / seconds}
+        rows.append(row | {"of_ideal": ideal / seconds})
     return rows
 
 
-def _ranks(workload: Workload, plan: Plan) -> list[Callable[[], None]]:
-    kernel, layout, scoring = ring_kernel(workload)
+class _Recorder(Link):
+    """Sends nothing, but notes each post and wait, and the time that the device works between them."""
 
-    def of(rank: int) -> Callable[[], None]:
-        schedule = RingSchedule.of(plan, rank, CAUSAL, layout)
-        q, k, v, dout = workload.tensors  # The values do not change the time, so any tokens stand for the rank's.
-        count = plan.token_counts[rank]
-        q, dout = q[:, :count], dout[:, :count]
-        stages = [(schedule.own, count), *((x.calls, x.incoming) for x in schedule.stages if x.incoming)]
+    def __init__(self, device: torch.device, bytes_per_second: float) -> None:
+        self._synchronize, self._rate = torch.get_device_module(device).synchronize, bytes_per_second
 
-        def run() -> None:
-            forward = ForwardPass(kernel, q, v.shape[3], scoring)
-            for calls, keys in stages:
-                forward.run(calls, k[:, :keys], v[:, :keys])
-            backward, states = (
-                BackwardPass(kernel, dout, q, Tape([*forward.finish()], []), scoring),
-                iter(forward.states),
-            )
-            for calls, keys in stages:
-                held = k[:, :keys], v[:, :keys]
-                backward.run(calls, states, *held, GradientSum(held[0]), GradientSum(held[1]))
+    def record(self, run: Callable[[], object]) -> list[Event]:
+        self._events: list[Event] = []
+        self._pass, self._last = 0, -1
+        self._start_clock()
+        run()
+        self._stop_clock()
+        return self._events
 
-        return run
+    def post(self, number: int, sent: Sequence[Parcel], received: Sequence[Parcel]) -> Handle:
+        self._stop_clock()
+        self._pass, self._last = self._pass + (number <= self._last), number  # The backward pass counts from 0 again.
+        name, seconds = (self._pass, number), [(x.peer, sum(y.nbytes for y in x.tensors) / self._rate) for x in sent]
+        self._events.append(Post(name, seconds))
+        for tensor in (x for parcel in received for x in parcel.tensors):
+            tensor.normal_()  # What is left in memory could be NaN or denormal, which would change the time.
+        self._start_clock()
 
-    return [of(rank) for rank in range(plan.ring_size)]
+        def wait() -> None:
+            self._stop_clock()
+            self._events.append(Wait(name))
+            self._start_clock()
+
+        return wait
+
+    def _start_clock(self) -> None:
+        self._synchronize()
+        self._started = time.perf_counter()
+
+    def _stop_clock(self) -> None:
+        self._synchronize()
+        self._events.append(Work(Kind.KERNEL, time.perf_counter() - self._started))

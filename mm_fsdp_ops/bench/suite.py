@@ -12,6 +12,7 @@ import torch
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.bench.limits import check_size
+from mm_fsdp_ops.bench.prices import Machine
 from mm_fsdp_ops.bench.replay import replay as replay_plan
 from mm_fsdp_ops.bench.timing import ratio, run_race
 from mm_fsdp_ops.checks.environment import describe_device, versions
@@ -32,6 +33,7 @@ def run(
     dtype: str | None,
     repeats: int,
     replay: Sequence[int] = (),
+    ring_gbs: float = Machine._field_defaults["ring_gbs"],
 ) -> dict[str, Any]:
     """A size that is None takes a default that suits the device."""
     ranks, device = int(os.environ.get("WORLD_SIZE", "1")), REGISTRY.device_for(backend)
@@ -53,12 +55,15 @@ def run(
         for name in workloads:
             workload = Workload.named(name, tokens, shape, getattr(torch, dtype), device, 2 * ranks if states else 1)
             if replay:
-                results += [row for size in replay for row in replay_plan(workload, size, repeats)]
+                results += [
+                    row for size in replay for row in replay_plan(workload, size, repeats, Machine(ring_gbs=ring_gbs))
+                ]
             else:
                 results += _races(workload, backend, states, repeats)
 
     mode = "replay" if replay else "parallel" if ranks > 1 else "single"
-    where = {"replay": "REPLAY on one device, no traffic", "parallel": f"{ranks} ranks", "single": "one device"}[mode]
+    replayed = f"REPLAY on one device, with waits worked out for {ring_gbs:g} GB/s"
+    where = {"replay": replayed, "parallel": f"{ranks} ranks", "single": "one device"}[mode]
     hardware = describe_device(device, backend)
     title = f"{hardware}; {where}; {tokens} tokens, {shape} heads, {dtype}"
     options = {"backend": backend, "ranks": ranks, "tokens": tokens, "heads": str(shape), "dtype": dtype}

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from mm_fsdp_ops.cli import output
-from mm_fsdp_ops.cli.output import SIZE
+from mm_fsdp_ops.cli.output import RATE, SIZE
 
 WORKLOADS = ("one", "equal", "short", "mixed", "long")
 COLUMNS = {
@@ -17,6 +17,7 @@ COLUMNS = {
     "over_ours": ("x ours", "{:.2f}"),
     "of_ideal": ("of ideal", "{:.0%}"),
     "balance": ("busiest / mean", "{:.3f}"),
+    "waiting": ("waiting", "{:.0%}"),
     "megabytes": ("MB sent", "{:.2f}"),
     "error": ("error", "{:.0e}"),
 }
@@ -42,6 +43,7 @@ COLUMNS = {
     metavar="RANKS",
     help="Replay a ring of this size on one device. Repeatable.",
 )
+@click.option("--ring-gbs", type=RATE, default=25.0, help="The bandwidth between ranks that a replay assumes.")
 @output.output_option("bench", (".json", ".png"), "Write NAME.json and NAME.png.")
 @output.json_option
 @output.within_memory("Pass fewer --tokens or --heads, or a smaller --head-dim.")

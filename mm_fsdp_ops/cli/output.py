@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 import textwrap
@@ -23,6 +24,16 @@ REPORT_FORMAT = 1
 CELL_WIDTH = 64
 SIZE = click.IntRange(1, 4096)
 """For ranks, heads and channels."""
+
+
+class _Number(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):  # It compares as within any range.
+            self.fail(f"{param.opts[0] if param else 'The value'} is nan. Pass a number.", param, ctx)
+        return number
+
+
+RATE, DELAY = _Number(1e-6, 1e9), _Number(0, 1e9)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON in place of the table.")
 backend_option = click.option("--backend", type=click.Choice([AUTO, *REGISTRY.backends()]), default=AUTO)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +9,17 @@ import click
 
 from mm_fsdp_ops.cli import output
 from mm_fsdp_ops.cli.lengths import parse_lengths, read_lengths
-from mm_fsdp_ops.cli.output import SIZE
+from mm_fsdp_ops.cli.output import DELAY, RATE, SIZE
 from mm_fsdp_ops.core.errors import InputError
 
-RATE = click.FloatRange(1e-6, 1e9)
-HEADERS = ("U x R", "work", "tokens", "keys sent", "ring MB", "Ulysses MB", "ms", "of ideal")
+HEADERS = ("U x R", "work", "tokens", "keys sent", "ring MB", "Ulysses MB", "ms", "beside", "waits", "of ideal")
 LEGEND = """\
 work, tokens: the busiest rank over the mean. keys sent: as a share of a classic ring's.
-MB and ms: one layer, forward and backward, in bf16. Work and bytes are counted; ms is an estimate that assumes
-{tflops:g} TFLOP/s, {ring_gbs:g} GB/s round the ring and {ulysses_gbs:g} GB/s for Ulysses inside a node."""
+MB and ms: one layer, forward and backward, in bf16. beside: copies, merges and launches, as a share of that time.
+Work and bytes are counted. Times replay the schedule, and assume {tflops:g} TFLOP/s, {memory_gbs:g} GB/s to memory,
+{ulysses_gbs:g} GB/s inside a node and {ring_gbs:g} GB/s between nodes, {launch_us:g} us for a launch
+and {latency_us:g} us for a transfer."""
+TOO_WIDE = "*: too many messages to replay, so one rank with even steps stands for the ring."
 
 
 @click.command()
@@ -33,23 +34,24 @@ MB and ms: one layer, forward and backward, in bf16. Work and bytes are counted;
 @click.option("--kv-heads", type=SIZE, default=8)
 @click.option("--head-dim", type=SIZE, default=128)
 @click.option("--bidirectional", is_flag=True, help="Plan for attention that is not causal.")
-@click.option("--node-size", type=SIZE, default=8, help="Ranks in a node. Wider Ulysses runs at the ring's rate.")
+@click.option("--node-size", type=SIZE, default=8, help="Ranks in a node.")
 @click.option("--tflops", type=RATE, default=150.0, help="A rank's attention speed.")
 @click.option("--ring-gbs", type=RATE, default=25.0, help="A rank's bandwidth between nodes.")
 @click.option("--ulysses-gbs", type=RATE, default=100.0, help="A rank's bandwidth inside a node.")
+@click.option("--memory-gbs", type=RATE, default=1200.0, help="A rank's bandwidth to its memory.")
+@click.option("--launch-us", type=DELAY, default=5.0, help="A device's least time for an operation.")
+@click.option("--latency-us", type=DELAY, default=40.0, help="The least time of a transfer.")
+@click.option("--max-fetched-keys", type=click.IntRange(2), help="As for init_parallel_state.")
 @output.output_option("plan", (".png",), "Write the picture to NAME.png.")
 @output.json_option
 @output.within_memory("Give fewer documents, or fewer --ranks.")
 def plan(lengths: tuple[str, ...], file: Path | None, mix: str | None, as_json: bool, **options: Any) -> None:
-    """Show placement, balance and traffic for each U x R, and recommend one.
+    """Show placement, traffic and waits for each U x R, and recommend one.
 
     LENGTHS are the documents' token counts, separated by spaces or commas: at most 2^20 documents and 2^30 tokens.
     """
     if sum(map(bool, (lengths, file, mix))) != 1:
         raise InputError("Give the document lengths in one way: as arguments, with --file or with --mix.")
-    for name in "tflops", "ring_gbs", "ulysses_gbs":
-        if math.isnan(options[name]):
-            raise InputError(f"--{name.replace('_', '-')} is nan. Pass a positive number.")
     given = [] if mix else read_lengths(file) if file else parse_lengths("\t".join(lengths), "LENGTHS")
     from mm_fsdp_ops.bench import cost, plots
     from mm_fsdp_ops.ops import workloads
@@ -59,8 +61,10 @@ def plan(lengths: tuple[str, ...], file: Path | None, mix: str | None, as_json: 
     machine = cost.Machine(*(options[name] for name in cost.Machine._fields))
     costs, sketches = [], []
     for split in cost.plans(sizes, options["ranks"], not options["bidirectional"]):
-        costs.append(cost.cost_of(split, heads, machine))
-        sketches.append(plots.Sketch.of(split))
+        estimate, timelines = cost.cost_of(split, heads, machine, options["max_fetched_keys"])
+        costs.append(estimate)
+        sketches.append(plots.Sketch.of(split, timelines))
+    classic = {} if options["bidirectional"] else cost.classic_shares(sizes, options["ranks"], heads, machine)
     best = min(costs, key=lambda x: x.seconds)
     if as_json:
         fields = {
@@ -68,13 +72,19 @@ def plan(lengths: tuple[str, ...], file: Path | None, mix: str | None, as_json: 
             "heads": str(heads),
             "assumed": machine._asdict(),
             "splits": [x._asdict() for x in costs],
+            "classic": classic,
         }
         advice = {"ulysses_size": best.ulysses, "ring_size": best.ring}
         output.say(output.as_text(output.report_of("plan", **fields, recommended=advice)))
     else:
         output.say(f"{len(sizes)} documents, {sum(sizes)} tokens, the longest {max(sizes)}; {heads} heads\n")
-        output.say(f"{output.table(map(_cells, costs), HEADERS, HEADERS[1:])}\n\n{LEGEND.format(**options)}\n")
-        output.say(f"Recommended: init_parallel_state(ulysses_size={best.ulysses}, ring_size={best.ring})")
+        output.say(output.table(map(_cells, costs), HEADERS, HEADERS[1:]) + "\n")
+        if classic and options["ranks"] > 1:
+            rows = [[name, f"{share:.0%}"] for name, share in classic.items()]
+            output.say(output.table(rows, ["classic scheme", "of ideal"], ["of ideal"]) + "\n")
+        output.say(LEGEND.format(**options) + ("\n" if all(x.replayed for x in costs) else f"\n{TOO_WIDE}\n"))
+        budget = f", max_fetched_keys={options['max_fetched_keys']}" if options["max_fetched_keys"] else ""
+        output.say(f"Recommended: init_parallel_state(ulysses_size={best.ulysses}, ring_size={best.ring}{budget})")
     if output.is_first_rank():
         with output.writing(options["output"]):
             plots.plot_plans(sketches, costs, options["output"][0])
@@ -83,4 +93,5 @@ def plan(lengths: tuple[str, ...], file: Path | None, mix: str | None, as_json: 
 def _cells(x: Any) -> list[str]:
     balance = f"{x.work_balance:.3f}", f"{x.token_balance:.3f}", f"{x.keys_share:.1%}" if x.ring > 1 else "-"
     traffic = f"{x.ring_bytes / 1e6:.1f}", f"{x.ulysses_bytes / 1e6:.1f}"
-    return [f"{x.ulysses} x {x.ring}", *balance, *traffic, f"{x.seconds * 1e3:.3f}", f"{x.of_ideal:.0%}"]
+    shares = (f"{share:.0%}" for share in (x.beside_seconds / x.seconds, x.waiting_seconds / x.seconds, x.of_ideal))
+    return [f"{x.ulysses} x {x.ring}" + "*" * (not x.replayed), *balance, *traffic, f"{x.seconds * 1e3:.3f}", *shares]

@@ -37,6 +37,7 @@ def make_state(
     ulysses_group: ProcessGroup | None = None,
     ring_group: ProcessGroup | None = None,
     ring_engine: str = "native",
+    max_fetched_keys: int | None = None,
     device_type: str | None = None,
     timeout: timedelta | float = 600,
     is_replicated: Callable[[object], bool] = lambda layer: False,
@@ -85,6 +86,7 @@ def make_state(
         cp_order=tuple(members.argsort().tolist()),
         presharded=presharded,
         ring_engine=ring_engine,
+        max_fetched_keys=max_fetched_keys,
         is_replicated=is_replicated,
         owned_groups=groups.owned + weights.owned,
     )

@@ -36,6 +36,7 @@ class ParallelState:
     """For each rank of `cp_group`, its rank in a plan: `ring rank * ulysses_size + Ulysses rank`."""
     presharded: bool
     ring_engine: str
+    max_fetched_keys: int | None
     is_replicated: Callable[[object], bool] = field(repr=False)
     """Tells whether an attention layer gets whole sequences even though its caller shards others."""
     owned_groups: Sequence[ProcessGroup | None] = field(default=(), repr=False)

@@ -77,5 +77,7 @@ class Workload:
         """q, k, v and the output's gradient, `[1, T, N, D]`, the same on every rank."""
         generator, heads = torch.Generator().manual_seed(0), self.heads
         counts = heads.query, heads.kv, heads.kv, heads.query
+        if self.device.type == "meta":
+            return [torch.empty(1, sum(self.lengths), n, heads.dim, dtype=self.dtype, device="meta") for n in counts]
         drawn = (torch.randn(1, sum(self.lengths), count, heads.dim, generator=generator) for count in counts)
         return [x.to(self.device, self.dtype) for x in drawn]

@@ -1,36 +1,72 @@
 """Decides how many tokens of which document each ring rank holds.
 
-An early and a late run of equal length cost the same for each token wherever they lie in their document, so a token's
-work is proportional to the document's length. Each rank in turn takes tokens from the longest documents left and from
-the shortest, in the one proportion that gives it both its share of tokens and its share of work. What is left then has
-the same mean cost as before, so the next rank can do likewise. That balances any batch exactly with at most two cuts
-for each rank, and a cut is skipped whenever whole documents come close enough.
+An early and a late run of equal length cost the same for each token wherever they lie in their document, so each
+document has one cost for a token. Each rank in turn takes tokens from the dearest documents left and from the
+cheapest, in the one proportion that gives it both its share of tokens and its share of work. What is left then has the
+same mean cost as before, so the next rank can do likewise. That balances any batch exactly with at most two cuts for
+each rank, and a cut is skipped whenever whole documents come close enough.
+
+A cut has costs of its own, which are known only afterwards. So the deal is repeated, with less work for the ranks that
+had more of them, and the best deal is kept.
 """
 
 from __future__ import annotations
 
 import bisect
+import math
 
 import numpy as np
+
+from mm_fsdp_ops.sequence.work import share_overhead
 
 # The running total over the ranks may miss its target by this fraction of one rank's share. So a single rank misses its
 # own share by at most twice as much.
 TOKEN_SLACK, WORK_SLACK = 0.006, 0.01
 MAX_TRADES, MAX_CANDIDATES = 8, 128
+DEALS = 3
+MAX_ROUNDS = 8
+"""The ring repeats a cut's kernel calls in about one round for each shard's worth of keys, up to this many."""
 
 
-def balance(lengths: np.ndarray, ranks: int) -> list[list[tuple[int, int]]]:
-    """Return, for each rank, the `(document, token count)` pairs that it holds."""
-    order = np.argsort(-lengths, kind="stable")
-    left, cost = lengths[order], lengths[order] + 1
+Shares = list[list[tuple[int, int]]]
+"""For each rank, the `(document, token count)` pairs that it holds."""
+
+
+def balance(lengths: np.ndarray, costs: np.ndarray, ranks: int) -> Shares:
+    """`costs` has the work of one token of each document."""
+    # Whole numbers, so that no sum depends on the order in which a CPU adds it up. All ranks must get the same plan.
+    costs, relief, deals = np.ceil(costs).astype(np.int64), np.zeros(ranks), []
+    rounds = int(np.clip(2 * costs.max() * ranks // lengths.sum(), 1, MAX_ROUNDS))
+    for turn in range(1, DEALS + 1):
+        shares = _deal(lengths, costs, relief)
+        work, overhead = np.array([_work(held, lengths, costs, rounds) for held in shares]).T
+        deals.append((max(work + overhead), turn, shares))
+        if np.ptp(overhead) <= WORK_SLACK * work.max():
+            break
+        relief += (overhead - relief) / turn
+    return min(deals)[2]
+
+
+def _work(held: list[tuple[int, int]], lengths: np.ndarray, costs: np.ndarray, rounds: int) -> tuple[float, float]:
+    """A rank's work on its tokens, and what its cuts add."""
+    documents, counts = np.array(held, np.int64).reshape(-1, 2).T
+    cut = counts < lengths[documents]
+    return counts @ costs[documents], math.fsum(share_overhead(counts[cut], costs[documents[cut]], rounds))
+
+
+def _deal(lengths: np.ndarray, costs: np.ndarray, relief: np.ndarray) -> Shares:
+    """Each rank gets less work by as much as its `relief` is above the mean."""
+    order, ranks = np.lexsort((-lengths, -costs)), len(relief)
+    left, cost = lengths[order], costs[order]
     total_tokens, total_work = int(left.sum()), int(left @ cost)
     slack = TOKEN_SLACK * total_tokens / ranks, WORK_SLACK * total_work / ranks
+    dealt = np.cumsum((total_work + math.fsum(relief)) / ranks - relief)
     shares = []
-    for remaining in reversed(range(ranks)):
+    for rank, remaining in enumerate(reversed(range(ranks))):
         alive = left > 0
         order, left, cost = order[alive], left[alive], cost[alive]
         tokens = int(left.sum()) - total_tokens * remaining // ranks
-        work = int(left @ cost) - total_work * remaining / ranks
+        work = int(left @ cost) - (total_work - dealt[rank])
         taken = _take(left, cost, tokens, work, slack) if remaining and len(left) else left
         shares.append(list(zip(order[taken > 0].tolist(), taken[taken > 0].tolist(), strict=True)))
         left = left - taken
@@ -38,20 +74,20 @@ def balance(lengths: np.ndarray, ranks: int) -> list[list[tuple[int, int]]]:
 
 
 def _take(left: np.ndarray, cost: np.ndarray, tokens: int, work: float, slack: tuple[float, float]) -> np.ndarray:
-    """Choose how many tokens of each document one rank takes. The documents are sorted from longest to shortest.
+    """Choose how many tokens of each document one rank takes. The documents are sorted from dearest to cheapest.
 
-    The exact answer cuts one long and one short document. Whole documents are tried first, and then a cut of the long
+    The exact answer cuts one dear and one cheap document. Whole documents are tried first, and then a cut of the dear
     one alone.
     """
     if tokens <= 0:
         return np.zeros_like(left)
-    long = _from_front(left, _tokens_from_longest(left, cost, tokens, work))
-    exact = long + _from_front((left - long)[::-1], tokens - int(long.sum()))[::-1]
+    dear = _from_front(left, _tokens_from_dearest(left, cost, tokens, work))
+    exact = dear + _from_front((left - dear)[::-1], tokens - int(dear.sum()))[::-1]
     whole = np.where(exact == left, left, 0)
     # As complex numbers in units of the slack, an error within the unit circle is good enough.
     unit = 1 / slack[0] + 1j * cost / slack[1]
     target = tokens / slack[0] + 1j * work / slack[1]
-    for start in whole, np.maximum(whole, long):
+    for start in whole, np.maximum(whole, dear):
         if (taken := _traded(start, left, unit, target)) is not None:
             return taken
     return exact
@@ -61,12 +97,12 @@ def _from_front(left: np.ndarray, tokens: int) -> np.ndarray:
     return np.clip(tokens - (np.cumsum(left) - left), 0, left)
 
 
-def _tokens_from_longest(left: np.ndarray, cost: np.ndarray, tokens: int, work: float) -> int:
-    """How many of `tokens` can come from the longest documents, and the rest from the shortest, within `work`."""
+def _tokens_from_dearest(left: np.ndarray, cost: np.ndarray, tokens: int, work: float) -> int:
+    """How many of `tokens` can come from the dearest documents, and the rest from the cheapest, within `work`."""
     counts, works = np.append(0.0, np.cumsum(left)), np.append(0.0, np.cumsum(left * cost))
 
-    def total(long: int) -> float:
-        front, before_back = np.interp((long, counts[-1] - tokens + long), counts, works)
+    def total(dear: int) -> float:
+        front, before_back = np.interp((dear, counts[-1] - tokens + dear), counts, works)
         return front + works[-1] - before_back
 
     return bisect.bisect_right(range(1, tokens + 1), max(work, total(0)), key=total)

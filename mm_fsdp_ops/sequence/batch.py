@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from mm_fsdp_ops.sequence import origin
 from mm_fsdp_ops.sequence.boundaries import OFFSET_KEYS
 from mm_fsdp_ops.sequence.counts import Divisor, Tally, counted_over_replicas
 from mm_fsdp_ops.sequence.documents import IGNORED, Documents, read_documents
-from mm_fsdp_ops.sequence.plan import Plan, plan_sequence
+from mm_fsdp_ops.sequence.plan import Plan, checked_windows, plan_sequence
 from mm_fsdp_ops.sequence.shard import SHARD_KEY, Shard
 
 Planner = Callable[[list[int], int, int], Plan]
@@ -36,6 +36,7 @@ def shard_batch(
     num_items_in_batch: float | Tensor | None = None,
     causal: bool = True,
     check: bool = True,
+    windows: Sequence[int | None] | None = None,
 ) -> dict[str, Any]:
     """Turn a collator's batch into this rank's model keywords. Every rank calls this.
 
@@ -49,6 +50,7 @@ def shard_batch(
         num_items_in_batch: What to divide the summed loss by. The default is the targets of this batch on all replicas.
         causal: False balances the work of bidirectional layers. Results are exact either way.
         check: False skips the checksum that catches ranks of one replica holding different batches.
+        windows: Each layer's `sliding_window`, or None for a layer that has none, to balance the work of such a model.
 
     Returns:
         A new dictionary to pass whole, as `model(**result)`, on this rank's device. With labels it has
@@ -60,7 +62,8 @@ def shard_batch(
         UnsupportedError: Under context parallelism, for a 4-D mask or a position bias, or if the patch is not applied.
             In a data loader's worker, if there are several ranks.
     """
-    return place_batch(batch, functools.partial(plan_sequence, causal=causal), num_items_in_batch, check)
+    planner = functools.partial(plan_sequence, causal=bool(causal), windows=checked_windows(windows))
+    return place_batch(batch, planner, num_items_in_batch, check)
 
 
 def place_batch(
@@ -74,7 +77,7 @@ def place_batch(
         documents = read_documents(batch)
         if sharded:
             _check_shardable(batch)
-        checksum = _checksum(batch) if sharded and check else 0
+        checksum = _checksum(batch, planner) if sharded and check else 0
         return documents, Tally(documents.target_count, documents.first_labels, checksum)
 
     documents, count = counted_over_replicas(read)
@@ -124,9 +127,9 @@ def _drop_needless_mask(local: dict[str, Any], documents: Documents) -> None:
         )
 
 
-def _checksum(batch: Mapping[str, Any]) -> int:
+def _checksum(batch: Mapping[str, Any], planner: Planner) -> int:
     """Integer tensors count in full, and float ones, such as pixels, by their shape and a sample."""
-    checksum = 0
+    checksum = zlib.crc32(repr(getattr(planner, "keywords", None)).encode())  # Other options would give another plan.
     for name, value in sorted(batch.items()):
         if isinstance(value, Tensor):
             flat = value.detach().flatten()

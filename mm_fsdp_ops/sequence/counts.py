@@ -97,7 +97,8 @@ def counted_over_replicas(read: Callable[[], tuple[T, Tally]]) -> tuple[T, Count
     if len(strays := np.flatnonzero(checksums != checksums[leaders[replicas]])):
         raise InputError(
             f"Ranks {leaders[replicas[strays[0]]]} and {strays[0]} share a sequence but hold different batches. Split "
-            "and seed the data by state.dp_rank and state.dp_size, not by the global rank."
+            "and seed the data by state.dp_rank and state.dp_size, not by the global rank, and give "
+            "shard_batch the same options on all ranks."
         )
     count = Count(targets[leaders].sum())
     count.first_labels = int(first_labels[leaders].sum())

@@ -7,7 +7,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from numbers import Integral
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.distributed.splits import near_even
 from mm_fsdp_ops.sequence.balance import balance
 from mm_fsdp_ops.sequence.selection import concatenated_ranges
+from mm_fsdp_ops.sequence.work import token_costs
 
 MAX_DOCUMENTS, MAX_RANKS = 2**20, 2**16
 """A plan's memory grows with these two, and not with the tokens."""
@@ -77,10 +79,14 @@ class Plan:
         return np.cumsum([0, *self.lengths])
 
     @functools.cached_property
+    def ring_tokens(self) -> tuple[int, ...]:
+        """The number of tokens that each ring rank holds."""
+        return tuple(sum(stop - start for _, start, stop in pieces) for pieces in self.pieces)
+
+    @functools.cached_property
     def token_counts(self) -> tuple[int, ...]:
         """The number of tokens that each of the U x R ranks holds."""
-        held = (sum(stop - start for _, start, stop in pieces) for pieces in self.pieces)
-        return tuple(count for total in held for count in near_even(total, self.ulysses_size))
+        return tuple(count for total in self.ring_tokens for count in near_even(total, self.ulysses_size))
 
     def token_indices(self, rank: int) -> Tensor:
         """The global tokens that a rank holds, in its order. Together the ranks hold each token once."""
@@ -152,7 +158,12 @@ class Plan:
 
 
 def plan_sequence(
-    lengths: Sequence[int] | Tensor, ring_size: int = 1, ulysses_size: int = 1, causal: bool = True
+    lengths: Sequence[int] | Tensor,
+    ring_size: int = 1,
+    ulysses_size: int = 1,
+    causal: bool = True,
+    *,
+    windows: Sequence[int | None] | None = None,
 ) -> Plan:
     """Place documents of these lengths, as `shard_batch` does, so that tokens and attention work are both balanced.
 
@@ -162,6 +173,7 @@ def plan_sequence(
         lengths: The number of tokens in each document.
         ring_size, ulysses_size: The shape of the group, as for `init_parallel_state`.
         causal: False balances the work of bidirectional layers.
+        windows: Each attention layer's `sliding_window`, or None for a layer that has none. The default is no windows.
 
     Returns:
         A `Plan`. `token_indices(rank)` and `token_counts` say what each of the U x R ranks holds. `pairs` has each
@@ -169,7 +181,7 @@ def plan_sequence(
 
     Raises:
         InputError: If a length is negative or no integer, the lengths add up to 0 or to 2**31 or more, there are more
-            than 2**20 of them, a size is not a positive integer, or U x R is more than 2**16.
+            than 2**20 of them, a size or a window is not a positive integer, or U x R is more than 2**16.
     """
     sizes = _checked_lengths(lengths)
     for name, size in ("ring_size", ring_size), ("ulysses_size", ulysses_size):
@@ -178,7 +190,7 @@ def plan_sequence(
     if ring_size * ulysses_size > MAX_RANKS:
         raise InputError(f"ring_size x ulysses_size is {ring_size * ulysses_size}. Pass at most {MAX_RANKS} ranks.")
     holders = defaultdict(list)
-    for rank, shares in enumerate(balance(sizes, ring_size)):
+    for rank, shares in enumerate(balance(sizes, token_costs(sizes, causal, checked_windows(windows)), ring_size)):
         for document, count in shares:
             holders[document].append((rank, count))
     pieces: list[list[Piece]] = [[] for _ in range(ring_size)]
@@ -186,6 +198,15 @@ def plan_sequence(
         for rank, start, stop in _nest(holders[document], causal):
             pieces[rank].append(Piece(document, start, stop))
     return Plan(tuple(sizes.tolist()), tuple(map(tuple, pieces)), ulysses_size, causal)
+
+
+def checked_windows(windows: Any) -> list[int | None]:
+    if windows is None:
+        return [None]
+    is_list = isinstance(windows, list | tuple) and len(windows) > 0
+    if not (is_list and all(x is None or (isinstance(x, Integral) and int(x) > 0) for x in windows)):
+        raise InputError(f"windows is {windows!r:.80}. Pass a list with a positive integer or None for each layer.")
+    return [x and int(x) for x in windows]
 
 
 def _checked_lengths(lengths: Sequence[int] | Tensor) -> np.ndarray:

@@ -30,31 +30,44 @@ class Selection:
         self._starts, stops = np.array(list(ranges)).T
         self._lengths = stops - self._starts
         self.count = int(self._lengths.sum())
-        self._first = int(self._starts[0]) if (self._starts[1:] == stops[:-1]).all() else None
+        self.start, self.stop = int(self._starts.min()), int(stops.max())
+        self.is_view = bool((self._starts[1:] == stops[:-1]).all())
         self._indices: dict[torch.device, Tensor] = {}
 
+    @property
+    def may_repeat(self) -> bool:
+        """False if it is certain that no token occurs twice."""
+        return not self.is_view and bool((np.diff(self._starts) < self._lengths[:-1]).any())
+
+    def within(self, outer: Selection) -> Selection:
+        """The same tokens, in the view that `outer` takes."""
+        starts = self._starts - outer.start
+        return Selection(zip(starts, starts + self._lengths, strict=True))
+
     def are_all(self, count: int) -> bool:
-        return self._first == 0 and self.count == count
+        return self.is_view and self.start == 0 and self.count == count
 
     def covers(self, x: Tensor) -> bool:
         return self.are_all(x.shape[1])
 
     def take(self, x: Tensor, dim: int = 1) -> Tensor:
-        if self._first is None:
+        if not self.is_view:
             return x.index_select(dim, self._index(x.device))
-        return x if self.count == x.shape[dim] else x.narrow(dim, self._first, self.count)
+        return x if self.count == x.shape[dim] else x.narrow(dim, self.start, self.count)
 
     def put(self, x: Tensor, values: Tensor, dim: int = 1) -> None:
-        if self._first is None:
-            x.index_copy_(dim, self._index(x.device), values)
+        if self.is_view:
+            self.take(x, dim).copy_(values)
         else:
-            x.narrow(dim, self._first, self.count).copy_(values)
+            x.index_copy_(dim, self._index(x.device), values.to(x.dtype))
 
     def add(self, x: Tensor, values: Tensor) -> None:
-        if self._first is None:
-            x.index_add_(1, self._index(x.device), values.to(x.dtype))
+        if self.is_view:
+            self.take(x).add_(values)
+        elif values.itemsize > x.itemsize:  # Round the sum, and not the term too. No token may repeat.
+            self.put(x, self.take(x) + values)
         else:
-            x.narrow(1, self._first, self.count).add_(values)
+            x.index_add_(1, self._index(x.device), values.to(x.dtype))
 
     def _index(self, device: torch.device) -> Tensor:
         if device not in self._indices:

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.distributed import state as parallel
+from mm_fsdp_ops.distributed.agreement import on_every_rank
 from mm_fsdp_ops.distributed.meshes import destroy_groups, make_state
 from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.ops.attention.context.mindspeed_ring import load_mindspeed_ring
@@ -31,6 +32,7 @@ def init_parallel_state(
     ring_engine: str = "native",
     device_type: str | None = None,
     timeout: timedelta | float = 600,
+    max_fetched_keys: int | None = None,
 ) -> ParallelState:
     """Split the world into groups of `ulysses_size * ring_size` ranks that share a batch; the rest is data parallel.
 
@@ -47,6 +49,8 @@ def init_parallel_state(
         ring_engine: `native`, or `mindspeed` for MindSpeed's ring.
         device_type: `npu`, `cuda` or `cpu`. The default is the first of these that is present.
         timeout: Bounds every collective on the groups made here. A number is seconds.
+        max_fetched_keys: The most tokens of other ranks whose keys and values a ring rank holds at a time. The default
+            is twice the tokens of the batch's fullest ring rank. Fewer save memory, and take more kernel calls.
 
     Returns:
         The state, which is now the current one. Split the data by its `dp_rank` and `dp_size`.
@@ -59,6 +63,8 @@ def init_parallel_state(
         raise InputError("A parallel state already exists. Call destroy_parallel_state() before making another.")
     if ring_engine not in ("native", "mindspeed"):
         raise InputError(f"ring_engine is {ring_engine!r}. Choose 'native' or 'mindspeed'.")
+    if max_fetched_keys is not None:
+        _check_budget(max_fetched_keys, ring_engine)
     if ring_engine == "mindspeed":
         load_mindspeed_ring()
     parallel.current = make_state(
@@ -71,11 +77,29 @@ def init_parallel_state(
         ulysses_group=ulysses_group,
         ring_group=ring_group,
         ring_engine=ring_engine,
+        max_fetched_keys=max_fetched_keys,
         device_type=device_type,
         timeout=timeout,
         is_replicated=is_stock_tower,
     )
+    if parallel.current.ring_size > 1:
+        _require_one_budget(max_fetched_keys)
     return parallel.current
+
+
+def _check_budget(keys: object, ring_engine: str) -> None:
+    if not isinstance(keys, int) or keys < 2:
+        raise InputError(f"max_fetched_keys is {keys!r}. Pass None, or a whole number of tokens that is at least 2.")
+    if ring_engine != "native":
+        raise InputError("MindSpeed's ring keeps to no max_fetched_keys. Leave that out, or use ring_engine='native'.")
+
+
+def _require_one_budget(keys: int | None) -> None:
+    """Ranks with different budgets would cut their messages differently."""
+    _, (budgets,) = on_every_rank(lambda: (None, [min(keys or 0, 2**62)]), 1)
+    if len(set(budgets)) > 1:
+        destroy_parallel_state()
+        raise InputError("max_fetched_keys differs between the ranks. Pass the same value on all of them.")
 
 
 def destroy_parallel_state() -> None:

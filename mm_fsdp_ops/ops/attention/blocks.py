@@ -37,7 +37,7 @@ def _binding(band: Band, q_len: int, k_len: int) -> Band:
 
 
 def blocks_between(queries: Sequence[Run], keys: Sequence[Run], band: Band) -> list[Block]:
-    """Cover every visible pair exactly once. Both sets of runs are in document order."""
+    """Cover every visible pair exactly once. Runs that are in document order give the fewest blocks."""
     if not queries or not keys:
         return []
     if _is_one_square(queries, keys, band):

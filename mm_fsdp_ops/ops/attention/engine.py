@@ -1,4 +1,4 @@
-"""Runs kernel calls, and merges their results in fp32."""
+"""Runs kernel calls, forward and backward."""
 
 from __future__ import annotations
 
@@ -9,15 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mm_fsdp_ops.ops.attention.kernels.interface import (
-    Gradients,
-    Kernel,
-    KernelCall,
-    Partial,
-    Scoring,
-    accumulator_dtype,
-)
-from mm_fsdp_ops.sequence.selection import Selection
+from mm_fsdp_ops.ops.attention.accumulators import GradientSum, OutputMerge, Overlaps, per_token
+from mm_fsdp_ops.ops.attention.kernels.interface import Gradients, Kernel, KernelCall, Partial, Scoring
 
 
 class Tape(NamedTuple):
@@ -40,11 +33,12 @@ class Attention(Protocol):
 class ForwardPass:
     """The running output and LSE of some queries, as they meet their keys one kernel call at a time."""
 
-    def __init__(self, kernel: Kernel, q: Tensor, value_dim: int, scoring: Scoring) -> None:
+    def __init__(self, kernel: Kernel, q: Tensor, value_dim: int, scoring: Scoring, overlaps: Overlaps) -> None:
+        """`overlaps` has the queries of all the calls to come."""
         self._kernel, self._q, self._value_dim = kernel, q, value_dim
         self._sinks = scoring.sinks
         self._scoring = scoring if scoring.sinks is None else scoring._replace(sinks=None)
-        self._merged: tuple[Tensor, Tensor] | None = None
+        self._merged = OutputMerge(q, value_dim, overlaps)
         self.states: list[Any] = []
 
     def run(self, calls: Sequence[KernelCall], k: Tensor, v: Tensor) -> None:
@@ -57,65 +51,27 @@ class ForwardPass:
                 scoring, self._sinks = scoring._replace(sinks=self._sinks), None
             out, lse, state = kernel.forward(*_fit(kernel, queries.take(q), keys.take(k), keys.take(v)), call, scoring)
             self.states.append(state)
-            self._merge(queries, _trimmed(out, self._value_dim), lse)
+            self._merged.add(queries, _trimmed(out, self._value_dim), lse)
 
     def finish(self) -> tuple[Tensor, Tensor]:
-        """A query that met no key has output 0 and LSE -inf."""
-        out, lse = self._merged or self._blank()
+        out, lse = self._merged.total()
         if self._sinks is not None:
             total = torch.logaddexp(lse, self._sinks.to(lse.dtype)[:, None])
-            out, lse = out * _per_token((lse - total).exp()), total
-        return out if out.dtype == self._q.dtype else out.to(self._q.dtype), lse
-
-    def _merge(self, queries: Selection, out: Tensor, lse: Tensor) -> None:
-        if self._merged is None and queries.covers(self._q):
-            self._merged = out, lse
-            return
-        if self._merged is None:
-            self._merged = self._blank()
-        else:
-            self._merged = self._merged[0].to(lse.dtype), self._merged[1]
-            total = torch.logaddexp(queries.take(self._merged[1], 2), lse)
-            out = torch.lerp(queries.take(self._merged[0]), out.to(lse.dtype), _per_token((lse - total).exp()))
-            lse = total
-        queries.put(self._merged[0], out)
-        queries.put(self._merged[1], lse, 2)
-
-    def _blank(self) -> tuple[Tensor, Tensor]:
-        q = self._q
-        batch, tokens, heads, _ = q.shape
-        lse = q.new_full((batch, heads, tokens), -torch.inf, dtype=accumulator_dtype(q.dtype))
-        return q.new_zeros(batch, tokens, heads, self._value_dim), lse
-
-
-class GradientSum:
-    """Adds up gradients in fp32. A lone term that covers the whole tensor passes through with no copy."""
-
-    def __init__(self, like: Tensor) -> None:
-        self._like = like
-        self._sum: Tensor | None = None
-
-    def add(self, tokens: Selection, term: Tensor) -> None:
-        if self._sum is None and tokens.covers(self._like):
-            self._sum = term
-            return
-        dtype = accumulator_dtype(term.dtype)
-        self._sum = term.new_zeros(self._like.shape, dtype=dtype) if self._sum is None else self._sum.to(dtype)
-        tokens.add(self._sum, term)
-
-    def total(self) -> Tensor:
-        return torch.zeros_like(self._like) if self._sum is None else self._sum.to(self._like.dtype)
+            out, lse = out.mul_(per_token((lse - total).exp())), total
+        return out.to(self._q.dtype), lse
 
 
 class BackwardPass:
     """Each kernel call differentiates against the merged output and LSE, so their gradients simply add up."""
 
-    def __init__(self, kernel: Kernel, dout: Tensor, q: Tensor, tape: Tape, scoring: Scoring) -> None:
+    def __init__(
+        self, kernel: Kernel, dout: Tensor, q: Tensor, tape: Tape, scoring: Scoring, overlaps: Overlaps
+    ) -> None:
         self._kernel, self._dout, self._q = kernel, dout, q
         self._out, self._lse = tape.tensors
         self._sinks = scoring.sinks
         self._scoring = scoring._replace(sinks=None)
-        self._dq = GradientSum(q)
+        self._dq = GradientSum(q, overlaps)
         self._dbias: Tensor | None = None
 
     def run(
@@ -133,39 +89,43 @@ class BackwardPass:
             dv.add(keys, _trimmed(grads.value, v.shape[3]))
             self._dbias = grads.bias  # Attention with a bias is always one kernel call.
 
-    def query_gradient(self) -> Tensor:
-        return self._dq.total()
+    def finish(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The gradients of q, the bias and the sinks."""
+        dq = self._dq.total()
+        return (dq, self._dbias, None if self._sinks is None else self._dsinks(self._sinks, dq))
 
-    def finish(self, dk: GradientSum, dv: GradientSum) -> Gradients:
-        dsinks = None
-        if self._sinks is not None:
-            lse = self._lse
-            delta = (self._dout.to(lse.dtype) * self._out).sum(-1).mT
-            terms = (self._sinks.to(lse.dtype)[:, None] - lse).exp() * delta
-            # A padded query passes nothing on, even if it holds a NaN.
-            dsinks = -terms.masked_fill((self._dout == 0).all(-1).mT, 0).sum((0, 2)).to(self._sinks.dtype)
-        return Gradients(self.query_gradient(), dk.total(), dv.total(), self._dbias, dsinks)
+    def _dsinks(self, sinks: Tensor, dq: Tensor) -> Tensor:
+        lse = self._lse
+        dout = self._dout.float() if self._dout.dtype == torch.float16 else self._dout  # Its products could overflow.
+        terms = (sinks.to(lse.dtype)[:, None] - lse).exp() * (dout * self._out).sum(-1, dtype=lse.dtype).mT
+        # A padded query passes nothing on, even if it holds a NaN. The kernel has then given it a zero gradient.
+        return -terms.masked_fill(terms.isnan() & (dq[..., 0].mT == 0), 0).sum((0, 2)).to(sinks.dtype)
 
 
 class LocalAttention:
-    def __init__(self, kernel: Kernel, calls: Sequence[KernelCall], direct: bool = False) -> None:
+    def __init__(
+        self, kernel: Kernel, calls: Sequence[KernelCall], q_len: int, k_len: int, direct: bool = False
+    ) -> None:
         """`direct` says that one kernel call takes q, k and v as they are, with nothing to select, pad or merge."""
         self._kernel, self._calls, self._direct = kernel, calls, direct
+        self._queries = Overlaps([call.queries for call in calls], q_len)
+        self._keys = Overlaps([call.keys for call in calls], k_len)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tape]:
         if self._direct and scoring.sinks is None:
             out, lse, state = self._kernel.forward(q, k, v, self._calls[0], scoring)
             return out, Tape([out, lse], [state])
-        running = ForwardPass(self._kernel, q, v.shape[3], scoring)
+        running = ForwardPass(self._kernel, q, v.shape[3], scoring, self._queries)
         running.run(self._calls, k, v)
         out, lse = running.finish()
         return out, Tape([out, lse], running.states)
 
     def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, tape: Tape, scoring: Scoring) -> Gradients:
-        running = BackwardPass(self._kernel, dout, q, tape, scoring)
-        dk, dv = GradientSum(k), GradientSum(v)
+        running = BackwardPass(self._kernel, dout, q, tape, scoring, self._queries)
+        dk, dv = GradientSum(k, self._keys), GradientSum(v, self._keys)
         running.run(self._calls, iter(tape.states), k, v, dk, dv)
-        return running.finish(dk, dv)
+        dq, dbias, dsinks = running.finish()
+        return Gradients(dq, dk.total(), dv.total(), dbias, dsinks)
 
 
 class Flattened:
@@ -185,11 +145,6 @@ class Flattened:
 
 def _one_row(x: Tensor) -> Tensor:
     return x.flatten(0, 1)[None]
-
-
-def _per_token(x: Tensor) -> Tensor:
-    """`[B, N, S]` to `[B, S, N, 1]`."""
-    return x.mT[..., None]
 
 
 def _fit(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,6 +8,16 @@ from mm_fsdp_ops.ops.attention.blocks import Block
 from mm_fsdp_ops.ops.attention.kernels.interface import CAUSAL, Band, KernelCall, KernelLayout, Segments
 from mm_fsdp_ops.sequence.selection import Selection
 
+FEW_BLOCKS = 8
+"""Up to this many blocks on fetched keys cost less as a call each than gathered into one."""
+
+
+def calls_on_fetched(blocks: list[Block], band: Band, layout: KernelLayout) -> list[KernelCall]:
+    if len(blocks) > FEW_BLOCKS:
+        return calls_for(blocks, band, layout)
+    # The block with the most keys goes first. It often has them all, and the others' gradients are then added to its.
+    return [_call(block.band, [block], layout) for block in sorted(blocks, key=lambda block: block.k0 - block.k1)]
+
 
 def calls_for(blocks: Iterable[Block], band: Band, layout: KernelLayout) -> list[KernelCall]:
     """`band` is the whole layer's. Only the TND layout can hold several blocks in one call."""

@@ -96,7 +96,8 @@ def _with_boundaries(arguments: Arguments, copies: list[CpuCopy | None]) -> Prep
     shortcut = None
     if unfused:
         layout = KernelLayout.BNSD
-        attention = LocalAttention(kernel, [KernelCall(*_all_tokens(spec), layout, FULL, spans=geometry.spans(band))])
+        call = KernelCall(*_all_tokens(spec), layout, FULL, spans=geometry.spans(band))
+        attention = LocalAttention(kernel, [call], spec.q_len, spec.k_len)
         if geometry.visible is not None:
             scoring = scoring._replace(mask=torch.from_numpy(geometry.visible).to(spec.device)[:, None, None])
     else:
@@ -104,7 +105,7 @@ def _with_boundaries(arguments: Arguments, copies: list[CpuCopy | None]) -> Prep
         rows, dims = 1 if geometry.dense else spec.batch, (spec.head_dim, spec.value_dim)
         whole = [x.queries.are_all(rows * spec.q_len) and x.keys.are_all(rows * spec.k_len) for x in calls] == [True]
         direct = whole and kernel.head_dims(*dims) == dims
-        attention = LocalAttention(kernel, calls, direct)
+        attention = LocalAttention(kernel, calls, rows * spec.q_len, rows * spec.k_len, direct)
         if rows > 1:
             attention = Flattened(attention)
         elif direct and arguments.sinks is None and arguments.layout in HEADS_FIRST:
@@ -137,7 +138,8 @@ def _with_dense_mask(arguments: Arguments, mask: Tensor) -> PreparedAttention:
     unfused = None if arguments.bias is None else "position bias"
     kernel, gap = choose_kernel(arguments.settings, spec._replace(mask=dense.mask.dtype), unfused)
     layout, _ = choose_layout(arguments.layout, kernel, packed=False)
-    attention = Masked(LocalAttention(kernel, [KernelCall(*_all_tokens(spec), layout, FULL)]), dense)
+    call = KernelCall(*_all_tokens(spec), layout, FULL)
+    attention = Masked(LocalAttention(kernel, [call], spec.q_len, spec.k_len), dense)
     return PreparedAttention(attention, scoring, Route.of(kernel, layout, "a 4-D mask", gap))
 
 

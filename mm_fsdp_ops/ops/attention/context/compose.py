@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from mm_fsdp_ops.core.errors import UnsupportedError
-from mm_fsdp_ops.distributed.splits import split_heads
+from mm_fsdp_ops.distributed.link import GroupLink
+from mm_fsdp_ops.distributed.splits import HeadShare, split_heads
 from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.ops.attention.arguments import Arguments
 from mm_fsdp_ops.ops.attention.context.mindspeed_ring import MindSpeedRing
-from mm_fsdp_ops.ops.attention.context.ring import RingAttention
+from mm_fsdp_ops.ops.attention.context.regroup import regroup
+from mm_fsdp_ops.ops.attention.context.ring import RingAttention, RingGroup
 from mm_fsdp_ops.ops.attention.context.ring_schedule import RingSchedule, longest_share
-from mm_fsdp_ops.ops.attention.context.ulysses import UlyssesAttention, regroup
+from mm_fsdp_ops.ops.attention.context.timetable import Timetable, default_budget
+from mm_fsdp_ops.ops.attention.context.ulysses import UlyssesAttention, head_groups
 from mm_fsdp_ops.ops.attention.engine import Attention, Flattened
 from mm_fsdp_ops.ops.attention.kernels.interface import AttentionSpec, KernelLayout
 from mm_fsdp_ops.ops.attention.prepare import PreparedAttention
@@ -57,28 +63,46 @@ def compose(
     )
     route = Route.of(kernel, layout, reason, gap)
 
-    schedule = RingSchedule.of(plan, state.ring_group.rank(), arguments.band, layout)
-    attention: Attention = RingAttention(regroup(kernel, spec, mine), schedule, state.ring_group)
-    flat = layout is KernelLayout.TND
-    per_key = (1 if flat else spec.batch) * len(mine.kv) * (spec.head_dim + spec.value_dim)
-    sent = schedule.keys_sent * per_key, (schedule.keys_sent + schedule.keys_received) * per_key
-    if ring and state.ring_engine == "mindspeed":
-        attention = MindSpeedRing(arguments, spec, plan, packed, heads, kernel, state.ring_group)
-        route = replace(route, kernel="ringattn_context_parallel")
-        circuit = (state.ring_size - 1) * sum(tokens) * per_key
-        sent = circuit, 2 * circuit
-    if flat and spec.batch > 1:
-        attention = Flattened(attention)
+    flat, foreign = layout is KernelLayout.TND, ring and state.ring_engine == "mindspeed"
+    rows, ring_rank = 1 if flat else spec.batch, state.ring_group.rank()
+    theirs = MindSpeedRing(arguments, spec, plan, packed, heads, kernel, state.ring_group) if foreign else None
+
+    @functools.cache
+    def schedule_for(kv_heads: int) -> RingSchedule:
+        """The budget is for all of this rank's KV heads, and Ulysses may run only some at a time."""
+        budget = (state.max_fetched_keys or default_budget(plan)) * len(mine.kv) // kv_heads
+        return RingSchedule.of(Timetable.of(plan, arguments.band, kv_heads, budget), ring_rank, layout)
+
+    sent = np.zeros(2, np.int64)
+
+    def over_the_ring(share: HeadShare) -> Attention:
+        per_key = rows * len(share.kv) * (spec.head_dim + spec.value_dim)
+        if theirs:
+            sent[:] += per_key * (state.ring_size - 1) * sum(tokens) * np.array([1, 2])
+            return theirs
+        schedule, first = schedule_for(len(share.kv)), share.query.start
+        sent[:] += per_key * np.array([schedule.keys_sent, schedule.keys_sent + schedule.keys_received])
+        groups = [
+            RingGroup(slice(x.query.start - first, x.query.stop - first), regroup(kernel, spec, x))
+            for x in share.by_kv(schedule.groups, spec.heads // spec.kv_heads)
+        ]
+        attention = RingAttention(groups, schedule, GroupLink(state.ring_group))
+        return Flattened(attention) if flat and spec.batch > 1 else attention
+
+    attention: Attention
     if ulysses:
-        attention = exchange = UlyssesAttention(attention, state.ulysses_group, tokens, spec)
-        forward, backward = exchange.elements_sent()
-        sent = sent[0] + forward, sent[1] + backward
+        # The ranks of a ring must make the same groups, so these go by the fullest of them.
+        values = 0 if foreign else rows * max(plan.ring_tokens) * spec.head_dim
+        groups = head_groups(spec.heads, spec.kv_heads, state.ulysses_size, values, ring)
+        attention = UlyssesAttention(over_the_ring, groups, state.ulysses_group, tokens, spec)
+        sent += attention.elements_sent()
+    else:
+        attention = over_the_ring(mine)
     route = replace(
         route,
+        kernel="ringattn_context_parallel" if foreign else route.kernel,
         parallel="hybrid" if ring and ulysses else "ring" if ring else "ulysses",
-        bytes_sent=sent[0] * spec.dtype.itemsize,
-        backward_bytes_sent=sent[1] * spec.dtype.itemsize,
+        bytes_sent=int(sent[0]) * spec.dtype.itemsize,
+        backward_bytes_sent=int(sent[1]) * spec.dtype.itemsize,
     )
-    return PreparedAttention(
-        attention, scoring, route, saves_inputs=not ulysses, keepable=not (ring and state.ring_engine == "mindspeed")
-    )
+    return PreparedAttention(attention, scoring, route, saves_inputs=not ulysses, keepable=not foreign)

@@ -1,119 +1,170 @@
-"""Ring attention. At stage `s` a rank fetches, straight from rank `r - s`, only the keys that its queries read.
+"""Ring attention: a rank keeps its queries, and fetches the keys that they read straight from their owners.
 
-Each fetch runs while the stage before it computes, so a rank holds at most two peers' keys. A stage in which a rank
-neither reads nor is read costs it no call.
+This file only carries out a `RingSchedule`. Keys are sent from where they lie, and arrive where the kernel reads them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-import torch.distributed as dist
+import torch
 from torch import Tensor
 
-from mm_fsdp_ops.ops.attention.context.ring_schedule import RingSchedule, Stage
-from mm_fsdp_ops.ops.attention.engine import BackwardPass, ForwardPass, GradientSum, Tape
-from mm_fsdp_ops.ops.attention.kernels.interface import Gradients, Kernel, Scoring
-from mm_fsdp_ops.sequence.selection import Selection
+from mm_fsdp_ops.distributed.link import Handle, Link, Parcel
+from mm_fsdp_ops.ops.attention.accumulators import GradientSum
+from mm_fsdp_ops.ops.attention.context.ring_schedule import Post, Program, RingSchedule, Stage, Transfer, Wait
+from mm_fsdp_ops.ops.attention.engine import BackwardPass, ForwardPass, Tape
+from mm_fsdp_ops.ops.attention.kernels.interface import Gradients, Kernel, Scoring, accumulator_dtype
 
 
-class _Exchange:
-    """Sends one pair of key-like and value-like tensors and receives another, each in one buffer. Ranks are global."""
+class RingGroup(NamedTuple):
+    """The query heads that read one of the equal groups of KV heads, and the kernel for them."""
 
-    def __init__(
-        self, group: dist.ProcessGroup, like: tuple[Tensor, Tensor], sent: list[Tensor], to: int, count: int, of: int
-    ) -> None:
-        self._like = like
-        self._operations = []  # They keep the buffers alive until the transfer ends.
-        if sent:
-            buffer, parts = self._buffer(sent[0].shape[1])
-            for part, x in zip(parts, sent, strict=True):
-                part.copy_(x)
-            self._operations.append(dist.P2POp(dist.isend, buffer, to, group))
-        buffer, self._received = self._buffer(count)
-        if count:
-            self._operations.append(dist.P2POp(dist.irecv, buffer, of, group))
-        self._requests = dist.batch_isend_irecv(self._operations) if self._operations else []
-
-    def _buffer(self, tokens: int) -> tuple[Tensor, list[Tensor]]:
-        rows, _, heads, _ = self._like[0].shape
-        sizes = [rows * tokens * heads * x.shape[3] for x in self._like]
-        buffer = self._like[0].new_empty(sum(sizes))
-        parts = zip(buffer.split(sizes), self._like, strict=True)
-        return buffer, [part.view(rows, tokens, heads, x.shape[3]) for part, x in parts]
-
-    def wait(self) -> list[Tensor]:
-        for request in self._requests:
-            request.wait()
-        self._operations.clear()
-        self._requests.clear()
-        return self._received
+    heads: slice
+    kernel: Kernel
 
 
 class RingAttention:
-    """Messages match by order alone, and NCCL and HCCL run a group's calls one after another.
-
-    So every rank posts its share of one common sequence: fetch 1, fetch 2, return 1, fetch 3, return 2 and so on. The
-    backward pass calls through its idle stages to keep that order. The forward pass has no returns, and may skip them.
-    """
-
-    def __init__(self, kernel: Kernel, schedule: RingSchedule, group: dist.ProcessGroup) -> None:
-        self._kernel, self._own, self._group = kernel, schedule.own, group
-        ranks = dist.get_process_group_ranks(group)
-        self._stages = [
-            stage._replace(owner=ranks[stage.owner], reader=ranks[stage.reader]) for stage in schedule.stages
-        ]
+    def __init__(self, groups: Sequence[RingGroup], schedule: RingSchedule, link: Link) -> None:
+        self._groups, self._schedule, self._link = groups, schedule, link
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tape]:
-        running = ForwardPass(self._kernel, q, v.shape[3], scoring)
-        fetched = self._prefetch(k, v, [stage for stage in self._stages if not stage.idle])
-        running.run(self._own, k, v)
-        for stage, (keys, values) in fetched:
-            running.run(stage.calls, keys, values)
-        out, lse = running.finish()
-        return out, Tape([out, lse], running.states)
+        schedule, traffic = self._schedule, _Traffic(self._schedule, self._link, k, v)
+        stages, out, lses, states = traffic.run(schedule.forward), _ByHeads(q.shape[2]), [], []
+        for heads, kernel in self._groups:
+            running = ForwardPass(kernel, _part(q, heads), v.shape[3], scoring.of_heads(heads), schedule.queries)
+            for step in schedule.steps:
+                running.run(step.calls, *traffic.keys_for(next(stages)))
+            part, lse = running.finish()
+            out.put(heads, part)
+            lses.append(lse)
+            states += running.states
+            del running, part
+        next(stages, None)
+        return out.whole, Tape([out.whole, _joined(lses, 1)], states)
 
     def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, tape: Tape, scoring: Scoring) -> Gradients:
-        """The rank's own keys come last, so that their compute hides the return of the last gradients."""
-        running = BackwardPass(self._kernel, dout, q, tape, scoring)
-        dk, dv = GradientSum(k), GradientSum(v)
-        returning: list[tuple[Selection | None, _Exchange]] = []
+        schedule, traffic, (out, lse) = self._schedule, _Traffic(self._schedule, self._link, k, v), tape.tensors
+        stages, states, dq, dsinks = traffic.run(schedule.backward), iter(tape.states), _ByHeads(q.shape[2]), []
+        for heads, kernel in self._groups:
+            merged, sinks = Tape([_part(out, heads), lse[:, heads]], []), scoring.of_heads(heads)
+            running = BackwardPass(kernel, _part(dout, heads), _part(q, heads), merged, sinks, schedule.queries)
+            for step in schedule.steps:
+                stage = next(stages)
+                running.run(step.calls, states, *traffic.keys_for(stage), *traffic.sums_for(stage))
+            part, _, for_sinks = running.finish()
+            dq.put(heads, part)
+            dsinks += [] if for_sinks is None else [for_sinks]
+            del running, merged, part
+        next(stages, None)
+        return Gradients(dq.whole, *traffic.own_gradients(), sinks=_joined(dsinks, 0) if dsinks else None)
 
-        def collect() -> None:
-            while returning:
-                tokens, exchange = returning.pop()
-                for total, term in zip((dk, dv), exchange.wait(), strict=True):
-                    if tokens is not None:
-                        total.add(tokens, term)
 
-        def differentiate(stage: Stage, fetched: list[Tensor]) -> None:
-            theirs = GradientSum(fetched[0]), GradientSum(fetched[1])
-            running.run(stage.calls, states, fetched.pop(0), fetched.pop(), *theirs)  # They end with this stage.
-            collect()
-            # The kernel has rounded these to the input dtype already, so sending them in it loses nothing.
-            sent = [grad.total() for grad in theirs if stage.incoming]
-            count = stage.outgoing.count if stage.outgoing else 0
-            returning.append((stage.outgoing, _Exchange(self._group, (k, v), sent, stage.owner, count, stage.reader)))
+class _Traffic:
+    """The buffers of one pass. On the wire they are `[tokens, B, N, D]`, so that a range of tokens is contiguous."""
 
-        states = iter(tape.states[len(self._own) :])
-        for stage, fetched in self._prefetch(k, v, self._stages):
-            if not stage.idle:
-                differentiate(stage, fetched)
-        running.run(self._own, iter(tape.states), k, v, dk, dv)
-        collect()
-        return running.finish(dk, dv)
+    def __init__(self, schedule: RingSchedule, link: Link, k: Tensor, v: Tensor) -> None:
+        self._schedule, self._link = schedule, link
+        self._own = [list(parts) for parts in zip(*(x.chunk(schedule.groups, 2) for x in (k, v)), strict=True)]
+        self._fetched: dict[Stage, list[Tensor]] = {}
+        self._sums: dict[Stage, list[GradientSum]] = {}
+        self._posted: dict[int, tuple[Handle, list[list[Tensor]]]] = {}
 
-    def _prefetch(self, k: Tensor, v: Tensor, stages: list[Stage]) -> Iterator[tuple[Stage, list[Tensor]]]:
-        """Start the first fetch now, and each later one just before the previous stage's keys are handed out."""
-        exchanges = (
-            _Exchange(self._group, (k, v), [tokens.take(k), tokens.take(v)] if tokens else [], reader, incoming, owner)
-            for owner, incoming, _, reader, tokens in stages
-        )
+    def run(self, program: Program) -> Iterator[Stage]:
+        """Post and wait as the program says, and yield each stage when its keys are here."""
+        for action in program:
+            if isinstance(action, Post):
+                (self._post_gradients if action.transfer.returns else self._post_keys)(action.transfer)
+            elif isinstance(action, Wait):
+                self._wait(action.transfer)
+            else:
+                yield action
 
-        def arrivals(exchange: _Exchange | None) -> Iterator[tuple[Stage, list[Tensor]]]:
-            for stage in stages:
-                assert exchange is not None
-                received, exchange = exchange.wait(), next(exchanges, None)
-                yield stage, received
+    def keys_for(self, stage: Stage) -> tuple[Tensor, Tensor]:
+        """A stage's keys and values. Fetched ones are freed when the caller lets go of them."""
+        k, v = _swapped(self._fetched.pop(stage)) if stage.step else self._own[stage.group]
+        return k, v
 
-        return arrivals(next(exchanges, None))
+    def sums_for(self, stage: Stage) -> list[GradientSum]:
+        self._sums[stage] = [GradientSum(x, self._schedule.steps[stage.step].keys) for x in self._own[stage.group]]
+        return self._sums[stage]
+
+    def own_gradients(self) -> tuple[Tensor, Tensor]:
+        by_group = (self._sums.pop(Stage(group, 0)) for group in range(len(self._own)))
+        dk, dv = (_joined([x.total() for x in sums], 2) for sums in zip(*by_group, strict=True))
+        return dk, dv
+
+    def _post_keys(self, transfer: Transfer) -> None:
+        sent, received = [], []
+        for group, lane, rows, readers in transfer.served:
+            self._own[group] = _swapped(wire := _on_the_wire(self._own[group]))
+            tensors = [rows.take(x, 0) for x in wire]
+            sent += [Parcel(reader, lane, tensors) for reader in readers]
+        if stage := transfer.stage:
+            self._fetched[stage] = self._empty(self._schedule.steps[stage.step].keys.rows)
+            received = self._by_source(stage, self._fetched[stage])
+        self._posted[transfer.number] = self._link.post(transfer.number, sent, received), []
+
+    def _post_gradients(self, transfer: Transfer) -> None:
+        """The kernel has rounded them to the input dtype already, so they travel in it."""
+        stacks = [self._empty(len(x.readers), x.rows.count) for x in transfer.served]
+        received = [
+            Parcel(reader, served.lane, [x[number] for x in stack])
+            for served, stack in zip(transfer.served, stacks, strict=True)
+            for number, reader in enumerate(served.readers)
+        ]
+        sent = []
+        if stage := transfer.stage:
+            sent = self._by_source(stage, _on_the_wire([x.total() for x in self._sums.pop(stage)]))
+        self._posted[transfer.number] = self._link.post(transfer.number, sent, received), stacks
+
+    def _wait(self, transfer: Transfer) -> None:
+        wait, stacks = self._posted.pop(transfer.number)
+        wait()
+        for (group, _, rows, _), stack in zip(transfer.served, stacks, strict=False):
+            for total, terms in zip(self._sums[Stage(group, 0)], stack, strict=True):
+                term = terms[0] if len(terms) == 1 else terms.sum(0, dtype=accumulator_dtype(terms.dtype))
+                total.add(rows, term.transpose(0, 1))
+
+    def _by_source(self, stage: Stage, tensors: list[Tensor]) -> list[Parcel]:
+        sources = self._schedule.steps[stage.step].sources
+        return [Parcel(peer, lane, [rows.take(x, 0) for x in tensors]) for peer, lane, rows in sources]
+
+    def _empty(self, *leading: int) -> list[Tensor]:
+        return [x.new_empty(*leading, len(x), *x.shape[2:]) for x in self._own[0]]
+
+
+class _ByHeads:
+    """A `[B, S, N, D]` result that the groups fill in. A lone group's is taken as it is."""
+
+    whole: Tensor
+
+    def __init__(self, heads: int) -> None:
+        self._heads = heads
+
+    def put(self, heads: slice, part: Tensor) -> None:
+        if part.shape[2] == self._heads:
+            self.whole = part
+            return
+        if heads.start == 0:
+            self.whole = part.new_empty(*part.shape[:2], self._heads, part.shape[3])
+        self.whole[:, :, heads] = part
+
+
+def _part(x: Tensor, heads: slice) -> Tensor:
+    """Ascend's operator would copy a strided part again in each call."""
+    return x if heads == slice(0, x.shape[2]) else x[:, :, heads].contiguous()
+
+
+def _joined(parts: list[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+def _swapped(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [x.transpose(0, 1) for x in tensors]
+
+
+def _on_the_wire(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """This copies nothing if they are one contiguous row."""
+    return [x.contiguous() for x in _swapped(tensors)]

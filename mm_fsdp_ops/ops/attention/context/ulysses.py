@@ -1,181 +1,182 @@
-"""Ulysses: ranks trade their tokens of all heads for all tokens of some heads. Any token and head counts work."""
+"""Ulysses: ranks trade their tokens of all heads for all tokens of some heads. Any token and head counts work.
+
+A rank's heads run in a few groups, so that one group travels while another computes, and buffers are a group's size.
+"""
 
 from __future__ import annotations
 
-import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mm_fsdp_ops.distributed.splits import HeadShare, split_heads
+from mm_fsdp_ops.distributed.link import Handle
+from mm_fsdp_ops.distributed.splits import HeadShare, even_ranges, split_heads
+from mm_fsdp_ops.ops.attention.context.head_exchange import Cut, HeadExchange
 from mm_fsdp_ops.ops.attention.engine import Attention, Tape
-from mm_fsdp_ops.ops.attention.kernels.interface import (
-    AttentionSpec,
-    Gradients,
-    Kernel,
-    KernelCall,
-    Partial,
-    Scoring,
-    accumulator_dtype,
-)
+from mm_fsdp_ops.ops.attention.kernels.interface import AttentionSpec, Gradients, Scoring, accumulator_dtype
+
+MAX_GROUPS = 4
+LEAST_GROUP_VALUES = 2**19
+"""In a group's queries. The exchange of a smaller group would be mostly latency."""
+NONE = range(0)
 
 
-def regroup(kernel: Kernel, spec: AttentionSpec, mine: HeadShare) -> Kernel:
-    """Kernels need equal groups. A cut through a group (9:3 on two ranks gives 3 + 2) needs local copies of keys."""
-    readers = Counter(head // (spec.heads // spec.kv_heads) - mine.kv.start for head in mine.query)
-    if len(set(readers.values())) <= 1:
-        return kernel
-    group = math.gcd(*readers.values())
-    index = [kv_head for kv_head, count in readers.items() for _ in range(count // group)]
-    return _Regrouped(kernel, torch.tensor(index, device=spec.device))
+class HeadGroup(NamedTuple):
+    """Some of one rank's heads."""
+
+    heads: HeadShare
+    kv_in: range
+    """The KV heads that travel with its queries. If it reads others, an earlier group has brought them."""
+    kv_out: range
+    """The KV heads whose gradients are complete once it has run."""
+
+    @property
+    def queries(self) -> slice:
+        return slice(self.heads.query.start, self.heads.query.stop)
 
 
-class _Regrouped(Kernel):
-    """Copies KV heads inside each kernel call, so that no exchange carries the copies."""
+def head_groups(
+    heads: int, kv_heads: int, ranks: int, values_per_head: int, under_ring: bool
+) -> list[tuple[HeadGroup, ...]]:
+    """For each group, every rank's part of it. No KV head travels twice, in this exchange or in a ring's inside it.
 
-    def __init__(self, kernel: Kernel, index: Tensor) -> None:
-        self._kernel, self._index = kernel, index
+    So groups end where KV heads do, unless a rank has just one and there is no ring.
+    """
+    shares, readers = split_heads(heads, kv_heads, ranks), heads // kv_heads
+    by_query = [len(share.kv) == 1 and not under_ring for share in shares]
+    parts = max(len(share.query if split else share.kv) for share, split in zip(shares, by_query, strict=True))
+    count = max(min(MAX_GROUPS, parts, len(shares[0].query) * values_per_head // LEAST_GROUP_VALUES), 1)
 
-    def gap(self, spec: AttentionSpec) -> str | None:
-        return self._kernel.gap(spec)
+    def groups(share: HeadShare, split: bool) -> list[HeadGroup]:
+        if split:
+            return [
+                HeadGroup(HeadShare(query, share.kv), NONE if i else share.kv, share.kv if i == count - 1 else NONE)
+                for i, query in enumerate(even_ranges(share.query, count))
+            ]
+        return [HeadGroup(part, part.kv, part.kv) for part in share.by_kv(count, readers)]
 
-    def has_sinks(self, device: torch.device) -> bool:
-        return self._kernel.has_sinks(device)
-
-    def head_dims(self, head_dim: int, value_dim: int) -> tuple[int, int]:
-        return self._kernel.head_dims(head_dim, value_dim)
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scoring: Scoring) -> Partial:
-        return self._kernel.forward(q, k.index_select(2, self._index), v.index_select(2, self._index), call, scoring)
-
-    def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, call: KernelCall, scoring: Scoring
-    ) -> Gradients:
-        copies = k.index_select(2, self._index), v.index_select(2, self._index)
-        grads = self._kernel.backward(dout, q, *copies, merged, call, scoring)
-        dtype = accumulator_dtype(k.dtype)
-        dk, dv = (
-            x.new_zeros(x.shape, dtype=dtype).index_add_(2, self._index, grad.to(dtype)).to(x.dtype)
-            for x, grad in ((k, grads.key), (v, grads.value))
-        )
-        return Gradients(grads.query, dk, dv)
+    return list(zip(*map(groups, shares, by_query), strict=True))
 
 
-class _Cut(NamedTuple):
-    """How the heads of one tensor are shared out."""
+class _Stage(NamedTuple):
+    """One group of heads on this rank."""
 
-    by_rank: list[range]
-    heads: int
-    width: int
-
-    def channels(self, rank: int) -> int:
-        return len(self.by_rank[rank]) * self.width
+    mine: HeadGroup
+    inner: Attention | None
+    """None if this rank has no heads in the group."""
+    inputs: HeadExchange
+    output: HeadExchange
+    gradients: HeadExchange
 
 
 class UlyssesAttention:
-    """On the wire a token is one record holding its q, k and v, so what arrives is in order and needs no copy."""
+    def __init__(
+        self,
+        inner: Callable[[HeadShare], Attention],
+        groups: Sequence[Sequence[HeadGroup]],
+        group: dist.ProcessGroup,
+        tokens: Sequence[int],
+        spec: AttentionSpec,
+    ) -> None:
+        """`inner` makes the attention for some heads. `tokens` has the length of a row on each rank."""
+        self._spec, self._tokens = spec, tokens[group.rank()]
+        self._shares_kv = sum(len(x.kv_out) for parts in groups for x in parts) > spec.kv_heads
 
-    def __init__(self, inner: Attention, group: dist.ProcessGroup, tokens: Sequence[int], spec: AttentionSpec) -> None:
-        self._inner, self._group, self._rank = inner, group, group.rank()
-        self._tokens, self._rows = tokens, spec.batch
-        query, kv = (list(side) for side in zip(*split_heads(spec.heads, spec.kv_heads, len(tokens)), strict=True))
-        self._heads = slice(query[self._rank].start, query[self._rank].stop)
-        self._inputs = [
-            _Cut(query, spec.heads, spec.head_dim),
-            _Cut(kv, spec.kv_heads, spec.head_dim),
-            _Cut(kv, spec.kv_heads, spec.value_dim),
-        ]
-        self._output = [_Cut(query, spec.heads, spec.value_dim)]
+        def stage(parts: Sequence[HeadGroup]) -> _Stage:
+            mine, queries = parts[group.rank()], [x.heads.query for x in parts]
+
+            def with_keys(kv: list[range]) -> HeadExchange:
+                cuts = Cut(queries, spec.head_dim), Cut(kv, spec.head_dim), Cut(kv, spec.value_dim)
+                return HeadExchange(group, tokens, spec.batch, cuts)
+
+            return _Stage(
+                mine,
+                inner(mine.heads) if mine.heads.query else None,
+                with_keys([x.kv_in for x in parts]),
+                HeadExchange(group, tokens, spec.batch, [Cut(queries, spec.value_dim)]),
+                with_keys([x.kv_out for x in parts]),
+            )
+
+        self._stages = list(map(stage, groups))
 
     def elements_sent(self) -> tuple[int, int]:
         """To other ranks, in the forward and in the backward pass."""
-
-        def total(scattered: list[_Cut], gathered: list[_Cut]) -> int:
-            sent = map(sum, zip(self._splits(scattered)[0], self._splits(gathered)[1], strict=True))
-            return sum(count for rank, count in enumerate(sent) if rank != self._rank)
-
-        return total(self._inputs, self._output), total(self._output, self._inputs)
+        return (
+            sum(x.inputs.elements_sent(True) + x.output.elements_sent(False) for x in self._stages),
+            sum(x.output.elements_sent(True) + x.gradients.elements_sent(False) for x in self._stages),
+        )
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tape]:
-        q, k, v = self._to_heads([q, k, v], self._inputs)
-        out, tape = v.new_empty(*q.shape[:3], v.shape[3]), Tape([], [])
-        if q.shape[2]:  # With more ranks than heads, some get none.
-            out, tape = self._inner.forward(q, k, v, self._local(scoring))
-        return self._to_tokens([out], self._output)[0], Tape([q, k, v, *tape.tensors], tape.states)
+        out, tape, kv = v.new_empty(*q.shape[:3], v.shape[3]), Tape([], []), list[Tensor]()
+        arriving, leaving = [self._stages[0].inputs.to_heads([q, k, v])], list[Handle]()
+        for number, stage in enumerate(self._stages, 1):
+            arriving += [later.inputs.to_heads([q, k, v]) for later in self._stages[number : number + 1]]
+            queries, *brought = arriving.pop(0)()
+            kv = brought if stage.mine.kv_in or not kv else kv
+            part, inner = queries.new_empty(*queries.shape[:2], 0, v.shape[3]), Tape([], [])
+            if stage.inner:
+                part, inner = stage.inner.forward(queries, kv[0], kv[1], scoring.of_heads(stage.mine.queries))
+            tape.tensors.extend([queries, *kv, *inner.tensors])
+            tape.states.append((3 + len(inner.tensors), inner.states))
+            _finish(leaving)
+            leaving.append(stage.output.to_tokens([part], [out], [False]))
+        _finish(leaving)
+        return out, tape
 
     def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, tape: Tape, scoring: Scoring) -> Gradients:
         """The tape has the exchanged q, k and v; the arguments are not read."""
-        *grads, _, my_dsinks = self._inner_backward(dout, tape, scoring)
         dsinks = None if scoring.sinks is None else torch.zeros_like(scoring.sinks)
-        if dsinks is not None and my_dsinks is not None:
-            dsinks[self._heads] = my_dsinks
-        dq, dk, dv = self._to_tokens(grads, self._inputs)
+        results: list[Tensor] = []
+        unsent: list[Tensor] = []
+        arriving, leaving = [self._stages[0].output.to_heads([dout])], list[Handle]()
+        for number, stage in enumerate(self._stages, 1):
+            arriving += [later.output.to_heads([dout]) for later in self._stages[number : number + 1]]
+            grads = _differentiate(stage, arriving.pop(0)()[0], tape, number - 1, scoring, dsinks)
+            _finish(leaving)
+            _hold_back(grads, unsent, stage.mine)
+            results = results or self._blank_gradients(dout)
+            leaving.append(stage.gradients.to_tokens(grads, results, [False, self._shares_kv, self._shares_kv]))
+        _finish(leaving)
+        dq, dk, dv = (x.to(dout.dtype) for x in results)
         return Gradients(dq, dk, dv, sinks=dsinks)
 
-    def _inner_backward(self, dout: Tensor, tape: Tape, scoring: Scoring) -> Gradients:
-        """The exchanged tensors end with this call, before the gradients need their buffers."""
-        q, k, v, *tensors = tape.tensors
-        tape.tensors.clear()
-        (dout,) = self._to_heads([dout], self._output)
-        if not q.shape[2]:
-            return Gradients(q, k, v)
-        return self._inner.backward(dout, q, k, v, Tape(tensors, tape.states), self._local(scoring))
-
-    def _local(self, scoring: Scoring) -> Scoring:
-        return scoring if scoring.sinks is None else scoring._replace(sinks=scoring.sinks[self._heads])
-
-    def _splits(self, cuts: list[_Cut]) -> tuple[list[int], list[int]]:
-        """The elements of my tokens in each rank's heads, and of each rank's tokens in my heads."""
-        record = [self._rows * sum(cut.channels(rank) for cut in cuts) for rank in range(len(self._tokens))]
-        return [self._tokens[self._rank] * size for size in record], [n * record[self._rank] for n in self._tokens]
-
-    def _fields(self, buffer: Tensor, tokens: int, cuts: list[_Cut], rank: int) -> list[Tensor]:
-        """`[B, tokens, N, D]` views of the records in a buffer, for that rank's heads."""
-        channels = [cut.channels(rank) for cut in cuts]
-        parts = buffer.view(tokens, self._rows, sum(channels)).transpose(0, 1).split(channels, 2)
-        return [x.unflatten(2, (len(cut.by_rank[rank]), cut.width)) for x, cut in zip(parts, cuts, strict=True)]
-
-    def _by_rank(self, buffer: Tensor, cuts: list[_Cut]) -> list[list[Tensor]]:
-        parts = buffer.split(self._splits(cuts)[0])
-        return [self._fields(part, self._tokens[self._rank], cuts, rank) for rank, part in enumerate(parts)]
-
-    def _to_heads(self, tensors: Sequence[Tensor], cuts: list[_Cut]) -> list[Tensor]:
-        outgoing, incoming = self._splits(cuts)
-        sent, received = tensors[0].new_empty(sum(outgoing)), tensors[0].new_empty(sum(incoming))
-        for rank, fields in enumerate(self._by_rank(sent, cuts)):
-            for field, x, cut in zip(fields, tensors, cuts, strict=True):
-                field.copy_(x[:, :, cut.by_rank[rank].start : cut.by_rank[rank].stop])
-        dist.all_to_all_single(received, sent, incoming, outgoing, group=self._group)
-        return self._fields(received, sum(self._tokens), cuts, self._rank)
-
-    def _to_tokens(self, tensors: list[Tensor], cuts: list[_Cut]) -> list[Tensor]:
-        """Empties `tensors`, so that at most two copies of them exist at a time."""
-        incoming, outgoing = self._splits(cuts)
-        if len(tensors) == 1:
-            sent = tensors[0].transpose(0, 1).contiguous().view(-1)
-        else:
-            sent = tensors[0].new_empty(sum(outgoing))
-            for field in self._fields(sent, sum(self._tokens), cuts, self._rank):
-                field.copy_(tensors.pop(0))
-            del field
-        tensors.clear()
-        received = sent.new_empty(sum(incoming))
-        dist.all_to_all_single(received, sent, incoming, outgoing, group=self._group)
-        del sent
-        by_tensor = zip(*self._by_rank(received, cuts), strict=True)
-        return [_joined(parts, cut) for parts, cut in zip(by_tensor, cuts, strict=True)]
+    def _blank_gradients(self, like: Tensor) -> list[Tensor]:
+        """A KV head that several ranks read gets the sum of their gradients."""
+        spec = self._spec
+        make, dtype = (like.new_zeros, accumulator_dtype(like.dtype)) if self._shares_kv else (like.new_empty, None)
+        kv = (make((spec.batch, self._tokens, spec.kv_heads, x), dtype=dtype) for x in (spec.head_dim, spec.value_dim))
+        return [like.new_empty(spec.batch, self._tokens, spec.heads, spec.head_dim), *kv]
 
 
-def _joined(parts: Sequence[Tensor], cut: _Cut) -> Tensor:
-    """A KV head that several ranks read gets the sum of their gradients."""
-    if sum(map(len, cut.by_rank)) == cut.heads:
-        return torch.cat(tuple(parts), 2)
-    first = parts[0]
-    total = first.new_zeros(*first.shape[:2], cut.heads, cut.width, dtype=accumulator_dtype(first.dtype))
-    for part, heads in zip(parts, cut.by_rank, strict=True):
-        total[:, :, heads.start : heads.stop] += part
-    return total.to(first.dtype)
+def _differentiate(
+    stage: _Stage, dout: Tensor, tape: Tape, number: int, scoring: Scoring, dsinks: Tensor | None
+) -> list[Tensor]:
+    """It takes the group's tensors off the tape, so that they are freed before its gradients need their buffers."""
+    count, states = tape.states[number]
+    q, k, v, *tensors = (tape.tensors.pop(0) for _ in range(count))
+    if stage.inner is None:
+        return [q, k[:, :, :0], v[:, :, :0]]
+    grads = stage.inner.backward(dout, q, k, v, Tape(tensors, states), scoring.of_heads(stage.mine.queries))
+    if dsinks is not None and grads.sinks is not None:
+        dsinks[stage.mine.queries] = grads.sinks
+    return [grads.query, grads.key, grads.value]
+
+
+def _hold_back(grads: list[Tensor], unsent: list[Tensor], mine: HeadGroup) -> None:
+    """Where groups share a KV head, add its gradients up in `unsent`, and give them to the last group."""
+    if mine.kv_in == mine.kv_out == mine.heads.kv:
+        return
+    if not unsent:
+        unsent += [x.to(accumulator_dtype(x.dtype)) for x in grads[1:]]
+    elif mine.heads.query:
+        for total, term in zip(unsent, grads[1:], strict=True):
+            total.add_(term)
+    grads[1:] = [x[:, :, : len(mine.kv_out)] for x in unsent]
+
+
+def _finish(leaving: list[Handle]) -> None:
+    while leaving:
+        leaving.pop()()

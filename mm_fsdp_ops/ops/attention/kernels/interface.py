@@ -102,6 +102,10 @@ class Scoring(NamedTuple):
     sinks: Tensor | None = None
     """`[N]`. A kernel gets them only if `has_sinks`; for the others they are folded in afterwards."""
 
+    def of_heads(self, heads: slice) -> Scoring:
+        """For some query heads, where there is no mask and no bias."""
+        return self if self.sinks is None else self._replace(sinks=self.sinks[heads])
+
 
 class AttentionSpec(NamedTuple):
     """The sizes and features of an attention call, with no tensors. They decide which kernel can run it."""

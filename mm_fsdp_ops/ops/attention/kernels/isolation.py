@@ -13,12 +13,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mm_fsdp_ops.core import settings
 from mm_fsdp_ops.ops.attention.kernels.interface import Gradients, KernelCall, Partial, Scoring, accumulator_dtype
 from mm_fsdp_ops.ops.attention.kernels.spans import spans_on
 
 
 def may_be_bad(*tensors: Tensor) -> bool:
     """Whether these tensors need isolating. Off the CPU the answer is always yes, since looking would be a sync."""
+    if settings.active and settings.active.backend == "npu-emulated":  # There the CPU stands for a device.
+        return True
     return not all(x.device.type == "cpu" and _norms(x).max().item() < _largest_norm(x) for x in tensors)
 
 
@@ -87,7 +90,7 @@ def _queries_that_see(keys: Tensor, q_len: int, call: KernelCall, mask: Tensor |
         return (_shown(mask) & keys[:, None]).any(2)
     keys = keys if mask is None else keys & _shown(mask)[:, 0]
     first, stop = (x.expand(len(keys), -1) for x in spans_on(keys.device, call, q_len, keys.shape[1]))
-    before = pad(keys.int(), (1, 0)).cumsum(1)
+    before = pad(keys.int(), (1, 0)).cumsum(1, dtype=torch.int32)  # int64 would leave Ascend's AI Core.
     return before.gather(1, stop) > before.gather(1, first)
 
 
@@ -98,5 +101,5 @@ def _keys_seen_by(queries: Tensor, k_len: int, call: KernelCall, mask: Tensor | 
     first, stop = (x.expand_as(queries) for x in spans_on(queries.device, call, queries.shape[1], k_len))
     ones = queries.int()
     changes = ones.new_zeros(len(ones), k_len + 1).scatter_add_(1, first, ones).scatter_add_(1, stop, -ones)
-    seen = changes.cumsum(1)[:, :-1] > 0
+    seen = changes.cumsum(1, dtype=torch.int32)[:, :-1] > 0
     return seen if mask is None else seen & _shown(mask)[:, 0]

@@ -6,7 +6,8 @@ stand for, they need every document to be a multiple of twice the ranks.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -14,9 +15,11 @@ from torch import Tensor
 
 from mm_fsdp_ops.core import settings
 from mm_fsdp_ops.distributed.collectives import all_to_all, reduce_scatter
+from mm_fsdp_ops.distributed.link import Link, Parcel
+from mm_fsdp_ops.ops.attention.accumulators import GradientSum, Overlaps
 from mm_fsdp_ops.ops.attention.arguments import Layout
 from mm_fsdp_ops.ops.attention.context.ring_schedule import blocks_of
-from mm_fsdp_ops.ops.attention.engine import BackwardPass, ForwardPass, GradientSum, Tape
+from mm_fsdp_ops.ops.attention.engine import BackwardPass, ForwardPass, Tape
 from mm_fsdp_ops.ops.attention.kernel_calls import calls_for
 from mm_fsdp_ops.ops.attention.kernels.interface import CAUSAL, Kernel, KernelLayout, Scoring
 from mm_fsdp_ops.ops.attention.races.single import Attend, kernel_for
@@ -41,8 +44,8 @@ def zigzag_plan(lengths: Sequence[int], ranks: int) -> Plan:
     return Plan(tuple(lengths), tuple(map(pieces, range(ranks))), 1, True)
 
 
-def ring_kernel(workload: Workload) -> tuple[Kernel, KernelLayout, Scoring]:
-    kernel = kernel_for(workload, settings.active or settings.DEFAULTS)
+def ring_kernel(workload: Workload, kernel: Kernel | None = None) -> tuple[Kernel, KernelLayout, Scoring]:
+    kernel = kernel or kernel_for(workload, settings.active or settings.DEFAULTS)
     layout, _ = choose_layout(Layout.TND, kernel, packed=len(workload.lengths) > 1, ring=True)
     return kernel, layout, Scoring(workload.heads.dim**-0.5)
 
@@ -50,12 +53,14 @@ def ring_kernel(workload: Workload) -> tuple[Kernel, KernelLayout, Scoring]:
 class Zigzag:
     """Zigzag placement inside every document, with keys passed round the ring or gathered."""
 
-    def __init__(self, workload: Workload) -> None:
-        self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
-        self._kernel, layout, self._scoring = ring_kernel(workload)
-        plan = zigzag_plan(workload.lengths, self._ranks)
+    def __init__(self, workload: Workload, plan: Plan, rank: int, link: Link, kernel: Kernel | None = None) -> None:
+        self._rank, self._ranks, self._link = rank, plan.ring_size, link
+        self._kernel, layout, self._scoring = ring_kernel(workload, kernel)
         self._owners = [(self._rank - shift) % self._ranks for shift in range(self._ranks)]
         self._calls = [calls_for(blocks_of(plan, self._rank, x, CAUSAL), CAUSAL, layout) for x in self._owners]
+        self._held = [plan.ring_tokens[owner] for owner in self._owners]
+        self._queries = Overlaps([call.queries for calls in self._calls for call in calls], self._held[0])
+        self._keys = [Overlaps([x.keys for x in calls], n) for calls, n in zip(self._calls, self._held, strict=True)]
         self._tokens = plan.token_indices(self._rank).to(workload.device)
         self._q, k, v, self._dout = (x[:, self._tokens] for x in workload.tensors)
         self._kv = torch.stack([k, v])
@@ -67,24 +72,36 @@ class Zigzag:
         return Contender(self._run_all_gather, self._tokens, 3 * (self._ranks - 1) * self._kv.nbytes)
 
     def _run_ring(self) -> list[Tensor]:
-        forward = ForwardPass(self._kernel, self._q, self._kv.shape[-1], self._scoring)
-        kv = self._kv
+        forward = ForwardPass(self._kernel, self._q, self._kv.shape[-1], self._scoring, self._queries)
+        kv, self._posts = self._kv, itertools.count()
         for stage, calls in enumerate(self._calls, 1):
-            arriving = _Passing(kv) if stage < self._ranks else None
+            arriving = self._pass_on(kv, stage) if stage < self._ranks else None
             forward.run(calls, *kv)
-            kv = arriving.wait() if arriving else kv
+            kv = arriving() if arriving else kv
         out, backward = self._turn(forward)
         kv, earlier = self._kv, None
         for stage in range(self._ranks):
-            arriving = _Passing(kv) if stage < self._ranks - 1 else None
+            arriving = self._pass_on(kv, stage + 1) if stage < self._ranks - 1 else None
             grads = self._differentiate(backward, stage, kv)
-            kv = arriving.wait() if arriving else kv
-            earlier = _Passing(grads + earlier.wait() if earlier else grads)
+            kv = arriving() if arriving else kv
+            earlier = self._pass_on(grads + earlier() if earlier else grads, (stage + 1) % self._ranks)
         assert earlier is not None
-        return self._results(out, backward, earlier.wait())
+        return self._results(out, backward, earlier())
+
+    def _pass_on(self, x: Tensor, stage: int) -> Callable[[], Tensor]:
+        """Send `x` to the next rank. The result waits for the previous rank's, which is for this stage's keys."""
+        received = x.new_empty(2, 1, self._held[stage], *x.shape[3:])
+        after, before = (self._rank + 1) % self._ranks, (self._rank - 1) % self._ranks
+        wait = self._link.post(next(self._posts), [Parcel(after, 0, [x])], [Parcel(before, 0, [received])])
+
+        def arrival() -> Tensor:
+            wait()
+            return received
+
+        return arrival
 
     def _run_all_gather(self) -> list[Tensor]:
-        forward = ForwardPass(self._kernel, self._q, self._kv.shape[-1], self._scoring)
+        forward = ForwardPass(self._kernel, self._q, self._kv.shape[-1], self._scoring, self._queries)
         for calls, kv in zip(self._calls, self._gathered(), strict=True):
             forward.run(calls, *kv)
         out, backward = self._turn(forward)
@@ -103,32 +120,16 @@ class Zigzag:
     def _turn(self, forward: ForwardPass) -> tuple[Tensor, BackwardPass]:
         out, lse = forward.finish()
         self._states = iter(forward.states)
-        return out, BackwardPass(self._kernel, self._dout, self._q, Tape([out, lse], []), self._scoring)
+        return out, BackwardPass(self._kernel, self._dout, self._q, Tape([out, lse], []), self._scoring, self._queries)
 
     def _differentiate(self, backward: BackwardPass, stage: int, kv: Tensor) -> Tensor:
         k, v = kv
-        dk, dv = GradientSum(k), GradientSum(v)
+        dk, dv = (GradientSum(x, self._keys[stage]) for x in kv)
         backward.run(self._calls[stage], self._states, k, v, dk, dv)
         return torch.stack([dk.total(), dv.total()])
 
     def _results(self, out: Tensor, backward: BackwardPass, dkv: Tensor) -> list[Tensor]:
-        return [out, backward.query_gradient(), *dkv]
-
-
-class _Passing:
-    """A tensor on its way to the next rank, and the previous rank's on its way here."""
-
-    def __init__(self, x: Tensor) -> None:
-        rank, ranks = dist.get_rank(), dist.get_world_size()
-        self._sent, self._received = x, torch.empty_like(x)
-        self._requests = dist.batch_isend_irecv(
-            [dist.P2POp(dist.isend, x, (rank + 1) % ranks), dist.P2POp(dist.irecv, self._received, (rank - 1) % ranks)]
-        )
-
-    def wait(self) -> Tensor:
-        for request in self._requests:
-            request.wait()
-        return self._received
+        return [out, backward.finish()[0], *dkv]
 
 
 def ulysses(workload: Workload, kernel: Attend) -> Contender | str:

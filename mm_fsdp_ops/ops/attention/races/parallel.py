@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +11,18 @@ import numpy as np
 import torch.distributed as dist
 from torch import Tensor
 
+from mm_fsdp_ops.distributed.link import GroupLink, Link
+from mm_fsdp_ops.distributed.splits import even_ranges
 from mm_fsdp_ops.distributed.state import ParallelState
+from mm_fsdp_ops.ops.attention.context.ring import RingAttention, RingGroup
+from mm_fsdp_ops.ops.attention.context.ring_schedule import RingSchedule
+from mm_fsdp_ops.ops.attention.context.timetable import Timetable, default_budget
+from mm_fsdp_ops.ops.attention.kernels.interface import CAUSAL, Gradients, Kernel
 from mm_fsdp_ops.ops.attention.races import classic, single
 from mm_fsdp_ops.ops.attention.routing import record_routes
 from mm_fsdp_ops.ops.race import IDEAL, OURS, Contender
 from mm_fsdp_ops.ops.workloads import Heads, Workload
-from mm_fsdp_ops.sequence.plan import plan_sequence
+from mm_fsdp_ops.sequence.plan import Plan, plan_sequence
 from mm_fsdp_ops.sequence.shard import SHARD_KEY, Shard
 
 
@@ -26,7 +33,8 @@ def contenders(workload: Workload, backend: str, states: Sequence[ParallelState]
         entries[name] = ours(workload, state)
         if (backend == "npu-emulated" or state.device.type == "npu") and state.ring_size > 1 == len(workload.lengths):
             entries[f"{name} ring_in_bnsd"] = ours(workload, state, ring_in_bnsd=True)
-    zigzag = classic.Zigzag(workload)
+    plan, link = classic.zigzag_plan(workload.lengths, dist.get_world_size()), GroupLink(states[0].cp_group)
+    zigzag = classic.Zigzag(workload, plan, dist.get_rank(), link)
     entries |= {"zigzag ring": zigzag.ring(), "all-gather": zigzag.all_gather()}
     return entries | {"Ulysses": classic.ulysses(workload, single.bare(workload, backend))}
 
@@ -46,6 +54,23 @@ def ours(workload: Workload, state: ParallelState, **keywords: Any) -> Contender
     with record_routes() as routes:
         contender.run()
     return contender._replace(bytes_sent=routes[0].bytes_sent + routes[0].backward_bytes_sent)
+
+
+def ring_rank(
+    workload: Workload, plan: Plan, rank: int, link: Link, kernel: Kernel | None = None
+) -> Callable[[], Gradients]:
+    """One rank's forward and backward pass on any link, with no parallel state. Any tokens stand for the rank's."""
+    kernel, layout, scoring = classic.ring_kernel(workload, kernel)
+    table = _timetable(plan, workload.heads.kv)
+    groups = [RingGroup(slice(x.start, x.stop), kernel) for x in even_ranges(range(workload.heads.query), table.groups)]
+    attention = RingAttention(groups, RingSchedule.of(table, rank, layout), link)
+    q, k, v, dout = (x[:, : plan.ring_tokens[rank]] for x in workload.tensors)
+    return lambda: attention.backward(dout, q, k, v, attention.forward(q, k, v, scoring)[1], scoring)
+
+
+@functools.lru_cache(maxsize=1)
+def _timetable(plan: Plan, kv_heads: int) -> Timetable:
+    return Timetable.of(plan, CAUSAL, kv_heads, default_budget(plan))
 
 
 def _ideal(workload: Workload, backend: str) -> Contender | str:

@@ -102,9 +102,9 @@ def _traffic(ulysses, ring, cases):
         sent.extend(operation.tensor.nbytes for operation in operations if operation.op is dist.isend)
         return p2p(operations)
 
-    def count_all_to_all(received, x, incoming, outgoing, group):
+    def count_all_to_all(received, x, incoming, outgoing, group, **options):
         sent.append((sum(outgoing) - outgoing[group.rank()]) * x.itemsize)
-        return all_to_all(received, x, incoming, outgoing, group=group)
+        return all_to_all(received, x, incoming, outgoing, group=group, **options)
 
     dist.batch_isend_irecv, dist.all_to_all_single = count_p2p, count_all_to_all
     results = []

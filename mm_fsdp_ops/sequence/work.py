@@ -1,0 +1,58 @@
+"""How much work a kernel does for some queries and keys, counted in query-key pairs. Arguments may be arrays."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+TILE = 128
+"""Fused kernels compute whole tiles of this many queries and keys, however few of a tile's pairs are visible."""
+
+
+# What a cut document costs its holders beside its pairs, as the pairs that take as long. These are for 32:8 heads of
+# 128 at the speeds that `plan` assumes, and change little with the model, since all its costs grow with the heads.
+CALL, MERGED_ROW, FETCHED_KEY = 200_000, 180, 30
+"""A kernel call with the small operations round it, merging one query's results, and one key's returned gradient."""
+
+
+def token_costs(lengths: np.ndarray, causal: bool, windows: Sequence[int | None]) -> np.ndarray:
+    """For each document, the pairs that a token costs on average over the layers. None is a layer with no window."""
+    total = np.zeros(len(lengths))
+    for window, layers in Counter(windows).items():
+        side = None if window is None else min(window, 2**31) - 1
+        total += layers * computed_pairs(lengths, lengths, side, 0 if causal else side)
+    return total / len(windows) / np.maximum(lengths, 1)
+
+
+def share_overhead(tokens: np.ndarray, token_cost: np.ndarray, rounds: int) -> np.ndarray:
+    """For holding some tokens of a cut document: an early and a late run, each with a call and a partly filled tile."""
+    keys = 1.5 * token_cost
+    return 2 * CALL * rounds + MERGED_ROW * tokens + (TILE + FETCHED_KEY) * keys
+
+
+def visible_pairs(q0: Any, q1: Any, k0: Any, k1: Any, left: int | None, right: int | None) -> Any:
+    """The pairs of queries `q0:q1` and keys `k0:k1`, if a query sees `left` keys before its own and `right` after."""
+
+    def up_to(distance: int) -> Any:
+        first, stop = q0 + distance, q1 + distance
+        return _triangle(stop - k0) - _triangle(first - k0) - _triangle(stop - k1) + _triangle(first - k1)
+
+    return (1.0 * (q1 - q0) * (k1 - k0) if right is None else up_to(right)) - (0 if left is None else up_to(-left - 1))
+
+
+def computed_pairs(queries: Any, keys: Any, left: int | None, right: int | None, tile: int = TILE) -> Any:
+    """The pairs in the tiles that a kernel computes, where the last query's own key is the last key.
+
+    On average, the edge of a band leaves half of a tile unused.
+    """
+    rows, columns = -(-queries // tile) * tile, -(-keys // tile) * tile
+    left, right = (None if side is None else side + tile // 2 for side in (left, right))
+    return visible_pairs(columns - rows, columns, 0, columns, left, right)
+
+
+def _triangle(side: Any) -> Any:
+    side = np.maximum(side, 0.0)
+    return side * (side + 1) / 2
