@@ -17,13 +17,14 @@ if TYPE_CHECKING:
     from mm_fsdp_ops.ops.attention.routing import Route as Route
     from mm_fsdp_ops.ops.attention.routing import record_routes as record_routes
     from mm_fsdp_ops.ops.attention.selective_checkpoint import keep_attention as keep_attention
-    from mm_fsdp_ops.patches.models.qwen_vl_inputs import pack_samples as pack_samples
+    from mm_fsdp_ops.patches.models.samples import pack_samples as pack_samples
     from mm_fsdp_ops.patches.transformers.names import resolve_attn_implementation as resolve_attn_implementation
     from mm_fsdp_ops.sequence.batch import shard_batch as shard_batch
     from mm_fsdp_ops.sequence.boundaries import prepare_flash_attention_kwargs as prepare_flash_attention_kwargs
     from mm_fsdp_ops.sequence.counts import count_targets as count_targets
     from mm_fsdp_ops.sequence.gather import gather_sequence as gather_sequence
     from mm_fsdp_ops.sequence.plan import plan_sequence as plan_sequence
+    from mm_fsdp_ops.sequence.sampler import PackingSampler as PackingSampler
     from mm_fsdp_ops.training.check import check_model as check_model
     from mm_fsdp_ops.training.fsdp import parallelize_model as parallelize_model
     from mm_fsdp_ops.training.parallel_state import destroy_parallel_state as destroy_parallel_state
@@ -36,6 +37,7 @@ __version__ = "0.1.0"
 _MODULE_OF = {
     "InputError": "core.errors",
     "MMError": "core.errors",
+    "PackingSampler": "sequence.sampler",
     "PatchError": "core.errors",
     "Route": "ops.attention.routing",
     "UnsupportedError": "core.errors",
@@ -47,7 +49,7 @@ _MODULE_OF = {
     "gather_sequence": "sequence.gather",
     "init_parallel_state": "training.parallel_state",
     "keep_attention": "ops.attention.selective_checkpoint",
-    "pack_samples": "patches.models.qwen_vl_inputs",
+    "pack_samples": "patches.models.samples",
     "parallelize_model": "training.fsdp",
     "parallelize_trainer": "training.trainer",
     "patch_status": "core.patching",

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mm_fsdp_ops.core.errors import InputError, UnsupportedError
+from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.sequence.documents import IGNORED
 
 SECONDS = "second_per_grid_ts"
@@ -105,47 +105,20 @@ def four_row_positions(model: Any, ids: np.ndarray, offsets: np.ndarray, media: 
     return positions
 
 
-def pack_samples(samples: Iterable[Mapping[str, Any]], config: Any) -> dict[str, Any]:
-    """Join a Qwen vision-language processor's outputs, one for each sample, into one row with `[4, 1, T]` positions.
-
-    No weights are needed, so this can run in a data loader's workers.
-
-    Args:
-        samples: Each has `input_ids`, and may have `labels`, an `attention_mask`, and pixels with their grids.
-            Padding is dropped. The labels default to the sample's text tokens.
-        config: The model's config, or the model.
-
-    Returns:
-        A batch with `[1, T]` `input_ids` and `labels`, the `position_ids`, and all the samples' pixels and grids.
-
-    Raises:
-        InputError: If there are no samples, or one's shapes or placeholders disagree. The message has its index.
-        UnsupportedError: If the config is not that of a Qwen vision-language model.
-    """
+def positioner_of(config: Any) -> Any | None:
+    """A model with no weights that can still run `get_rope_index`, or None if the config is of another kind."""
     from transformers import MODEL_MAPPING
 
-    config = getattr(config, "config", config)
     model_class = MODEL_MAPPING.get(type(config), None)
     if not (hasattr(model_class, "get_rope_index") and hasattr(config, "vision_config")):
-        raise UnsupportedError(f"pack_samples needs a Qwen vision-language config, not {type(config).__name__}.")
+        return None
     model = object.__new__(model_class)
     vars(model)["config"] = config
-    rows = []
-    for index, sample in enumerate(samples):
-        try:
-            rows.append(_row(sample, model))
-        except InputError as error:
-            raise InputError(f"Sample {index}: {error}") from error
-    if not rows:
-        raise InputError("pack_samples got no samples. Pass a list of the processor's outputs.")
-    batch = {}
-    for name in dict.fromkeys(name for row in rows for name in row):
-        per_token = name in ("input_ids", "labels", "position_ids")
-        batch[name] = torch.cat([row[name] for row in rows if name in row], -1 if per_token else 0)
-    return batch
+    return model
 
 
-def _row(sample: Mapping[str, Any], model: Any) -> dict[str, Tensor]:
+def vision_row(sample: Mapping[str, Any], model: Any) -> dict[str, Tensor]:
+    """One sample as a batch of its own, with `[4, 1, T]` positions."""
     if sample.get("input_ids") is None:
         raise InputError("It has no input_ids. Pass the processor's output.")
     names = [name for name in ("input_ids", "labels", "attention_mask") if sample.get(name) is not None]

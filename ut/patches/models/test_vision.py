@@ -183,8 +183,8 @@ def test_pack_samples_drops_padding_and_names_a_bad_sample():
     for bad, message in ({"input_ids": [models.IMAGE]}, "1 placeholders"), ({"input_ids": [[1], [2]]}, "one non-empty"):
         with pytest.raises(mm.InputError, match=f"Sample 1: .*{message}"):
             mm.pack_samples([text, bad], config)
-    with pytest.raises(mm.UnsupportedError, match="LlamaConfig"):
-        mm.pack_samples([text], transformers.LlamaConfig())
+    with pytest.raises(mm.UnsupportedError, match="Sample 1: It has image_grid_thw"):
+        mm.pack_samples([text, image], transformers.LlamaConfig())
 
 
 @pytest.mark.parametrize("target", ["qwen3_vl.Qwen3VLModel.get_rope_index", "qwen3_next.torch_chunk_gated_delta_rule"])

@@ -1,0 +1,123 @@
+"""The documents that a sampler packs: their checked lengths, and what becomes of those that are too long."""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from mm_fsdp_ops.core.errors import InputError
+from mm_fsdp_ops.sequence.batch import MEDIA_SUFFIXES
+
+OVERLONG = ("raise", "drop", "truncate")
+
+
+class Corpus(NamedTuple):
+    lengths: np.ndarray
+    """Every document's length, as given."""
+    max_tokens: int
+    overlong: str
+    digest: str
+    """The SHA-256 of the lengths, as little-endian 64-bit integers."""
+
+    def kept(self) -> np.ndarray:
+        """The documents of an epoch."""
+        return np.flatnonzero((self.lengths <= self.max_tokens) | (self.overlong == "truncate"))
+
+    def sizes(self, documents: np.ndarray) -> np.ndarray:
+        """The room that these documents take in a pack. An empty one takes a token's, so that packs stay bounded."""
+        return self.lengths[documents].clip(1, self.max_tokens)
+
+    def needs_truncation(self) -> bool:
+        return self.overlong == "truncate" and bool((self.lengths > self.max_tokens).any())
+
+    def require_length_of(self, dataset: Any) -> None:
+        if (count := len(dataset) if hasattr(dataset, "__len__") else None) != len(self.lengths):
+            raise InputError(
+                f"The sampler has {len(self.lengths)} lengths, but the dataset's own length is {count}. Pass a dataset "
+                "that can be indexed, and one length for each of its samples."
+            )
+
+
+def checked_integer(value: Any, name: str, least: int) -> int:
+    try:
+        if not isinstance(value, bool) and operator.index(value) >= least:
+            return int(operator.index(value))
+    except TypeError:
+        pass
+    raise InputError(f"{name} is {value!r}. Pass an integer of at least {least}.")
+
+
+def read_corpus(lengths: Any, max_tokens: int, overlong: str) -> Corpus:
+    values, max_tokens = _checked_lengths(lengths), checked_integer(max_tokens, "max_tokens", 1)
+    if max_tokens >= 2**31:
+        raise InputError(f"max_tokens is {max_tokens}, more than a batch's offsets can count. Pass less than 2^31.")
+    if overlong not in OVERLONG:
+        raise InputError(f"overlong is {overlong!r}. Pass one of {', '.join(map(repr, OVERLONG))}.")
+    if overlong == "raise" and len(long := np.flatnonzero(values > max_tokens)):
+        raise InputError(
+            f"Document {long[0]} has {values[long[0]]} tokens, but max_tokens is {max_tokens}. Of all documents, "
+            f"{len(long)} would not fit. Pass max_tokens={values.max()} or more, or overlong='truncate' or 'drop'."
+        )
+    return Corpus(values, max_tokens, overlong, hashlib.sha256(values.astype("<i8").tobytes()).hexdigest())
+
+
+def _checked_lengths(lengths: Any) -> np.ndarray:
+    if hasattr(lengths, "source") and hasattr(lengths, "column_name"):
+        lengths = lengths[:]  # numpy would read a column of `datasets` row by row.
+    try:
+        values = np.asarray(lengths.detach().cpu() if isinstance(lengths, Tensor) else lengths)
+    except (TypeError, ValueError):  # Ragged lists, such as the documents themselves.
+        values = np.zeros((), object)
+    if values.ndim != 1 or (len(values) and values.dtype.kind not in "iu"):
+        given = f"{values.dtype} values shaped {values.shape}" if values.ndim else f"a {type(lengths).__name__}"
+        raise InputError(f"lengths is {given}. Pass a flat list, array, tensor or column of integers.")
+    values = values.astype(np.int64)  # A copy, which the caller cannot change.
+    if len(negative := np.flatnonzero(values < 0)):
+        raise InputError(f"Document {negative[0]} has the length {values[negative[0]]}. Pass lengths of 0 or more.")
+    return values
+
+
+class Truncated(Dataset):
+    """A dataset whose over-long samples keep their first `max_tokens` tokens."""
+
+    def __init__(self, dataset: Any, corpus: Corpus) -> None:
+        corpus.require_length_of(dataset)
+        self._dataset, self._corpus = dataset, corpus
+
+    def __len__(self) -> int:
+        return len(self._corpus.lengths)
+
+    def __getitem__(self, index: int) -> Any:
+        sample, length = self._dataset[index], int(self._corpus.lengths[index])
+        if length <= self._corpus.max_tokens:
+            return sample
+        if not isinstance(sample, Mapping) or _token_axis(sample.get("input_ids"), length) is None:
+            raise InputError(
+                f"Sample {index} cannot be truncated, because it has no input_ids of {length} tokens, its length in "
+                "the sampler. Tokenise the dataset first, with no padding, and take the lengths from the result."
+            )
+        return {name: x if name.endswith(MEDIA_SUFFIXES) else self._cut(x, length) for name, x in sample.items()}
+
+    def _cut(self, value: Any, length: int) -> Any:
+        axis, end = _token_axis(value, length), self._corpus.max_tokens
+        if axis == 1:
+            return value[:, :end] if hasattr(value, "shape") else [value[0][:end]]
+        return value if axis is None else value[:end]
+
+
+def _token_axis(value: Any, length: int) -> int | None:
+    """0 for a value shaped `[tokens, ...]`, 1 for one shaped `[1, tokens, ...]`, and otherwise None."""
+    for axis in 0, 1:
+        is_sequence = isinstance(value, (list, tuple)) or len(getattr(value, "shape", ())) > 0
+        if not is_sequence or len(value) not in (1, length):
+            break
+        if len(value) == length:
+            return axis
+        value = value[0]
+    return None

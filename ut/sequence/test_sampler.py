@@ -1,0 +1,147 @@
+"""PackingSampler's epochs, against plain counting."""
+
+import hashlib
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import mm_fsdp_ops as mm
+
+
+def replicas(lengths, max_tokens, dp_size, epoch=0, **options):
+    samplers = [mm.PackingSampler(lengths, max_tokens, dp_rank=x, dp_size=dp_size, **options) for x in range(dp_size)]
+    for sampler in samplers:
+        sampler.set_epoch(epoch)
+    return samplers
+
+
+def log_normal(count, longest, seed=0):
+    return np.random.default_rng(seed).lognormal(7, 1.5, count).astype(int).clip(1, longest)
+
+
+def used(*epochs):
+    return sorted(index for packs in epochs for pack in packs for index in pack)
+
+
+def first_fit_count(lengths, max_tokens):
+    rooms = []
+    for length in sorted(lengths, reverse=True):
+        at = next((at for at, room in enumerate(rooms) if room >= length), len(rooms))
+        rooms[at : at + 1] = [(rooms[at] if at < len(rooms) else max_tokens) - length]
+    return len(rooms)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_epoch_has_each_document_once_in_equal_numbers_of_packs(seed):
+    random = np.random.default_rng(seed)
+    for _ in range(30):
+        dp_size, max_tokens = int(random.integers(1, 5)), int(random.choice([1, 8, 30, 1000]))
+        low, high = np.sort(random.integers(0, max_tokens + 1, 2))
+        lengths = random.integers(low * random.integers(2), high + 1, random.integers(dp_size, 70))
+        for epoch in 0, 3:
+            samplers = replicas(lengths, max_tokens, dp_size, epoch, seed=seed)
+            epochs = [list(sampler) for sampler in samplers]
+            packs = [pack for packs in epochs for pack in packs]
+            steps = -(-first_fit_count(lengths.clip(1), max_tokens) // dp_size)
+            assert {len(x) for x in (*samplers, *epochs)} == {steps}
+            assert used(packs) == list(range(len(lengths)))
+            assert max(lengths[pack].sum() for pack in packs) <= max_tokens
+            assert packs.count([]) == max(len(packs) - len(lengths), 0)
+
+
+def test_five_documents_on_two_replicas():
+    for epoch in range(2):
+        samplers = replicas([6] * 5, 8, 2, epoch)
+        assert [len(sampler) for sampler in samplers] == [3, 3]
+        assert sorted(pack for sampler in samplers for pack in sampler) == [[], [0], [1], [2], [3], [4]]
+
+
+@pytest.mark.parametrize("max_tokens", [8192, 131072])
+def test_steps_are_even_and_packs_are_full(max_tokens):
+    lengths = log_normal(20000, max_tokens)
+    costs = 24576 * lengths + lengths**2
+    work = np.array([[costs[pack].sum() for pack in x] for x in replicas(lengths, max_tokens, 8)], float)
+    assert work.max(0).sum() / work.mean(0).sum() < 1.03
+    assert lengths.sum() / (work.size * max_tokens) > 0.97
+    assert abs(np.corrcoef(work.mean(0), np.arange(work.shape[1]))[0, 1]) < 0.4, "the steps are in order of work"
+    assert len(set(work.argmax(0))) == 8, "some replica never has the heaviest pack"
+
+
+def test_epochs_and_seeds_pack_anew_and_a_repeat_does_not():
+    lengths = np.unique(log_normal(600, 32768))  # No two are equal, so trading equal documents is not enough.
+    sampler = mm.PackingSampler(lengths, 65536)
+    first = list(sampler)
+    assert list(sampler) == first
+    sampler.set_epoch(1)
+    for other in sampler, mm.PackingSampler(lengths, 65536, seed=1):
+        assert len({*map(frozenset, first)} & {*map(frozenset, other)}) < len(first) / 10
+
+
+def test_the_order_is_that_of_format_1():
+    """A saved state names a place in this order. To change the order, add a format, and keep this one readable."""
+    found = []
+    for modulus, low, max_tokens in (997, 0, 4000), (301, 200, 1000), (101, 250, 1000), (7, 1, 12):
+        lengths = [low + index**3 % modulus for index in range(900)]
+        samplers = replicas(lengths, max_tokens, 3, epoch=2, seed=5)
+        found.append(hashlib.sha256(repr([list(x) for x in samplers]).encode()).hexdigest()[:12])
+    assert found == ["763c6b3472d3", "a1fce5837c06", "0c4a2ce3c0a7", "9a6a0b93dc2f"]
+
+
+def test_lengths_come_in_any_container():
+    datasets = pytest.importorskip("datasets")
+    lengths = [3, 0, 7, 2, 5, 1, 200]
+    expected, table = mm.PackingSampler(lengths, 300), datasets.Dataset.from_dict({"length": lengths[::-1]})
+    table = table.select(range(6, -1, -1))
+    columns = table["length"], table.with_format("torch")["length"], table.with_format("numpy")["length"]
+    for given in tuple(lengths), np.array(lengths, np.uint8), torch.tensor(lengths, dtype=torch.int16), *columns:
+        sampler = mm.PackingSampler(given, np.int64(300))
+        assert sampler.state_dict() == expected.state_dict()
+        assert list(sampler) == list(mm.PackingSampler(lengths, 300))
+        assert {type(index) for pack in sampler for index in pack} == {int}
+
+
+@pytest.mark.parametrize(
+    ("lengths", "options", "message"),
+    [
+        ([3, 9, 12], {}, "Document 1 has 9 tokens.* 2 would not fit.*max_tokens=12"),
+        ([3, 2, -1], {}, "Document 2 has the length -1"),
+        ([3], {"dp_size": 2}, "1 documents to pack, fewer than the 2 replicas"),
+        ([3, 9], {"dp_size": 2, "overlong": "drop"}, "1 documents to pack"),
+        ([], {}, "0 documents"),
+        ([1.5], {}, "float64 values"),
+        ([[1, 2], [3]], {}, "lengths is a list"),
+        (iter([1]), {}, "lengths is a list_iterator"),
+        ([1, 2], {"dp_rank": 2, "dp_size": 2}, "dp_rank is 2"),
+        ([1], {"seed": -1}, "seed is -1"),
+        ([1], {"max_tokens": 8.0}, "max_tokens is 8.0"),
+        ([1], {"overlong": "split"}, "overlong is 'split'"),
+    ],
+)
+def test_bad_input(lengths, options, message):
+    with pytest.raises(mm.InputError, match=message):
+        mm.PackingSampler(lengths, **{"max_tokens": 8} | options)
+
+
+def test_dropping_keeps_the_other_indices():
+    assert used(*replicas([9, 3, 8, 20, 4], 8, 2, overlong="drop")) == [1, 2, 4]
+
+
+@pytest.mark.parametrize("form", [list, np.array, lambda x: torch.tensor([x]), lambda x: [x]])
+def test_truncation_reaches_the_batch(form):
+    import transformers
+
+    data = [
+        {"input_ids": form([*range(n)]), "assistant_masks": form([0, 0] + [1] * (n - 2)), "id": "x"} for n in (3, 9)
+    ]
+    sampler = mm.PackingSampler([3, 9], 4, overlong="truncate")
+    with pytest.raises(mm.InputError, match=r"sampler.truncate\(dataset\)"):
+        list(DataLoader(data, batch_sampler=sampler))
+    loader = DataLoader(sampler.truncate(data), batch_sampler=sampler, collate_fn=list)
+    labels = [mm.pack_samples(samples, transformers.LlamaConfig())["labels"][0].tolist() for samples in loader]
+    assert sorted(labels) == [[-100, -100, 2], [-100, -100, 2, 3]]
+    with pytest.raises(mm.InputError, match="Sample 1 cannot be truncated"):
+        sampler.truncate(data[::-1])[1]
+    with pytest.raises(mm.InputError, match="2 lengths, but the dataset's own length is 1"):
+        sampler.truncate(data[:1])
