@@ -16,10 +16,12 @@ from torch.utils.data import IterableDataset
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.patching import locate
 from mm_fsdp_ops.distributed.state import ParallelState
+from mm_fsdp_ops.patches.trainers import trainer_packs
 from mm_fsdp_ops.patches.transformers.names import is_ours
 from mm_fsdp_ops.sequence.batch import shard_batch
 from mm_fsdp_ops.sequence.counts import count_targets
 from mm_fsdp_ops.sequence.documents import IGNORED
+from mm_fsdp_ops.sequence.sampler import PackingSampler
 
 CAUSAL_LOSSES = ("transformers", "Trainer"), ("trl", "SFTTrainer")
 
@@ -35,16 +37,21 @@ def check_trainer(trainer: Any) -> None:
         raise UnsupportedError(f"parallelize_trainer cannot serve {obstacle}")
 
 
-def attach(trainer: Any, state: ParallelState, before_first_step: Callable[[Any], object] | None) -> None:
+def attach(
+    trainer: Any,
+    state: ParallelState,
+    before_first_step: Callable[[Any], object] | None,
+    sampler: PackingSampler | None = None,
+) -> None:
     """Make the trainer deal its batches by replica, and shard each one over the replica's ranks.
 
-    `before_first_step` gets the model as the trainer has wrapped it.
+    `before_first_step` gets the model as the trainer has wrapped it. `sampler` has the packs of this rank's replica.
     """
     if trainer.args.device.type == "cpu":
         # Ranks get "cpu:0", which transformers 5.17 and older hand to torch.load on resuming, and which it refuses.
         trainer.args._setup_devices = torch.device("cpu")
     trainer.__class__ = type(type(trainer).__name__, (_Sharding, type(trainer)), {})
-    trainer._parallel_state, trainer._before_first_step = state, before_first_step
+    trainer._parallel_state, trainer._before_first_step, trainer._packs = state, before_first_step, sampler
     # The patch makes every head take the divisor. See compute_loss for the averaging.
     trainer.model_accepts_loss_kwargs, trainer.args.average_tokens_across_devices = True, False
 
@@ -93,6 +100,7 @@ class _Sharding:
 
     _parallel_state: ParallelState
     _before_first_step: Callable[[Any], object] | None
+    _packs: PackingSampler | None
     accelerator: Any
     args: Any
     compute_metrics: Any
@@ -115,6 +123,8 @@ class _Sharding:
         accelerator, state = self.accelerator, self._parallel_state
         if "rank" in getattr(loader.worker_init_fn, "keywords", ()):  # A group's workers must draw alike.
             loader.worker_init_fn = functools.partial(loader.worker_init_fn, rank=state.dp_rank)
+        if self._packs is not None:
+            return trainer_packs.loader_of(loader, self._packs)
         names = "split_batches", "even_batches", "use_seedable_sampler", "use_stateful_dataloader", "data_seed"
         return locate("accelerate.data_loader:prepare_data_loader")(
             loader,
@@ -123,6 +133,16 @@ class _Sharding:
             rng_types=accelerator.rng_types.copy(),
             **{name: getattr(accelerator.dataloader_config, name) for name in names},
         )
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        self._stock()._save_rng_state(output_dir)
+        if self._packs is not None and self.args.should_save:
+            trainer_packs.save_order(output_dir, self._packs, self.args)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None and not self.args.ignore_data_skip:
+            trainer_packs.require_same_order(checkpoint, self._packs, self.args)
+        self._stock()._load_optimizer_and_scheduler(checkpoint)
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         """accelerate fills the last round with repeated rows, which would enter a loss. Repeat whole batches."""
