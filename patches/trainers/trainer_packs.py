@@ -105,6 +105,12 @@ def require_same_order(folder: str, sampler: PackingSampler | None, args: Any) -
     )
 
 
+def epoch_of(folder: str, sampler: PackingSampler, args: Any) -> int:
+    """The epoch in which the trainer resumes from this checkpoint."""
+    step = json.loads(Path(folder, "trainer_state.json").read_text(encoding="utf-8"))["global_step"]
+    return step // -(-len(sampler) // args.gradient_accumulation_steps)
+
+
 def _order(sampler: PackingSampler, args: Any) -> dict[str, Any]:
     """All that decides which documents a step has."""
     state = sampler.state_dict(consumed=0)

@@ -142,6 +142,9 @@ class _Sharding:
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None and not self.args.ignore_data_skip:
             trainer_packs.require_same_order(checkpoint, self._packs, self.args)
+            if self._packs is not None:
+                # Early releases of transformers 5 set no epoch on the loader that skips the batches already trained on.
+                self._packs.set_epoch(trainer_packs.epoch_of(checkpoint, self._packs, self.args))
         self._stock()._load_optimizer_and_scheduler(checkpoint)
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:

@@ -35,6 +35,8 @@ def chats(lengths):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "opt", "roberta"])
 def test_a_pack_has_the_loss_and_gradients_of_its_samples(patched, family):
+    if family == "roberta" and models.VERSION < (5, 0):
+        pytest.skip("its attention does not go through the registry")
     given, plain = chats([9, 4, 7, 5, 1])
     model = models.build(family)
     loss = model(**mm.shard_batch(mm.pack_samples([*given, {"input_ids": []}], model.config))).loss
