@@ -79,14 +79,28 @@ def test_epochs_and_seeds_pack_anew_and_a_repeat_does_not():
         assert len({*map(frozenset, first)} & {*map(frozenset, other)}) < len(first) / 10
 
 
-def test_the_order_is_that_of_format_1():
-    """A saved state names a place in this order. To change the order, add a format, and keep this one readable."""
-    found = []
-    for modulus, low, max_tokens in (997, 0, 4000), (301, 200, 1000), (101, 250, 1000), (7, 1, 12):
-        lengths = [low + index**3 % modulus for index in range(900)]
-        samplers = replicas(lengths, max_tokens, 3, epoch=2, seed=5)
-        found.append(hashlib.sha256(repr([list(x) for x in samplers]).encode()).hexdigest()[:12])
-    assert found == ["763c6b3472d3", "a1fce5837c06", "0c4a2ce3c0a7", "9a6a0b93dc2f"]
+@pytest.mark.parametrize(
+    ("modulus", "low", "max_tokens", "digest"),
+    [
+        (301, 250, 1653, "b21a494774a2"),
+        (301, 100, 1604, "3c96a713e342"),
+        (301, 250, 2204, "a43bf2e8573d"),
+        (301, 100, 601, "b2f262161395"),
+        (101, 250, 1053, "86b295672cab"),
+        (101, 10, 222, "d2e5e91b59b8"),
+        (301, 250, 1102, "d7a31d306e59"),
+    ],
+)
+def test_the_order_is_that_of_format_1(modulus, low, max_tokens, digest):
+    """A saved state names a place in this order. To change the order, add a format, and keep this one readable.
+
+    Each case is harder to fit than the one before, so that together they take every path through the packer.
+    """
+    lengths = np.array([low + index**3 % modulus for index in range(900)])
+    epochs = [list(x) for x in replicas(lengths, max_tokens, 3, epoch=2, seed=5)]
+    assert used(*epochs) == list(range(900))
+    assert all(0 < lengths[pack].sum() <= max_tokens for packs in epochs for pack in packs)
+    assert hashlib.sha256(repr(epochs).encode()).hexdigest()[:12] == digest
 
 
 def test_lengths_come_in_any_container():
