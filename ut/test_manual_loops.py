@@ -115,3 +115,19 @@ def _trainer_loop(name):
 @pytest.mark.slow
 def test_the_trainer(name):
     run_ranks(2, _trainer_loop, name, fresh=True)
+
+
+def _packing_loop():
+    mm.apply_transformers_attention_patch()
+    state, model, eager = mm.init_parallel_state(), models.build("llama"), models.build("llama", "eager")
+    given = {"mm": mm, "state": state, "model": mm.parallelize_model(model), "data": [{"input_ids": x} for x in DOCS]}
+    exec(block("docs/packing.md", "set_epoch"), given | {"optimizer": torch.optim.SGD(model.parameters(), lr=0.1)})
+    optimizer = torch.optim.SGD(eager.parameters(), lr=0.1)
+    for _ in range(3):
+        models.reference(eager, DOCS)
+        optimizer.step()
+    assert_close(model.lm_head.weight.full_tensor(), eager.lm_head.weight, 1e-5)
+
+
+def test_the_packing_loop():
+    run_ranks(2, _packing_loop)
