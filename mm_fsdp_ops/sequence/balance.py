@@ -24,6 +24,8 @@ from mm_fsdp_ops.sequence.work import share_overhead
 TOKEN_SLACK, WORK_SLACK = 0.006, 0.01
 MAX_TRADES, MAX_CANDIDATES = 8, 128
 DEALS = 3
+MAX_RELIEF = 0.02
+"""The most of a rank's work that the costs of cuts may move. They are estimates, and more gains nothing."""
 MAX_ROUNDS = 8
 """The ring repeats a cut's kernel calls in about one round for each shard's worth of keys, up to this many."""
 
@@ -60,6 +62,8 @@ def _deal(lengths: np.ndarray, costs: np.ndarray, relief: np.ndarray) -> Shares:
     left, cost = lengths[order], costs[order]
     total_tokens, total_work = int(left.sum()), int(left @ cost)
     slack = TOKEN_SLACK * total_tokens / ranks, WORK_SLACK * total_work / ranks
+    most = MAX_RELIEF * total_work / ranks
+    relief = (relief - math.fsum(relief) / ranks).clip(-most, most)
     dealt = np.cumsum((total_work + math.fsum(relief)) / ranks - relief)
     shares = []
     for rank, remaining in enumerate(reversed(range(ranks))):

@@ -18,6 +18,7 @@ from mm_fsdp_ops.core.patching import locate
 from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.patches.trainers import trainer_packs
 from mm_fsdp_ops.patches.transformers.names import is_ours
+from mm_fsdp_ops.patches.transformers.structure import windows_of
 from mm_fsdp_ops.sequence.batch import shard_batch
 from mm_fsdp_ops.sequence.counts import count_targets
 from mm_fsdp_ops.sequence.documents import IGNORED
@@ -52,6 +53,7 @@ def attach(
         trainer.args._setup_devices = torch.device("cpu")
     trainer.__class__ = type(type(trainer).__name__, (_Sharding, type(trainer)), {})
     trainer._parallel_state, trainer._before_first_step, trainer._packs = state, before_first_step, sampler
+    trainer._windows = windows_of(trainer.model.config)
     # The patch makes every head take the divisor. See compute_loss for the averaging.
     trainer.model_accepts_loss_kwargs, trainer.args.average_tokens_across_devices = True, False
 
@@ -99,6 +101,7 @@ class _Sharding:
     """The methods that change. This class is put in front of the trainer's own, as a mixin."""
 
     _parallel_state: ParallelState
+    _windows: list[int | None] | None
     _before_first_step: Callable[[Any], object] | None
     _packs: PackingSampler | None
     accelerator: Any
@@ -169,7 +172,7 @@ class _Sharding:
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], int]:
         batches, _ = self._stock().get_batch_samples(*args, **kwargs)
         count = max(int(count_targets(batches)), 1)
-        return [_without_divisor(shard_batch(batch)) for batch in batches], count
+        return [_without_divisor(shard_batch(batch, windows=self._windows)) for batch in batches], count
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None

@@ -27,6 +27,16 @@ def submodels(model: nn.Module) -> Iterator[Any]:
     return (module for module in model.modules() if isinstance(module, PreTrainedModel))
 
 
+def windows_of(config: Any) -> list[int | None] | None:
+    """The `windows` for `shard_batch`. They only balance the work, so a wrong guess costs time and nothing else."""
+    text = config.get_text_config()
+    window = getattr(text, "sliding_window", None) if getattr(text, "use_sliding_window", True) else None
+    if not isinstance(window, int) or window < 1:
+        return None
+    kinds = getattr(text, "layer_types", None) or ["sliding_attention"]
+    return [window if x == "sliding_attention" else None for x in kinds if x != "linear_attention"] or None
+
+
 def is_stock(function: Any) -> bool:
     """Whether transformers itself wrote this function."""
     return getattr(inspect.unwrap(function), "__module__", "").startswith("transformers.")

@@ -6,7 +6,11 @@ import pytest
 import torch
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.ops.workloads import MIXES, sample_lengths
+from mm_fsdp_ops.bench.cost import cost_of
+from mm_fsdp_ops.bench.prices import Machine
+from mm_fsdp_ops.ops.workloads import MIXES, Heads, sample_lengths
+from mm_fsdp_ops.sequence import balance
+from mm_fsdp_ops.sequence import plan as planner
 
 
 @pytest.mark.parametrize("causal", [True, False])
@@ -47,15 +51,63 @@ def test_uneven_documents_balance_without_padding():
     assert max(pairs) <= 1.02 * np.mean(pairs)
 
 
+def tile_spread(plan, windows=(None,)):
+    """The busiest rank's share of the 128 x 128 tiles that have a visible pair, over the mean."""
+
+    def work(length, window):
+        firsts = torch.arange(0, length, 128)
+        tiles = firsts // 128 - (firsts - (window or length) + 1).clamp(min=0) // 128 + 1
+        rows = (length - firsts).clamp(max=128)
+        return (tiles / rows).repeat_interleave(rows)
+
+    tiles = sum(torch.cat([work(length, window) for length in plan.lengths]) for window in windows)
+    return max(tiles[plan.token_indices(rank)].sum() for rank in range(plan.ring_size)) * plan.ring_size / tiles.sum()
+
+
 @pytest.mark.parametrize(("mix", "traffic"), [("short", 0.05), ("mixed", 0.35), ("long", 0.65)])
 def test_balance_and_traffic(mix, traffic):
     tokens, shares = 131072, []
     for seed in range(72):
         plan = mm.plan_sequence(sample_lengths(*MIXES[mix], tokens, seed), ring_size=8)
-        assert max(plan.pairs) <= 1.05 * np.mean(plan.pairs)
+        # A kernel computes whole tiles. Among short documents, those differ from the pairs.
+        assert tile_spread(plan) <= 1.05
+        assert mix == "short" or max(plan.pairs) <= 1.05 * np.mean(plan.pairs)
         assert max(plan.token_counts) <= 1.02 * tokens / 8
         shares.append(sum(plan.keys_received) / (tokens * 7))
     assert np.reshape(shares, (3, 24)).mean(1).max() <= traffic
+
+
+def test_counting_tiles_and_cuts_is_faster_than_counting_pairs(monkeypatch):
+    def seconds():
+        plans = (mm.plan_sequence(sample_lengths(*MIXES["short"], 131072, seed), 8) for seed in range(12))
+        return sum(cost_of(plan, Heads(32, 8, 128), Machine())[0].seconds for plan in plans)
+
+    in_full = seconds()
+    monkeypatch.setattr(balance, "DEALS", 1)
+    without_cuts = seconds()
+    monkeypatch.setattr(planner, "token_costs", lambda lengths, *_: lengths + 1)
+    assert in_full < 0.99 * without_cuts < 0.99 * seconds()
+
+
+def test_a_tiny_document_costs_a_whole_tile():
+    plan = mm.plan_sequence([4] * 512 + [512] * 4, ring_size=4)
+    assert all(120 <= len(pieces) <= 138 for pieces in plan.pieces)
+    assert tile_spread(mm.plan_sequence([4] * 1024 + [1024] * 4 + [256] * 32, ring_size=2)) <= 1.05
+
+
+@pytest.mark.parametrize("windows", [[512], [512] * 23 + [None]], ids=["all", "most"])
+def test_windowed_layers_are_balanced_too(windows):
+    batches = [sample_lengths(*MIXES["mixed"], 131072, seed) for seed in range(8)]
+    told, untold = (
+        max(tile_spread(mm.plan_sequence(x, 8, windows=given), windows) for x in batches) for given in (windows, None)
+    )
+    assert told <= 1.05 < untold
+
+
+@pytest.mark.parametrize("windows", [[], 512, [0], [1.5], "full", [(3, 0)]], ids=str)
+def test_bad_windows(windows):
+    with pytest.raises(mm.InputError, match="for each layer"):
+        mm.plan_sequence([8], 2, windows=windows)
 
 
 @pytest.mark.parametrize(
