@@ -20,7 +20,7 @@ from mm_fsdp_ops.sequence.plan import Plan
 
 def moved_bytes(workload: Workload, plan: Plan, rank: int) -> int:
     """What torch's operators read and write, forward and backward, for a packed workload on the meta device."""
-    counter = _Counter()
+    counter = ByteCounter()
 
     def forward(q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Any, ...]:
         counter.make_contiguous(q, k, v)
@@ -45,7 +45,9 @@ class _NoLink(Link):
         return lambda: None
 
 
-class _Counter(TorchDispatchMode):
+class ByteCounter(TorchDispatchMode):
+    """Adds up the bytes that operators read and write."""
+
     bytes = 0
 
     def make_contiguous(self, *operands: Tensor) -> None:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from mm_fsdp_ops.distributed.agreement import on_every_rank
+from mm_fsdp_ops.distributed.link import GroupLink, Parcel
 from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.ops.verification import require
 from mm_fsdp_ops.sequence.fetch import Fetch
@@ -57,12 +58,12 @@ def _all_to_all(state: ParallelState, dtype: torch.dtype) -> None:
 
 
 def _send(state: ParallelState, dtype: torch.dtype) -> None:
-    """Two messages from the first rank to the last keep their order, while the other ranks make no call."""
-    first, *_, last = dist.get_process_group_ranks(state.ring_group)
-    for value in (1, 2) if dist.get_rank() in (first, last) else ():
-        sending = dist.get_rank() == first
-        x = torch.full((value * 5,), value * sending, dtype=dtype, device=state.device)
-        operation = dist.P2POp(dist.isend if sending else dist.irecv, x, last if sending else first, state.ring_group)
-        for request in dist.batch_isend_irecv([operation]):
-            request.wait()
-        require(bool((x == value).all()), f"message {value} arrived as {x.tolist()}")
+    """Views at odd offsets go from the first rank to the last, in order, while the other ranks make no call."""
+    me, last = state.ring_group.rank(), state.ring_size - 1
+    if me not in (0, last):
+        return
+    expected = torch.arange(15, dtype=dtype)
+    x = (expected * (me == 0)).to(state.device)
+    parcels = [Parcel(last - me, 0, [x[:3], x[3:4]]), Parcel(last - me, 1, [x[4:9], x[9:]])]
+    GroupLink(state.ring_group).post(0, *((parcels, []) if me == 0 else ([], parcels)))()
+    require(torch.equal(x.cpu(), expected), f"0 to 14 arrived as {x.tolist()}")

@@ -238,3 +238,9 @@ def test_a_replay_says_that_it_is_one(tmp_path):
     _, report, rows = bench(tmp_path, "--workload", "one", "--replay", 8)
     assert "REPLAY" in report["title"]
     assert [len(row["rank_seconds"]) for row in rows.values()] == [8, 8]
+    assert all(row["seconds"] >= max(row["rank_seconds"]) for row in rows.values())
+
+
+def test_a_replay_counts_the_waits_on_a_slow_link(tmp_path):
+    _, _, rows = bench(tmp_path, "--workload", "one", "--replay", 4, "--ring-gbs", 1e-6)
+    assert [row["waiting"] > 0.9 for row in rows.values()] == [True, True]

@@ -1,8 +1,8 @@
 """Which keys each ring rank fetches from whom, and in which round. Every rank works out the same table.
 
-If the keys that each rank reads are few enough for its budget, they come in one round. Otherwise the heads run in groups, each with
-the same share of every rank's work, so that ranks which meet in every round still do not wait for each other. Only
-if one group's keys are still too many are they cut into slices, since each slice costs a merge.
+If the keys that each rank reads are few enough for its budget, they come in one round. Otherwise the heads run in
+groups. A group is the same share of every rank's work, so ranks that meet in every round still do not wait for each
+other. Only if one group's keys are still too many are they cut into slices, since each slice costs a merge.
 """
 
 from __future__ import annotations

@@ -85,3 +85,8 @@ SHARDED = {
     "long window": Case(q_len=700, dims=(64, 64), window=200),
     **{f"{n}:{kv} heads": Case(q_len=11, heads=(n, kv)) for n, kv in [(9, 3), (12, 3), (6, 2), (6, 3), (1, 1), (2, 1)]},
 }
+
+IN_ROUNDS = {
+    "in rounds, 16:8 heads": Case(q_len=700, heads=(16, 8), dims=(64, 64), lengths=(90, 601, 9)),
+    "in rounds, 8:1 heads, sinks": Case(q_len=700, heads=(8, 1), dims=(64, 64), sinks=True),
+}

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch.utils.checkpoint import checkpoint
 
 from mm_fsdp_ops.core.devices import import_torch_npu
-from mm_fsdp_ops.distributed.state import ParallelState
+from mm_fsdp_ops.distributed.state import ParallelState, using
 from mm_fsdp_ops.ops.attention import OPERATOR
+from mm_fsdp_ops.ops.attention.context.ulysses import in_groups_of_any_size
 from mm_fsdp_ops.ops.attention.entry import flash_attention_forward
 from mm_fsdp_ops.ops.attention.selective_checkpoint import keep_attention
 from mm_fsdp_ops.ops.attention.verify import ascend
-from mm_fsdp_ops.ops.attention.verify.cases import CASES, DROPOUT, LARGE, SHARDED
+from mm_fsdp_ops.ops.attention.verify.case import Case
+from mm_fsdp_ops.ops.attention.verify.cases import CASES, DROPOUT, IN_ROUNDS, LARGE, SHARDED
 from mm_fsdp_ops.ops.verification import DTYPES, Check, group_of
 
 
@@ -46,3 +49,11 @@ def _across_ranks(dtype: torch.dtype, state: ParallelState) -> Iterator[Check]:
         yield Check(group_of(state), name, partial(case.check_sharded, dtype, state.device), state)
     in_bnsd = partial(SHARDED["long window"].check_sharded, dtype, state.device, ring_in_bnsd=True)
     yield Check(group_of(state), "ring_in_bnsd", in_bnsd, state)
+    for name, case in IN_ROUNDS.items():
+        yield Check(group_of(state), name, partial(_in_rounds, case, dtype, state), state)
+
+
+def _in_rounds(case: Case, dtype: torch.dtype, state: ParallelState) -> float:
+    """A small case, run as a large one is: heads in groups and keys in slices, with transfers in flight."""
+    with using(replace(state, max_fetched_keys=64)), in_groups_of_any_size():
+        return case.check_sharded(dtype, state.device)
