@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 
 from mm_fsdp_ops.core.errors import InputError, MMError, UnsupportedError
 from mm_fsdp_ops.core.log import warn_once
@@ -30,12 +32,10 @@ from mm_fsdp_ops.sequence.gather import gather_sequence
 from mm_fsdp_ops.sequence.plan import plan_sequence
 from mm_fsdp_ops.sequence.shard import SHARD_KEY
 from mm_fsdp_ops.training.probes import DOCUMENTS, HIGH, LENGTH, Probes, scattered
+from mm_fsdp_ops.training.rounding import LOSS_FLOOR, Difference, Noise, relative_errors, rounded_at_random
 
 Results = dict[str, Tensor]
 LOSS, HIDDEN = "loss", "last hidden state"
-FLOOR, LOSS_FLOOR = 1e-4, 1e-3
-TF32_STEP = 2**-10
-"""An accelerator may multiply fp32 values with no more precision than this."""
 LARGEST_RESTORED_BUFFER = 2**20
 
 
@@ -50,8 +50,8 @@ def check_model(model: nn.Module) -> None:
     not, wrapped by PEFT, in any dtype. The input is sharded under context parallelism, and otherwise packed and padded.
     Weights, gradients, mode and random state stay as they were.
 
-    A difference counts if many tokens have it, and it is well above what rounding does to this model. So a small fault
-    may pass in bf16, and one behind weights that are still zero passes in any dtype.
+    A difference counts if several documents have it, and it is well above what rounding does to this model. So a small
+    fault may pass in bf16, and one behind weights that are still zero passes in any dtype.
 
     Args:
         model: Takes `input_ids` and `position_ids` as keywords, and lies on this rank's device.
@@ -83,6 +83,8 @@ def check_if_possible(model: nn.Module, quietly: bool = False) -> bool:
 
 class _Trial:
     def __init__(self, model: nn.Module, with_loss: bool) -> None:
+        if isinstance(model, DistributedDataParallel):  # It would expect a backward pass after each forward pass.
+            model = model.module
         self.model, self.host = model, next(submodels(model), None)
         self.name = type(self.host or model).__name__.removeprefix("FSDP")
         self.state = parallel.current if parallel.current and not parallel.current.presharded else None
@@ -99,15 +101,15 @@ class _Trial:
         self._require_testable()
         probes = Probes(self.model)
         with _left_as_found(self.model, self.device):
-            expected, bounds = self._expected(probes)
-            self._compare(expected, bounds, probes.together(probes.low, self.sharded))
+            expected, noise = self._expected(probes)
+            self._compare(expected, noise, probes.together(probes.low, self.sharded))
             if probes.high is None:
                 return
             high = self._alone({"input_ids": probes.ids[HIGH], "position_ids": probes.high[HIGH]})
             expected = {name: x for name, x in expected.items() if name != LOSS and name in high}
             for name, x in expected.items():
                 x[HIGH] = high[name]
-            self._compare(expected, bounds, probes.together(probes.high, self.sharded), at_high_positions=True)
+            self._compare(expected, noise, probes.together(probes.high, self.sharded), at_high_positions=True)
 
     def _require_testable(self) -> None:
         def work() -> tuple[None, list[int]]:
@@ -127,8 +129,8 @@ class _Trial:
         if len(set(zip(replicas, checksums, strict=True))) > len(set(replicas)):
             raise _Untestable("Ranks that share a sequence hold different weights. Seed them alike, or broadcast.")
 
-    def _expected(self, probes: Probes) -> tuple[Results, dict[str, float]]:
-        """Each document's results alone, and for each result the difference that rounding cannot explain."""
+    def _expected(self, probes: Probes) -> tuple[Results, dict[str, Noise]]:
+        """Each document's results alone, and what rounding does to each result."""
         self.model.train()  # Some layers look at the whole batch only in training.
         before = random_state(self.device)
         try:
@@ -145,11 +147,13 @@ class _Trial:
             expected = self._alone(probes.alone())
         if _on_any_rank(not expected or not all(x.isfinite().all() for x in expected.values())):
             raise _Untestable(f"{self.name} gives no finite result for each token. Load or initialise its weights.")
-        with _rounded_at_random(self.model):
+        fine, rough = (self._shaken(probes, expected, rough) for rough in (False, True))
+        return expected, {name: Noise(fine[name].nan_to_num(0), rough[name].nan_to_num(torch.inf)) for name in expected}
+
+    def _shaken(self, probes: Probes, expected: Results, rough: bool) -> Results:
+        with rounded_at_random(self.model, rough):
             shaken = self._alone(probes.alone())
-        noise = {name: _errors(shaken[name], x, x).nan_to_num(0).cpu().quantile(0.9) for name, x in expected.items()}
-        bounds = {name: max(3 * float(x), FLOOR) for name, x in noise.items()}
-        return expected, bounds | {LOSS: max(LOSS_FLOOR, *bounds.values())}
+        return {name: relative_errors(shaken[name], x, x).cpu() for name, x in expected.items()}
 
     def _alone(self, batch: dict[str, Tensor]) -> Results:
         """The results are `[documents, tokens, values]`. Scores and the loss count as one token."""
@@ -179,6 +183,7 @@ class _Trial:
         for name, x in found.items():
             if not isinstance(x, Tensor) or not x.is_floating_point():
                 continue
+            x = x.detach()
             if not x.dim() and name in (LOSS, "output 0") and "labels" in keywords:
                 results[LOSS] = x.float().view(1, 1, 1)
             elif x.shape[:2] == shape and (x.dim() > 2 or len(x) != documents or shape[1] > 1):
@@ -188,7 +193,7 @@ class _Trial:
         return results
 
     def _compare(
-        self, expected: Results, bounds: dict[str, float], batch: dict[str, Tensor], at_high_positions: bool = False
+        self, expected: Results, noise: dict[str, Noise], batch: dict[str, Tensor], at_high_positions: bool = False
     ) -> None:
         if not self.with_loss or at_high_positions:
             del batch["labels"]
@@ -198,27 +203,30 @@ class _Trial:
             local = {name: x.to(self.device) if isinstance(x, Tensor) else x for name, x in local.items()}
             actual = self._results(local, DOCUMENTS)
         for name, wanted in expected.items():
-            errors = self._errors_of(actual.get(name), wanted, local).nan_to_num(torch.inf).cpu()
-            # A maximum would trip on a token that rounding has sent to other experts.
-            worst = max(float(x.quantile(0.6, interpolation="lower")) for x in (errors, errors[HIGH]))
-            if not _on_any_rank(worst <= bounds[name]):
-                raise UnsupportedError(self._message(name, worst, bounds[name], at_high_positions))
+            if name not in actual:
+                raise UnsupportedError(
+                    f"{self.name} gives its {name} for each row, but a packed or sharded row is not one document. "
+                    "Return a value for each token, and pool after gather_sequence."
+                )
+            errors = self._errors_of(actual[name], wanted, local).nan_to_num(torch.inf, torch.inf).cpu()
+            difference = _unexplained(name, errors, noise)
+            if not _on_any_rank(difference is None):
+                assert difference is not None
+                raise UnsupportedError(self._message(name, difference, at_high_positions))
 
-    def _errors_of(self, actual: Tensor | None, wanted: Tensor, local: dict[str, Any]) -> Tensor:
+    def _errors_of(self, actual: Tensor, wanted: Tensor, local: dict[str, Any]) -> Tensor:
         """`[documents, tokens]`, the same on every rank."""
         shard = local.get(SHARD_KEY)
-        if actual is None:  # It has one value for each row, say.
-            return torch.full(wanted.shape[:2], torch.inf)
         if len(wanted) == 1 and dist.is_initialized():
             dist.all_reduce(actual := actual / dist.get_world_size(), group=self.state and self.state.world_group)
         if wanted.shape[1] != LENGTH:
-            return _errors(actual, wanted, wanted)
+            return relative_errors(actual, wanted, wanted)
         if shard is None:
-            return _errors(actual[local["attention_mask"].bool()].view(wanted.shape), wanted, wanted)
+            return relative_errors(actual[local["attention_mask"].bool()].view(wanted.shape), wanted, wanted)
         mine = torch.from_numpy(shard.held[shard.rank] if shard.count else shard.kept[:1]).to(self.device)
-        return gather_sequence(_errors(actual, wanted.flatten(0, 1)[None, mine], wanted), local)
+        return gather_sequence(relative_errors(actual, wanted.flatten(0, 1)[None, mine], wanted), local)
 
-    def _message(self, name: str, error: float, bound: float, at_high_positions: bool) -> str:
+    def _message(self, name: str, difference: Difference, at_high_positions: bool) -> str:
         form, way_out = (
             ("sharded", "without context parallelism") if self.sharded else ("packed or padded", "on unpadded rows")
         )
@@ -231,17 +239,20 @@ class _Trial:
                 "Some layer mixes tokens outside attention, looks at the whole row, counts positions for itself, or "
                 "does not hand its mask to attention."
             )
+        size, explained = difference
+        amount = f"by {size:.1e}" if math.isfinite(size) else "by a value that is not finite"
         return (
-            f"{self.name} is not exact on {form} input: its {name} differs by {error:.1e} from that of each document "
-            f"alone, where rounding explains {bound:.1e}. {cause} Change that, or train it {way_out}, with one "
+            f"{self.name} is not exact on {form} input: its {name} differs {amount} from that of each document "
+            f"alone, where rounding explains {explained:.1e}. {cause} Change that, or train it {way_out}, with one "
             "document in each row."
         )
 
 
-def _errors(actual: Tensor, wanted: Tensor, scale: Tensor) -> Tensor:
-    """For each token, the distance from what is wanted, relative to the usual size of a token's values."""
-    usual = scale.square().sum(-1).mean().sqrt().clamp(min=torch.finfo(scale.dtype).tiny)
-    return (actual - wanted).norm(dim=-1) / usual
+def _unexplained(name: str, errors: Tensor, noise: dict[str, Noise]) -> Difference | None:
+    if name != LOSS:
+        return noise[name].unexplained(errors)
+    bound = max(LOSS_FLOOR, *(x.usual_bound for x in noise.values()))
+    return Difference(float(errors), bound) if errors > bound else None
 
 
 def _on_any_rank(condition: bool) -> bool:
@@ -254,30 +265,14 @@ def _checksum(model: nn.Module) -> int:
 
 
 @contextmanager
-def _rounded_at_random(model: nn.Module) -> Iterator[None]:
-    """Move the output of each layer that has weights by up to one step of its dtype, as another kernel might."""
-
-    def shake(module: nn.Module, inputs: Any, output: Any) -> Any:
-        if not (isinstance(output, Tensor) and output.is_floating_point()):
-            return output
-        steps = 2 * torch.rand(output.shape, device=output.device) - 1
-        step = max(torch.finfo(output.dtype).eps, 0 if output.is_cpu else TF32_STEP)
-        return (output + output * steps * step).to(output.dtype)
-
-    with ExitStack() as stack:
-        for module in model.modules():
-            if "weight" in module._parameters or "weight" in module._buffers:
-                stack.callback(module.register_forward_hook(shake).remove)
-        yield
-
-
-@contextmanager
 def _left_as_found(model: nn.Module, device: torch.device) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     # Running statistics and counters change in training mode. Larger buffers are constant tables.
-    small = [(x, x.clone()) for x in model.buffers() if x.numel() <= LARGEST_RESTORED_BUFFER]
+    small = [(x, x.detach().clone()) for x in model.buffers() if x.numel() <= LARGEST_RESTORED_BUFFER]
+    # A layer may take another path when it records a graph, and that is the path that trains.
+    recording = torch.set_grad_enabled(not any(x.is_inference() for x in model.parameters()))
     try:
-        with torch.no_grad(), own_stream(device, 0), unrecorded(), torch.compiler.set_stance("force_eager"):
+        with recording, own_stream(device, 0), unrecorded(), torch.compiler.set_stance("force_eager"):
             yield
     finally:
         for buffer, values in small:

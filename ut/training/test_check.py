@@ -55,7 +55,26 @@ def _convolution_that_knows_documents(model):
     model.model.layers[0].register_forward_hook(shift, with_kwargs=True)
 
 
+def at_the_end(change):
+    def plant(model):
+        model.model.norm.register_forward_hook(lambda _, __, x: change(x))
+
+    return plant
+
+
+def _shift(x, by=1):
+    return nn.functional.pad(x, (0, 0, by, 0))[:, :-by]
+
+
+def _capacity(_, x):
+    kept = x.norm(dim=-1).topk(round(0.9 * x.shape[1]), 1).indices
+    return x * torch.zeros_like(x[..., 0]).scatter(1, kept, 1)[..., None]
+
+
 FAULTS = {
+    "convolution after the last attention": at_the_end(lambda x: x + _shift(x)),
+    "a row's last token": at_the_end(lambda x: torch.cat([x[:, :-1], 3 * x[:, -1:]], 1)),
+    "only with a graph": after_mlp(lambda _, x: x + _shift(x) if torch.is_grad_enabled() else x),
     "convolution": after_mlp(lambda _, x: x + nn.functional.pad(x, (0, 0, 1, 0))[:, :-1]),
     "row-wide normalisation": after_mlp(lambda _, x: x - x.mean(1, keepdim=True)),
     "only in training": after_mlp(lambda mlp, x: x - x.mean(1, keepdim=True) if mlp.training else x),
@@ -80,6 +99,36 @@ def faulty(plant, dtype=torch.float32, implementation="flash_attention_2"):
 def test_a_fault_shows_on_packed_rows(patched, fault, dtype):
     with pytest.raises(mm.UnsupportedError, match="not exact on packed"):
         mm.check_model(faulty(FAULTS[fault], dtype))
+
+
+@pytest.mark.parametrize("plant", [after_mlp(_capacity), at_the_end(lambda x: x + 0.01 * _shift(x))])
+def test_a_small_fault_in_a_few_tokens_shows_in_fp32(patched, plant):
+    with pytest.raises(mm.UnsupportedError, match="not exact on packed"):
+        mm.check_model(faulty(plant))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_tokens_that_rounding_sends_to_other_experts_are_no_fault(patched, dtype):
+    model = models.build("qwen3_moe", num_experts=32, num_experts_per_tok=1, num_hidden_layers=4).to(dtype)
+    for _ in range(20):
+        for weight in (x for x in model.parameters() if x.dim() > 1):
+            nn.init.normal_(weight, std=0.15)
+        mm.check_model(model)
+
+
+class LastToken(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, **kwargs):
+        return self.model(**kwargs).logits[:, -1]
+
+
+def test_a_wrapper_that_pools_a_row_is_told_so(patched):
+    with pytest.raises(mm.UnsupportedError, match="gives its output 0 for each row"):
+        mm.check_model(LastToken(models.build("llama")))
 
 
 @pytest.mark.parametrize("fault", ONLY_SHARDED)
