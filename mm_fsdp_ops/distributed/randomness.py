@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import pickle
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -16,9 +19,21 @@ def draw_seed() -> Tensor:
 
 
 def random_state(device: torch.device) -> list[bytes]:
-    """It changes with every draw on the CPU or on this device."""
+    """It changes with every draw on the CPU or on this device, Python's and NumPy's included."""
     accelerators = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
-    return [state.numpy().tobytes() for state in (torch.get_rng_state(), *accelerators)]
+    libraries = pickle.dumps((random.getstate(), np.random.get_state()))
+    return [libraries, *(state.numpy().tobytes() for state in (torch.get_rng_state(), *accelerators))]
+
+
+@contextmanager
+def keeping_library_generators() -> Iterator[None]:
+    """Restore the global generators of Python and NumPy."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from mm_fsdp_ops.core.errors import InputError, MMError, UnsupportedError
 from mm_fsdp_ops.core.log import warn_once
 from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.distributed.agreement import on_every_rank
-from mm_fsdp_ops.distributed.randomness import own_stream, random_state
+from mm_fsdp_ops.distributed.randomness import random_state
 from mm_fsdp_ops.ops.attention.routing import unrecorded
 from mm_fsdp_ops.patches.transformers.heads import is_classifier
 from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
@@ -32,11 +32,11 @@ from mm_fsdp_ops.sequence.gather import gather_sequence
 from mm_fsdp_ops.sequence.plan import plan_sequence
 from mm_fsdp_ops.sequence.shard import SHARD_KEY
 from mm_fsdp_ops.training.probes import DOCUMENTS, HIGH, LENGTH, Probes, scattered
+from mm_fsdp_ops.training.restoring import left_as_found
 from mm_fsdp_ops.training.rounding import LOSS_FLOOR, Difference, Noise, relative_errors, rounded_at_random
 
 Results = dict[str, Tensor]
 LOSS, HIDDEN = "loss", "last hidden state"
-LARGEST_RESTORED_BUFFER = 2**20
 
 
 class _Untestable(InputError):
@@ -100,7 +100,7 @@ class _Trial:
     def run(self) -> None:
         self._require_testable()
         probes = Probes(self.model)
-        with _left_as_found(self.model, self.device):
+        with _trying(self.model, self.device):
             expected, noise = self._expected(probes)
             self._compare(expected, noise, probes.together(probes.low, self.sharded))
             if probes.high is None:
@@ -265,19 +265,13 @@ def _checksum(model: nn.Module) -> int:
 
 
 @contextmanager
-def _left_as_found(model: nn.Module, device: torch.device) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    # Running statistics and counters change in training mode. Larger buffers are constant tables.
-    small = [(x, x.detach().clone()) for x in model.buffers() if x.numel() <= LARGEST_RESTORED_BUFFER]
+def _trying(model: nn.Module, device: torch.device) -> Iterator[None]:
     # A layer may take another path when it records a graph, and that is the path that trains.
-    recording = torch.set_grad_enabled(not any(x.is_inference() for x in model.parameters()))
-    try:
-        with recording, own_stream(device, 0), unrecorded(), torch.compiler.set_stance("force_eager"):
-            yield
-    finally:
-        for buffer, values in small:
-            buffer.data.copy_(values)
-        for module, training in modes.items():
-            module.training = training
-            if isinstance(module, FSDPModule):  # Or an optimiser that is made next would get gathered weights.
-                module.reshard()
+    recording = not any(x.is_inference() for x in model.parameters())
+    with (
+        left_as_found(model, device),
+        torch.set_grad_enabled(recording),
+        unrecorded(),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        yield

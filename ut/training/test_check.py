@@ -1,7 +1,9 @@
 """check_model finds faults that no list of names knows, and leaves a right model alone."""
 
 import copy
+import random
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -187,6 +189,19 @@ def _left_as_found():
 
 def test_the_model_is_left_as_it_was_and_the_cost_is_small():
     run_ranks(2, _left_as_found)
+
+
+def test_other_generators_and_a_renormalised_embedding_are_left_as_they_were(patched):
+    model = faulty(after_mlp(lambda mlp, x: x * (random.random() + np.random.rand()) if mlp.training else x))
+    model.get_input_embeddings().max_norm = 0.3
+
+    def snapshot():
+        _, keys, place, *_ = np.random.get_state()
+        return model.get_input_embeddings().weight.tolist(), random.getstate(), keys.tolist(), place
+
+    before = snapshot()
+    mm.check_model(model)
+    assert snapshot() == before
 
 
 class OwnLoss(nn.Module):
