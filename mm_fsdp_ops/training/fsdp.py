@@ -20,6 +20,7 @@ from mm_fsdp_ops.distributed.collectives import reduce_scatter
 from mm_fsdp_ops.ops.attention.selective_checkpoint import keep_attention
 from mm_fsdp_ops.patches.transformers import checkpointing, sharded_weights
 from mm_fsdp_ops.patches.transformers.refusals import check_shardable
+from mm_fsdp_ops.training import gradient_hooks
 from mm_fsdp_ops.training.check import check_if_possible
 from mm_fsdp_ops.training.dtypes import (
     cast_again_when_recomputing,
@@ -60,7 +61,8 @@ def parallelize_model(
 
     Raises:
         InputError: If there is no parallel state, the model is sharded already, or it lacks one of `basic_modules`.
-        UnsupportedError: Under context parallelism, if the model cannot run on a shard of a sequence.
+        UnsupportedError: If a weight has a post-accumulate-grad hook already. Under context parallelism, if the model
+            cannot run on a shard of a sequence.
     """
     state = parallel.current
     if state is None:
@@ -70,6 +72,7 @@ def parallelize_model(
     layers = _layers(model, basic_modules)
     if state.cp_size > 1 and not state.presharded:
         check_shardable(model)
+    hooks = gradient_hooks.find(model)
     warn_of_lost_updates(model)
     units = _untied(model, {*layers, *odd_leaves(model)})
     replicated = replicate_odd_weights(model, units, state)
@@ -90,6 +93,7 @@ def parallelize_model(
             if param_dtype and module in layers:
                 cast_again_when_recomputing(module, param_dtype)
     fully_shard(model, **options)
+    gradient_hooks.carry_over(model, hooks, replicated, state.world_group)
     sharded_weights.guard(model, state.dp_size)
     if check and state.cp_size > 1 and not state.presharded:
         check_if_possible(model)

@@ -1,0 +1,91 @@
+"""Keeps the hooks of `weight.register_hook` running under FSDP2, which replaces each weight and drops them.
+
+A hook gets what it would in one process: the whole gradient, averaged over the ranks, in the stored weight's dtype.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from mm_fsdp_ops.core.errors import UnsupportedError
+
+Hooks = Mapping[int, Callable[[Tensor], Tensor | None]]
+"""A tensor's own dictionary of hooks. It is never copied, so that their handles still remove them."""
+Place = tuple[nn.Module, str]
+_CARRIES = "_mm_fsdp_ops_carries_hooks"
+
+
+def find(model: nn.Module) -> dict[Place, Hooks]:
+    """Call this before the model is changed."""
+    for name, weight in model.named_parameters():
+        if weight._post_accumulate_grad_hooks:
+            raise UnsupportedError(
+                f"{name} has a hook from register_post_accumulate_grad_hook, but FSDP2 replaces the weight that it was "
+                "written for. Register it after parallelize_model; it then gets the sharded weight, a DTensor."
+            )
+    weights = (((module, name), x) for module in model.modules() for name, x in module.named_parameters(recurse=False))
+    return {place: x._backward_hooks for place, x in weights if x._backward_hooks}
+
+
+def carry_over(model: nn.Module, found: dict[Place, Hooks], replicated: set[Any], group: dist.ProcessGroup) -> None:
+    """Call this on the sharded model. Hooks that are put on its weights later run too."""
+    for unit in (module for module in model.modules() if isinstance(module, FSDPModule)):
+        sharded = []
+        for stored, (module, name) in dict(_weights_of(unit)).items():
+            earlier = found.get((module, name), {})
+            if stored not in replicated:
+                sharded.append(_ShardedWeight(module, name, earlier, group))
+            elif earlier:
+                stored.register_hook(functools.partial(_on_replica, earlier))
+        unit.register_forward_pre_hook(functools.partial(_attach_all, sharded))
+
+
+def _weights_of(module: nn.Module) -> Iterator[tuple[Tensor, Place]]:
+    yield from ((x, (module, name)) for name, x in module.named_parameters(recurse=False))
+    for child in module.children():
+        if not isinstance(child, FSDPModule):
+            yield from _weights_of(child)
+
+
+class _ShardedWeight:
+    def __init__(self, module: Any, name: str, earlier: Hooks, group: dist.ProcessGroup) -> None:
+        self.module, self.name, self.earlier, self.group = module, name, earlier, group
+        self.stored = module._parameters[name]
+
+    def attach(self) -> None:
+        """FSDP2 makes a weight's gathered form in its first forward pass, and then keeps that object."""
+        if self.earlier or self.stored._backward_hooks:
+            gathered = self.module._parameters[self.name]
+            if gathered.requires_grad and not hasattr(gathered, _CARRIES):
+                gathered.register_hook(self._on_gradient)
+                setattr(gathered, _CARRIES, True)
+
+    def _on_gradient(self, grad: Tensor) -> Tensor:
+        """Every rank returns the same, so FSDP2's own mean changes nothing."""
+        mean = (grad.to(self.stored.dtype) / self.group.size()).contiguous()
+        dist.all_reduce(mean, group=self.group)
+        return _through(self.stored._backward_hooks or {}, _through(self.earlier, mean)).to(grad.dtype)
+
+
+@torch.compiler.disable
+def _attach_all(weights: list[_ShardedWeight], *_: Any) -> None:
+    for weight in weights:
+        weight.attach()
+
+
+def _on_replica(hooks: Hooks, grad: DTensor) -> DTensor:
+    return DTensor.from_local(_through(hooks, grad.to_local()), grad.device_mesh, grad.placements)
+
+
+def _through(hooks: Hooks, grad: Tensor) -> Tensor:
+    for hook in tuple(hooks.values()):
+        grad = grad if (changed := hook(grad)) is None else changed
+    return grad
