@@ -1,7 +1,7 @@
 """The loss of a batch from `shard_batch`: a sum over its shifted targets, over their count on all ranks.
 
 Several heads drop those two keywords in silence, so they are bound to the model's loss function. A loss that does not
-come from that function is kept or replaced only if own_loss.py shows that this is exact.
+come from that function is kept or replaced only if own_loss.py or cross_entropy.py shows that this is exact.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from transformers.loss.loss_utils import LOSS_MAPPING
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.patching import Editor
 from mm_fsdp_ops.patches.transformers import own_loss
+from mm_fsdp_ops.patches.transformers.cross_entropy import is_cross_entropy
 from mm_fsdp_ops.patches.transformers.heads import is_classifier
 from mm_fsdp_ops.patches.transformers.structure import is_stock
 from mm_fsdp_ops.sequence.documents import IGNORED
@@ -75,7 +76,8 @@ class Targets:
             return output
         if not stock and own_loss.is_sum_over_targets(model, forward, scope, arguments):
             return output
-        if logits is not None and own_loss.is_cross_entropy(loss, logits, self._readings(model), self.keywords):
+        count = self.keywords.get("num_items_in_batch", 1)
+        if logits is not None and is_cross_entropy(loss, logits, self._readings(model), count, stock):
             function = LOSS_MAPPING[model.loss_type if model.loss_type in _UNSHIFTED else "ForCausalLM"]
             sizes = {"vocab_size": logits.shape[-1], "config": model.config}
             return own_loss.with_loss(output, function(logits=logits, labels=self.labels, **sizes, **self.keywords))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -37,22 +37,6 @@ def with_loss(output: Any, loss: Tensor) -> Any:
         return loss, *output[1:]
     output["loss"] = loss
     return output
-
-
-def is_cross_entropy(loss: Tensor, logits: Tensor, readings: Sequence[Tensor], keywords: dict[str, Any]) -> bool:
-    """Whether the loss is the plain cross entropy of the logits, under one of these sets of targets."""
-    # In bf16 a small extra term hides in the rounding, but not in the graph.
-    if logits.shape[:-1] != readings[0].shape or type(loss.grad_fn).__name__.startswith(("Add", "Sub")):
-        return False
-    logits = logits.detach()
-    normalizer, candidates = logits.float().logsumexp(-1), []
-    for targets in (x.to(logits.device) for x in readings):
-        chosen = logits.gather(-1, targets.clamp(0, logits.shape[-1] - 1)[..., None])[..., 0]
-        total = torch.where(targets != IGNORED, normalizer - chosen, 0).sum()
-        candidates += [total / (targets != IGNORED).sum(), total / keywords.get("num_items_in_batch", 1)]
-    tolerance = max(4 * torch.finfo(loss.dtype).eps, 1e-5)
-    close = torch.isclose(torch.stack(candidates), loss.detach().float(), tolerance, 1e-6, equal_nan=True)
-    return bool(close.any())
 
 
 def is_probing() -> bool:

@@ -58,13 +58,53 @@ class PassesOn(transformers.LlamaForCausalLM):
         return super().forward(input_ids, labels=labels, use_cache=False)
 
 
+class PullsLogitsDown(torch.autograd.Function):
+    """RWKV's L2Wrap, which leaves the value as it is."""
+
+    @staticmethod
+    def forward(ctx, loss, logits):
+        ctx.save_for_backward(logits)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, 1e-6 * ctx.saved_tensors[0]
+
+
+class Overwrites(torch.autograd.Function):
+    """As a fused cross entropy does when it writes the gradient over the logits."""
+
+    @staticmethod
+    def forward(ctx, logits):
+        ctx.logits = logits.data
+        return logits.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.logits.copy_(grad)
+
+
+def by_hand(logits, labels):
+    logits, targets = logits[:, :-1], labels[:, 1:]
+    losses = logits.logsumexp(-1) - logits.gather(-1, targets.clamp(min=0)[..., None])[..., 0]
+    return losses[targets != -100].mean()
+
+
+def with_half_the_gradient(x):
+    return x / 2 + x.detach() / 2
+
+
 EXACT = {
+    "plain, by hand": head(lambda _, logits, labels, __: by_hand(logits, labels)),
+    "plain, in place": head(lambda _, logits, labels, __: shifted(Overwrites.apply(logits), labels)),
     "plain": head(lambda _, logits, labels, __: shifted(logits, labels)),
     "plain, in a tuple": head(lambda _, logits, labels, __: shifted(logits, labels), as_tuple=True),
     "fused": head(lambda _, logits, __, kwargs: summed(logits, **kwargs), returns_logits=False),
     "drops the keywords": PassesOn,
 }
 REFUSED = {
+    "a term with no value": head(lambda _, logits, labels, __: PullsLogitsDown.apply(shifted(logits, labels), logits)),
+    "another gradient": head(lambda _, logits, labels, __: shifted(with_half_the_gradient(logits), labels)),
     "z-loss": head(lambda _, logits, labels, __: shifted(logits, labels) + z_loss(logits)),
     "z-loss in place": AddsInPlace,
     "fused with a z-loss": head(lambda _, logits, __, kwargs: summed(logits, **kwargs) + z_loss(logits), False),
@@ -107,6 +147,35 @@ def test_a_loss_of_the_models_own_is_exact_or_refused(sizes):
 def test_any_loss_is_kept_on_one_document_in_one_process(patched, name):
     model, batch = built(REFUSED[name]), {"input_ids": DOCS[0][None], "labels": DOCS[0][None]}
     assert_close(model(**mm.shard_batch(batch)).loss, model(**batch).loss, 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_in_a_short_dtype_only_the_plain_loss_is_replaced(patched, dtype):
+    def loss(function):
+        model = built(head(lambda _, logits, labels, __: function(logits, labels))).to(dtype)
+        return model(**mm.shard_batch(models.packed(DOCS))).loss
+
+    for function in shifted, by_hand:
+        for recording in True, False:
+            with torch.set_grad_enabled(recording):
+                assert_close(loss(function), models.expected("llama", DOCS)[0], 5e-3)
+    with pytest.raises(mm.UnsupportedError, match="a loss of its own"):
+        loss(lambda logits, labels: shifted(logits / 1.05, labels))
+    with pytest.raises(mm.UnsupportedError, match="a loss of its own"), torch.no_grad():
+        loss(lambda logits, labels: 1.025 * shifted(logits, labels))
+
+
+def _head_gathered_on_its_own():
+    mm.apply_transformers_attention_patch()
+    mm.init_parallel_state(ring_size=2)
+    model = mm.parallelize_model(built(EXACT["plain"]), ["Linear"], check=False)
+    model(**mm.shard_batch(models.packed(DOCS))).loss.backward()
+    models.assert_same_gradients(models.gradients(model), models.expected("llama", DOCS)[1])
+
+
+@pytest.mark.slow
+def test_testing_the_gradient_does_not_disturb_fsdp():
+    run_ranks(2, _head_gathered_on_its_own)
 
 
 def test_a_loss_function_of_the_users_is_kept_if_it_is_a_sum(patched):
