@@ -32,6 +32,8 @@ class Divisor(float):
     with_first_labels = 0.0
     """The divisor for a model that also predicts each document's first label."""
     has_first_labels = False
+    share = 1.0
+    """The part of the step's targets that this batch has on all replicas. It is below 1 under accumulation."""
     document_labels: Tensor | None = None
     """A classifier's labels, out of the reach of that rounding."""
 
@@ -44,6 +46,7 @@ class Divisor(float):
         divisor = cls((float(total) or 1.0) / world)
         divisor.with_first_labels = (float(total) + getattr(total, "first_labels", 0) or 1.0) / world
         divisor.has_first_labels = counted.first_labels > 0
+        divisor.share = counted / float(total) if total else 1.0
         return divisor
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from mm_fsdp_ops.sequence.counts import Divisor
 from mm_fsdp_ops.sequence.cpu_copies import checksum_of, cpu_copies
 from mm_fsdp_ops.sequence.shard import SHARD_KEY, Shard
 
@@ -40,9 +41,14 @@ def remember(local: Mapping[str, Any]) -> None:
         _recent.append(_Seen(shard.count, _checksum(local), whole and shard.plan.ulysses_size == 1))
 
 
-def from_shard_batch(arguments: Mapping[str, Any]) -> bool:
+def is_marked(arguments: Mapping[str, Any]) -> bool:
+    """Whether these arguments surely come from `shard_batch`, which all ranks call together."""
     marked = any(hasattr(arguments.get(name), _MARK) for name in _MARKED)
-    return marked or SHARD_KEY in arguments or "shift_labels" in arguments
+    return marked or SHARD_KEY in arguments or isinstance(arguments.get("num_items_in_batch"), Divisor)
+
+
+def from_shard_batch(arguments: Mapping[str, Any]) -> bool:
+    return is_marked(arguments) or "shift_labels" in arguments
 
 
 def is_marked_as_shard(arguments: Mapping[str, Any]) -> bool:

@@ -22,6 +22,7 @@ from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.distributed.agreement import on_every_rank
 from mm_fsdp_ops.distributed.randomness import random_state
 from mm_fsdp_ops.ops.attention.routing import unrecorded
+from mm_fsdp_ops.patches.transformers import trial
 from mm_fsdp_ops.patches.transformers.heads import is_classifier
 from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
 from mm_fsdp_ops.patches.transformers.structure import submodels, without_balancing_loss
@@ -163,7 +164,7 @@ class _Trial:
             keywords["num_items_in_batch"] = DOCUMENTS * (LENGTH - 1)
         if self.host is not None and is_classifier(self.host):  # The stock head wants a padding token for several rows.
             keywords["num_items_in_batch"] = Divisor(1)
-        with parallel.using(None):
+        with parallel.using(None), trial.running():
             results = self._results(keywords, len(batch["input_ids"]))
         return {name: x[:DOCUMENTS].clone() for name, x in results.items()}
 

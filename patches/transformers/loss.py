@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,13 +18,17 @@ from transformers.loss.loss_utils import LOSS_MAPPING
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.patching import Editor
-from mm_fsdp_ops.patches.transformers import own_loss
+from mm_fsdp_ops.distributed.agreement import on_every_rank
+from mm_fsdp_ops.patches.transformers import own_loss, trial
 from mm_fsdp_ops.patches.transformers.cross_entropy import is_cross_entropy
 from mm_fsdp_ops.patches.transformers.heads import is_classifier
 from mm_fsdp_ops.patches.transformers.structure import is_stock
+from mm_fsdp_ops.sequence import origin
+from mm_fsdp_ops.sequence.counts import Divisor
 from mm_fsdp_ops.sequence.documents import IGNORED
 from mm_fsdp_ops.sequence.scope import Scope
 
+T = TypeVar("T")
 KEYS = ("shift_labels", "num_items_in_batch")
 _UNSHIFTED = ("ForMaskedLM", "ForTokenClassification")
 _BY_HAND = "Leave out labels, and compute the loss from the logits, which gather_sequence puts back in order."
@@ -65,23 +69,43 @@ class Targets:
     def made_exact(
         self, output: Any, model: Any, scope: Scope, arguments: dict[str, Any], forward: Callable[..., Any]
     ) -> Any:
-        loss, logits = own_loss.loss_and_logits(output)
-        if loss is None or own_loss.is_probing():
-            return output
-        if self.relabelled:
-            _refuse(scope, "changes its labels after they were shifted and counted")
+        loss, _ = own_loss.loss_and_logits(output)
         stock = is_stock(forward) and "_loss_function" not in vars(model)
+        if loss is None or (trial.is_running() and not stock):
+            return output
+        # A stock head does the same with any data, so it needs no agreement, and its steps are spared the collective.
+        together = not stock and origin.is_marked(arguments)
         balanced = stock and self.used and getattr(output, "aux_loss", None) is not None
-        if balanced or self._came_from_the_function(loss):
-            return output
-        if not stock and own_loss.is_sum_over_targets(model, forward, scope, arguments):
-            return output
+        settled = balanced or self._came_from_the_function(loss)
+        test = None if stock else own_loss.SumTest(model, forward, scope, arguments)
+        if test and together:
+            test.narrow_to(loss)
+
+        def first_look() -> tuple[None, list[bool]]:
+            if self.relabelled:
+                _refuse(scope, "changes its labels after they were shifted and counted")
+            return None, [not settled, not settled and test is not None and test.is_due()]
+
+        def second_look() -> tuple[Any, list[bool]]:
+            is_exact = settled or (test is not None and test.has_passed())
+            return output if is_exact else self._replaced_or_kept(output, model, scope, stock, together), []
+
+        _, (unsettled, due) = _agreed(first_look, 2, together)
+        if test and due:
+            test.run()
+        return _agreed(second_look, 0, together)[0] if unsettled else output
+
+    def _replaced_or_kept(self, output: Any, model: Any, scope: Scope, stock: bool, together: bool) -> Any:
+        loss, logits = own_loss.loss_and_logits(output)
+        assert loss is not None
         count = self.keywords.get("num_items_in_batch", 1)
         if logits is not None and is_cross_entropy(loss, logits, self._readings(model), count, stock):
             function = LOSS_MAPPING[model.loss_type if model.loss_type in _UNSHIFTED else "ForCausalLM"]
             sizes = {"vocab_size": logits.shape[-1], "config": model.config}
             return own_loss.with_loss(output, function(logits=logits, labels=self.labels, **sizes, **self.keywords))
-        if not (scope.rows_are_documents() and (self.used or self._is_the_whole_step())):
+        # A term beside the loss function's is averaged over the replicas, but would be added for each micro-batch.
+        counts_once = self.used and (count.share == 1 if isinstance(count, Divisor) else not together)
+        if not (scope.rows_are_documents() and (counts_once or self._is_the_whole_step())):
             _refuse(scope, "computes a loss of its own that may be no sum over tokens")
         return output
 
@@ -152,6 +176,14 @@ def _read(model: Any, scope: Scope, arguments: dict[str, Any]) -> Targets | None
         if divisor is not None:
             arguments["num_items_in_batch"] = getattr(divisor, "with_first_labels", divisor)
     return Targets(labels, {key: arguments[key] for key in KEYS if key not in missing})
+
+
+def _agreed(work: Callable[[], tuple[T, list[bool]]], width: int, together: bool) -> tuple[T, list[bool]]:
+    """The result of `work`, and whether each of its flags is set on any rank. If it refuses on one, all raise."""
+    if not together:
+        return work()
+    result, flags = on_every_rank(work, width)
+    return result, [bool(x.any()) for x in flags]
 
 
 def _refuse(scope: Scope, cause: str) -> NoReturn:

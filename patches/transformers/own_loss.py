@@ -1,26 +1,31 @@
-"""Tests what a loss is that a model has computed for itself."""
+"""Tests whether a loss that a model has computed for itself is a sum over its targets."""
 
 from __future__ import annotations
 
-import contextvars
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mm_fsdp_ops.distributed.randomness import keeping_random_state
-from mm_fsdp_ops.ops.attention.routing import unrecorded
-from mm_fsdp_ops.patches.transformers.hooks import tokens_of
-from mm_fsdp_ops.patches.transformers.structure import without_balancing_loss
+from mm_fsdp_ops.patches.transformers import trial
 from mm_fsdp_ops.sequence.documents import IGNORED
 from mm_fsdp_ops.sequence.scope import Scope
 
-PROBE_TOKENS = 4
 HUGE = 2.0**40
-_probing = contextvars.ContextVar("mm_fsdp_ops.probing", default=False)
-_verdicts: weakref.WeakKeyDictionary[Any, dict[Hashable, bool]] = weakref.WeakKeyDictionary()
+TRUSTED_CALLS = 100
+"""A verdict is renewed after so many uses, since a schedule may change a loss in a way that its graph does not show."""
+_USUAL = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "shift_labels"}
+
+
+class _Verdict:
+    def __init__(self, is_sum: bool) -> None:
+        self.is_sum, self.uses = is_sum, 0
+
+
+_verdicts: weakref.WeakKeyDictionary[Any, dict[Hashable, _Verdict]] = weakref.WeakKeyDictionary()
 
 
 def loss_and_logits(output: Any) -> tuple[Tensor | None, Tensor | None]:
@@ -39,44 +44,59 @@ def with_loss(output: Any, loss: Tensor) -> Any:
     return output
 
 
-def is_probing() -> bool:
-    return _probing.get()
-
-
-def is_sum_over_targets(model: Any, forward: Callable[..., Any], scope: Scope, arguments: dict[str, Any]) -> bool:
+class SumTest:
     """Whether the whole loss comes from `shift_labels` and is divided by `num_items_in_batch`, as a fused one is.
 
-    It then vanishes under a huge divisor, and with no targets. Two tiny forward passes show that, once for a model.
+    It then vanishes under a huge divisor, and with no targets. Two tiny forward passes show that.
     """
-    options = {name: x for name, x in arguments.items() if isinstance(x, (bool, str))}
-    # All ranks must probe together, so the key holds nothing that a batch decides.
-    key = forward, id(vars(model).get("_loss_function")), model.training, frozenset(options.items())
-    verdicts = _verdicts.setdefault(model, {})
-    if key not in verdicts:
-        options.pop("output_router_logits", None)
-        tiny = _tiny_batch(scope, arguments) | options | without_balancing_loss(model)
-        verdicts[key] = contextvars.Context().run(_vanishes, model, forward, tiny)  # Outside this call's scope.
-    return verdicts[key]
 
+    def __init__(self, model: Any, forward: Callable[..., Any], scope: Scope, arguments: dict[str, Any]) -> None:
+        self._model, self._forward, self._scope, self._arguments = model, forward, scope, arguments
+        self._verdicts = _verdicts.setdefault(model, {})
+        switches = frozenset(trial.switches(arguments).items())
+        self._key: Hashable = forward, id(vars(model).get("_loss_function")), model.training, switches
 
-def _tiny_batch(scope: Scope, arguments: dict[str, Any]) -> dict[str, Any]:
-    per_token = {name: x for name, x in arguments.items() if isinstance(x, Tensor) and x.shape[:2] == scope.shape}
-    tiny = {name: torch.cat([x[:1, :1].detach()] * PROBE_TOKENS, 1) for name, x in per_token.items()}
-    counted = torch.arange(PROBE_TOKENS, device=arguments["labels"].device)[None]
-    fresh = {"input_ids": counted + 3, "position_ids": counted, "attention_mask": torch.ones_like(counted)}
-    numbers = {name: x for name, x in arguments.items() if isinstance(x, float)}
-    return numbers | tiny | {name: x for name, x in fresh.items() if name in tiny} | {"labels": counted + 3}
+    def narrow_to(self, loss: Tensor) -> None:
+        """Trust only a verdict on a loss with the same inputs and terms. Ranks may then differ in `is_due`."""
+        given = frozenset(trial.per_token(self._scope, self._arguments).keys() - _USUAL)
+        off = frozenset(name for name, x in self._arguments.items() if isinstance(x, float) and not x)
+        self._key = self._key, given, off, _terms(loss)
+
+    def is_due(self) -> bool:
+        return self._key not in self._verdicts or self._verdicts[self._key].uses >= TRUSTED_CALLS
+
+    def run(self) -> None:
+        """Under FSDP2, all ranks must call this together."""
+        tiny = trial.tiny_batch(self._model, self._scope, self._arguments)
+        self._verdicts[self._key] = _Verdict("labels" in tiny and _vanishes(self._model, self._forward, tiny))
+
+    def has_passed(self) -> bool:
+        verdict = self._verdicts[self._key]
+        verdict.uses += 1
+        return verdict.is_sum
 
 
 def _vanishes(model: Any, forward: Callable[..., Any], tiny: dict[str, Any]) -> bool:
-    _probing.set(True)
-    tokens, labels = tokens_of(tiny), tiny["labels"]
-    if tokens is None:
-        return False
-    losses = []
-    with torch.no_grad(), unrecorded(), keeping_random_state(tokens.device):
-        for targets, divisor in (labels + 1, HUGE), (torch.full_like(labels, IGNORED), 1.0):
-            output = forward(model, **tiny | {"shift_labels": targets, "num_items_in_batch": divisor})
-            losses.append(loss_and_logits(output)[0])
-    divided, empty = losses
+    def loss(targets: Tensor, divisor: float) -> Tensor | None:
+        batch = tiny | {"shift_labels": targets, "num_items_in_batch": divisor}
+        return loss_and_logits(trial.run(model, forward, batch))[0]
+
+    divided, empty = loss(tiny["labels"] + 1, HUGE), loss(torch.full_like(tiny["labels"], IGNORED), 1.0)
     return divided is not None and empty is not None and bool(divided.abs() < 1e-9) and not empty.nan_to_num()
+
+
+def _terms(loss: Tensor) -> Hashable:
+    """The arithmetic on single numbers in which the loss ends. It changes when a term is added, or switched on."""
+    nodes: set[Any] = set()
+    pending: list[Any] = [loss.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in nodes and all(set(x.shape) <= {1} for x in node._input_metadata):
+            nodes.add(node)
+            pending += [x for x, _ in node.next_functions]
+    return frozenset(Counter((node.name(), _multiplies_by_zero(node)) for node in nodes).items())
+
+
+def _multiplies_by_zero(node: Any) -> bool:
+    factors = (getattr(node, name, None) for name in ("_saved_self", "_saved_other"))
+    return node.name().startswith("MulBackward") and any(x is not None and bool(x == 0) for x in factors)

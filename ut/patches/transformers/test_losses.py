@@ -1,6 +1,7 @@
 """A model's own loss, on a batch from shard_batch, is exact or refused."""
 
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -176,6 +177,83 @@ def _head_gathered_on_its_own():
 @pytest.mark.slow
 def test_testing_the_gradient_does_not_disturb_fsdp():
     run_ranks(2, _head_gathered_on_its_own)
+
+
+def adding(term):
+    class Adds(transformers.LlamaForCausalLM):
+        factor = 0.0
+
+        def forward(self, teacher=None, **kwargs):
+            output = super().forward(**kwargs)
+            output.loss = output.loss + term(self, output.logits, teacher)
+            return output
+
+    return built(Adds)
+
+
+LATER = {
+    "a factor": lambda model, logits, _: model.factor * z_loss(logits),
+    "a factor in a tensor": lambda model, logits, _: torch.tensor(model.factor) * z_loss(logits),
+    "a branch": lambda model, logits, _: z_loss(logits) if model.factor else 0,
+}
+
+
+@pytest.mark.parametrize("switch", LATER)
+def test_a_term_is_refused_in_the_step_that_switches_it_on(patched, switch):
+    model, local = adding(LATER[switch]), mm.shard_batch(models.packed(DOCS))
+    assert_close(model(**local).loss, models.expected("llama", DOCS)[0], 1e-5)
+    model.factor = 0.5
+    with pytest.raises(mm.UnsupportedError, match="a loss of its own"):
+        model(**local)
+
+
+def test_a_term_that_the_graph_does_not_show_is_refused_in_time(patched, monkeypatch):
+    monkeypatch.setattr("mm_fsdp_ops.patches.transformers.own_loss.TRUSTED_CALLS", 1)
+    model, local = adding(lambda model, logits, _: (model.factor * logits).mean()), mm.shard_batch(models.packed(DOCS))
+    model(**local)
+    model.factor = 0.5
+    with pytest.raises(mm.UnsupportedError, match="a loss of its own"):
+        model(**local)
+
+
+def test_a_term_that_a_keyword_brings_is_not_added_for_each_micro_batch(patched):
+    model = adding(lambda _, logits, teacher: 0 if teacher is None else (logits - teacher).square().mean())
+    batch = {"input_ids": DOCS[0][None], "labels": DOCS[0][None]}
+    taught = batch | {"teacher": torch.ones(1, 25, models.VOCAB)}
+    with torch.no_grad():
+        model(**mm.shard_batch(batch))
+        assert_close(model(**mm.shard_batch(taught)).loss, model(**taught).loss, 1e-6)
+        with pytest.raises(mm.UnsupportedError, match="a loss of its own"):
+            model(**mm.shard_batch(taught, num_items_in_batch=mm.count_targets([taught] * 2)))
+
+
+def _weighs_one_token(_, logits, labels, __):
+    targets = labels[:, 1:].flatten()
+    return (shifted(logits, labels, reduction="none") * (1 + (targets == 96))).sum() / (targets != -100).sum()
+
+
+class MasksOneToken(transformers.LlamaForCausalLM):
+    def forward(self, labels=None, **kwargs):
+        return super().forward(labels=labels.masked_fill(labels == 96, -100), **kwargs)
+
+
+def _refused_by_the_data_of_one_rank():
+    mm.apply_transformers_attention_patch()
+    mm.init_parallel_state(ring_size=2, timeout=20)
+    rare = [doc.clone() for doc in DOCS]
+    rare[0][5] = 96
+    for model_class in MasksOneToken, head(_weighs_one_token):
+        model = built(model_class)
+        model(**mm.shard_batch(models.packed(DOCS)))
+        with pytest.raises(mm.UnsupportedError, match="Make it a sum over"):
+            model(**mm.shard_batch(models.packed(rare)))
+    stock, local = models.build("llama"), mm.shard_batch(models.packed(DOCS))
+    with mock.patch.object(dist, "all_reduce", side_effect=AssertionError("a stock step needs no agreement")):
+        stock(**local)
+
+
+def test_a_refusal_that_depends_on_the_data_reaches_every_rank():
+    run_ranks(2, _refused_by_the_data_of_one_rank)
 
 
 def test_a_loss_function_of_the_users_is_kept_if_it_is_a_sum(patched):
