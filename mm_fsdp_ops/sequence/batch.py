@@ -16,7 +16,7 @@ from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.log import warn_once
 from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.distributed.state import ParallelState
-from mm_fsdp_ops.sequence import origin
+from mm_fsdp_ops.sequence import labels, origin
 from mm_fsdp_ops.sequence.boundaries import OFFSET_KEYS
 from mm_fsdp_ops.sequence.counts import Divisor, Tally, counted_over_replicas
 from mm_fsdp_ops.sequence.documents import IGNORED, Documents, read_documents
@@ -106,6 +106,7 @@ def place_batch(
     if state is not None:
         local = {name: x.to(state.device) if isinstance(x, Tensor) else x for name, x in local.items()}
     origin.mark(local)
+    labels.stamp(local)
     return local
 
 

@@ -17,7 +17,7 @@ from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, hooks_of, scope_o
 from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
 from mm_fsdp_ops.patches.transformers.refusals import check_batch, check_result, require_whole_result
 from mm_fsdp_ops.patches.transformers.registration import LOAD_CHECK
-from mm_fsdp_ops.sequence import origin
+from mm_fsdp_ops.sequence import labels, origin
 from mm_fsdp_ops.sequence.boundaries import OFFSET_KEYS, mark_length_dynamic
 from mm_fsdp_ops.sequence.cpu_copies import one_forward_pass
 from mm_fsdp_ops.sequence.documents import read_documents
@@ -122,6 +122,7 @@ def _open(model: Any, arguments: dict[str, Any], names: set[str]) -> tuple[Scope
     outer, implementation = SCOPE.get(), model.config._attn_implementation
     if outer is None:
         require_whole_result(model, arguments)
+        labels.require_unedited(arguments)
         arguments = _with_private_copies(arguments) if torch.is_grad_enabled() else arguments
     elif not _reads_text(arguments, names):
         return Scope(type(model).__name__, Boundaries(), outer=outer), arguments

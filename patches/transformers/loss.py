@@ -40,6 +40,7 @@ class Targets:
     def __init__(self, labels: Tensor, keywords: dict[str, Any]) -> None:
         self.labels, self.keywords = labels, keywords
         self.used = self.relabelled = False
+        self._as_given = labels.clone()  # A head may edit them in place.
         self._exact: list[tuple[Tensor, Any]] = []
 
     def call(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -82,7 +83,7 @@ class Targets:
             test.narrow_to(loss)
 
         def first_look() -> tuple[None, list[bool]]:
-            if self.relabelled:
+            if self.relabelled or not (stock or self._has_its_labels(model)):
                 _refuse(scope, "changes its labels after they were shifted and counted")
             return None, [not settled, not settled and test is not None and test.is_due()]
 
@@ -108,6 +109,11 @@ class Targets:
         if not (scope.rows_are_documents() and (counts_once or self._is_the_whole_step())):
             _refuse(scope, "computes a loss of its own that may be no sum over tokens")
         return output
+
+    def _has_its_labels(self, model: Any) -> bool:
+        if model.loss_type in _UNSHIFTED:  # Such a loss reads the labels themselves, and only their count is fixed.
+            return torch.equal(self.labels == IGNORED, self._as_given == IGNORED)
+        return self.labels is self.keywords["shift_labels"] or torch.equal(self.labels, self._as_given)
 
     def _readings(self, model: Any) -> list[Tensor]:
         """The targets that a head may have taken from the labels. BART's decoder, for one, does not shift them."""

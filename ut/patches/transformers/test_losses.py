@@ -54,6 +54,15 @@ class MasksLabels(transformers.LlamaForCausalLM):
         return super().forward(labels=labels if labels is None else labels.masked_fill(labels % 2 == 0, -100), **kwargs)
 
 
+def editing_in_place(edit):
+    class Edits(transformers.LlamaForCausalLM):
+        def forward(self, labels, **kwargs):
+            edit(labels)
+            return super().forward(labels=labels, **kwargs)
+
+    return Edits
+
+
 class PassesOn(transformers.LlamaForCausalLM):
     def forward(self, input_ids, position_ids=None, labels=None):
         return super().forward(input_ids, labels=labels, use_cache=False)
@@ -102,6 +111,7 @@ EXACT = {
     "plain, in a tuple": head(lambda _, logits, labels, __: shifted(logits, labels), as_tuple=True),
     "fused": head(lambda _, logits, __, kwargs: summed(logits, **kwargs), returns_logits=False),
     "drops the keywords": PassesOn,
+    "an edit that changes nothing": editing_in_place(lambda labels: labels.clamp_(max=1000)),
 }
 REFUSED = {
     "a term with no value": head(lambda _, logits, labels, __: PullsLogitsDown.apply(shifted(logits, labels), logits)),
@@ -113,6 +123,7 @@ REFUSED = {
     "smoothed": head(lambda _, logits, labels, __: shifted(logits, labels, label_smoothing=0.1)),
     "two tokens ahead": head(lambda model, logits, labels, _: model.loss_function(logits, labels.roll(-1, 1), 97)),
     "masks labels": MasksLabels,
+    "edits labels in place": editing_in_place(lambda labels: labels.clamp_(max=50)),
 }
 
 
@@ -254,6 +265,22 @@ def _refused_by_the_data_of_one_rank():
 
 def test_a_refusal_that_depends_on_the_data_reaches_every_rank():
     run_ranks(2, _refused_by_the_data_of_one_rank)
+
+
+def _edited_afterwards():
+    mm.apply_transformers_attention_patch()
+    mm.init_parallel_state(ring_size=2, timeout=20)
+    model, local = models.build("llama"), mm.shard_batch(models.packed(DOCS))
+    assert model(**local | {"labels": local["labels"].clone()}).loss == model(**local).loss
+    with pytest.raises(mm.InputError, match="before shard_batch"):
+        model(**local | {"labels": local["labels"].clamp(max=50)})
+    local["labels"][0, : dist.get_rank()] = -100
+    with pytest.raises(mm.InputError, match="before shard_batch"):
+        model(**local)
+
+
+def test_labels_that_are_edited_after_shard_batch_are_refused_on_every_rank():
+    run_ranks(2, _edited_afterwards)
 
 
 def test_a_loss_function_of_the_users_is_kept_if_it_is_a_sum(patched):
