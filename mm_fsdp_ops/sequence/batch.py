@@ -101,6 +101,9 @@ def place_batch(
         given = batch.get("num_items_in_batch") if num_items_in_batch is None else num_items_in_batch
         local["num_items_in_batch"] = Divisor.of(count, given)
         local.setdefault("use_cache", False)
+    if documents.targets is not None and not sharded and batch.get("shift_labels") is None:
+        real = documents.without_padding(batch["labels"])
+        local["num_items_in_batch"].unshifted = real != local["labels"], real
     if documents.document_labels is not None:
         local["labels"] = local["num_items_in_batch"].document_labels = documents.document_labels.clone()
     if state is not None:

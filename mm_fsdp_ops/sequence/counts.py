@@ -31,9 +31,10 @@ class Divisor(float):
 
     with_first_labels = 0.0
     """The divisor for a model that also predicts each document's first label."""
-    has_first_labels = False
     share = 1.0
     """The part of the step's targets that this batch has on all replicas. It is below 1 under accumulation."""
+    unshifted: tuple[Tensor, Tensor] | None = None
+    """Where `labels` is not what a loss that does not shift needs, and what it needs there."""
     document_labels: Tensor | None = None
     """A classifier's labels, out of the reach of that rounding."""
 
@@ -45,8 +46,12 @@ class Divisor(float):
         world = dist.get_world_size() if dist.is_initialized() else 1  # Gradients are averaged over the ranks.
         divisor = cls((float(total) or 1.0) / world)
         divisor.with_first_labels = (float(total) + getattr(total, "first_labels", 0) or 1.0) / world
-        divisor.has_first_labels = counted.first_labels > 0
         divisor.share = counted / float(total) if total else 1.0
+        return divisor
+
+    def counting_first_labels(self) -> Divisor:
+        divisor = Divisor(self.with_first_labels)
+        vars(divisor).update(vars(self))
         return divisor
 
 

@@ -46,6 +46,11 @@ class Documents(NamedTuple):
         gaps = np.flatnonzero(np.diff(self.kept) > 1) + 1
         return not np.isin(gaps, np.cumsum(self.lengths)).all()
 
+    def without_padding(self, labels: Tensor) -> Tensor:
+        real = np.zeros(labels.numel(), bool)
+        real[self.kept] = True
+        return _only(labels, real)
+
     @property
     def target_count(self) -> int:
         if self.document_labels is not None:

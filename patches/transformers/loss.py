@@ -106,7 +106,7 @@ class Targets:
             return own_loss.with_loss(output, function(logits=logits, labels=self.labels, **sizes, **self.keywords))
         # A term beside the loss function's is averaged over the replicas, but would be added for each micro-batch.
         counts_once = self.used and (count.share == 1 if isinstance(count, Divisor) else not together)
-        if not (scope.rows_are_documents() and (counts_once or self._is_the_whole_step())):
+        if not (scope.rows_are_documents() and (counts_once or self._is_the_whole_step(model))):
             _refuse(scope, "computes a loss of its own that may be no sum over tokens")
         return output
 
@@ -122,8 +122,9 @@ class Targets:
         unshifted = [self.labels] * (model.loss_type == "ForCausalLM" and is_stock(type(model).forward))
         return [_shifted(self.labels), self.keywords["shift_labels"], *unshifted]
 
-    def _is_the_whole_step(self) -> bool:
-        count = max(int((self.keywords["shift_labels"] != IGNORED).sum()), 1)
+    def _is_the_whole_step(self, model: Any) -> bool:
+        targets = self.labels if model.loss_type in _UNSHIFTED else self.keywords["shift_labels"]
+        count = max(int((targets != IGNORED).sum()), 1)
         return float(self.keywords.get("num_items_in_batch", count)) == count
 
 
@@ -172,16 +173,28 @@ def _read(model: Any, scope: Scope, arguments: dict[str, Any]) -> Targets | None
     if "shift_labels" in missing:
         return None
     divisor = arguments.get("num_items_in_batch")
-    if model.config.is_encoder_decoder or (model.loss_type in _UNSHIFTED and getattr(divisor, "has_first_labels", 0)):
+    if model.config.is_encoder_decoder:
         raise UnsupportedError(
             f"shard_batch counts labels as a causal LM predicts them, and {scope.model} is none. {_BY_HAND}"
         )
+    if model.loss_type in _UNSHIFTED and isinstance(divisor, Divisor):
+        labels = arguments["labels"] = _with_first_labels(labels, divisor)
+        arguments["num_items_in_batch"] = divisor.counting_first_labels()
     added = labels.shape[-1] - arguments["shift_labels"].shape[-1]
-    if added > 0:  # Prompt tuning has put tokens in front, and the last of them predicts the row's first label.
+    # Prompt tuning has put tokens in front, and the last of them predicts the row's first label.
+    if added > 0 and model.loss_type not in _UNSHIFTED:
         arguments["shift_labels"] = torch.cat([labels[:, 1 : added + 1], arguments["shift_labels"]], 1)
-        if divisor is not None:
-            arguments["num_items_in_batch"] = getattr(divisor, "with_first_labels", divisor)
+        if isinstance(divisor, Divisor):
+            arguments["num_items_in_batch"] = divisor.counting_first_labels()
     return Targets(labels, {key: arguments[key] for key in KEYS if key not in missing})
+
+
+def _with_first_labels(labels: Tensor, divisor: Divisor) -> Tensor:
+    if divisor.unshifted is None:
+        return labels
+    changed, real = (x.to(labels.device) for x in divisor.unshifted)
+    added = labels.shape[-1] - real.shape[-1]  # By prompt tuning.
+    return torch.cat([labels[:, :added], torch.where(changed, real, labels[:, added:])], 1)
 
 
 def _agreed(work: Callable[[], tuple[T, list[bool]]], width: int, together: bool) -> tuple[T, list[bool]]:

@@ -89,6 +89,28 @@ def test_accumulation_and_a_micro_batch_with_no_label(patched):
     models.assert_same_gradients(models.gradients(ours), models.gradients(eager))
 
 
+def _tagger(sizes):
+    mm.apply_transformers_attention_patch()
+    state = mm.init_parallel_state(**sizes)
+    ours, eager = (build("ForTokenClassification", "llama", name) for name in ("flash_attention_2", "eager"))
+    logits = torch.cat([eager(doc[None]).logits[0] for doc in DOCS])
+    torch.nn.functional.cross_entropy(logits, torch.cat(DOCS) % 2).backward()
+    mm.parallelize_model(ours, check=False)
+    parts = [DOCS[:2], DOCS[2:]] if state.dp_size == 1 else [DOCS[2 * state.dp_rank :][:2]]
+    for form in models.packed, models.padded, lambda docs: models.padded(docs, "left"):
+        batches = [batch | {"labels": batch["input_ids"] % 2} for batch in map(form, parts)]
+        count = mm.count_targets(batches)
+        ours.zero_grad()
+        for batch in batches:
+            ours(**mm.shard_batch(batch, num_items_in_batch=count)).loss.backward()
+        models.assert_same_gradients(models.gradients(ours), models.gradients(eager))
+
+
+@pytest.mark.parametrize("sizes", [{}, {"ring_size": 2}])
+def test_token_classification_counts_every_label_of_a_real_token(sizes):
+    run_ranks(2, _tagger, sizes)
+
+
 def test_the_patch_alone_scores_each_document(patched):
     ours, eager = classifiers(num_labels=3)
     batch = models.packed(DOCS)

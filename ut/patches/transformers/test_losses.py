@@ -298,15 +298,13 @@ def test_the_labels_cross_no_boundary_for_a_head_that_the_patch_cannot_see(patch
     assert_close(shifted(logits, local["labels"]), models.expected("llama", DOCS)[0], 1e-5)
 
 
-def test_a_masked_lm_is_exact_unless_it_has_a_first_label(patched):
+def test_a_masked_lm_counts_a_documents_first_label(patched):
     if models.VERSION < (5, 0):
         pytest.skip("BERT does not use the attention registry in transformers 4")
     ours, eager, batch = models.build("bert"), models.build("bert", "eager"), models.packed(DOCS)
-    with pytest.raises(mm.UnsupportedError, match="as a causal LM predicts"):
-        ours(**mm.shard_batch(batch))
-    labels = batch["labels"].masked_fill(batch["position_ids"] == 0, -100)
     logits = torch.cat([eager(doc[None]).logits[0] for doc in DOCS])
-    assert_close(ours(**mm.shard_batch(batch | {"labels": labels})).loss, cross_entropy(logits, labels[0]), 1e-5)
+    for labels in batch["labels"], batch["labels"].masked_fill(batch["position_ids"] == 0, -100):
+        assert_close(ours(**mm.shard_batch(batch | {"labels": labels})).loss, cross_entropy(logits, labels[0]), 1e-5)
 
 
 def test_two_threads_inside_one_model_keep_their_own_targets(patched):
