@@ -46,7 +46,13 @@ def score_documents(model: Any, scope: Scope, arguments: dict[str, Any]) -> Any:
     """In place of the classifier's forward. Every rank of a group gets all the scores, in the documents' order."""
     shard, labels = shard_of(scope, arguments), arguments.get("labels")
     pooled = _pooled_tokens(shard, arguments, model.config.get_text_config().pad_token_id)
-    if labels is not None and (len(labels) != len(pooled) or "shift_labels" in arguments):
+    if labels is not None and "shift_labels" in arguments:
+        raise InputError(
+            f"{scope.model} needs one label for each document, but labels is shaped like input_ids, so shard_batch "
+            "took it for a label for each token. Pass [documents] or [documents, outputs]; if that is the shape of "
+            "input_ids by chance, pad the rows by one more masked token."
+        )
+    if labels is not None and len(labels) != len(pooled):
         raise InputError(
             f"{scope.model} gives a score to each of the batch's {len(pooled)} documents, but labels is "
             f"{tuple(labels.shape)}. Pass one label for each document."

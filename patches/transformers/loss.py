@@ -172,6 +172,11 @@ def _read(model: Any, scope: Scope, arguments: dict[str, Any]) -> Targets | None
         )
     if "shift_labels" in missing:
         return None
+    if arguments.get("ignore_index") not in (None, IGNORED) and origin.is_marked(arguments):
+        raise InputError(
+            f"{scope.model} got ignore_index={arguments['ignore_index']}, but shard_batch marks and counts targets by "
+            f"{IGNORED}. Set the labels to ignore to {IGNORED} before shard_batch, and leave out ignore_index."
+        )
     divisor = arguments.get("num_items_in_batch")
     if model.config.is_encoder_decoder:
         raise UnsupportedError(

@@ -123,6 +123,15 @@ def test_the_patch_alone_scores_each_document(patched):
         mm.shard_batch(batch | {"labels": LABELS[3][:3]})
 
 
+def test_labels_that_have_the_shape_of_the_tokens_by_chance(patched):
+    ours, eager = classifiers(num_labels=4)
+    batch = models.padded(models.documents([4] * 4))
+    with pytest.raises(mm.InputError, match="pad the rows by one more masked token"):
+        ours(**mm.shard_batch(batch | {"labels": torch.eye(4)}))
+    batch = {name: torch.nn.functional.pad(x, (0, 1)) for name, x in batch.items()} | {"labels": torch.eye(4)}
+    assert_close(ours(**mm.shard_batch(batch)).loss, eager(**batch).loss, 1e-5)
+
+
 class MeanPooled(transformers.LlamaModel):
     def forward(self, input_ids, position_ids=None, span=None, **kwargs):
         return super().forward(input_ids, position_ids=position_ids, **kwargs)[0].mean(1)

@@ -283,6 +283,11 @@ def test_labels_that_are_edited_after_shard_batch_are_refused_on_every_rank():
     run_ranks(2, _edited_afterwards)
 
 
+def test_another_ignore_index_is_refused(patched):
+    with pytest.raises(mm.InputError, match="leave out ignore_index"):
+        models.build("llama")(**mm.shard_batch(models.packed(DOCS)), ignore_index=0)
+
+
 def test_a_loss_function_of_the_users_is_kept_if_it_is_a_sum(patched):
     model, local = models.build("llama"), mm.shard_batch(models.packed(DOCS))
     model.loss_function = lambda **kwargs: 2 * summed(**kwargs)
