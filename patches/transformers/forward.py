@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mm_fsdp_ops.core.patching import Editor, locate
-from mm_fsdp_ops.patches.transformers import checkpointing, heads, loss, stock_attention
+from mm_fsdp_ops.patches.transformers import checkpointing, heads, keywords, loss, stock_attention
 from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, hooks_of, scope_of, tokens_of
 from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
 from mm_fsdp_ops.patches.transformers.refusals import check_batch, check_result, require_whole_result
@@ -123,6 +123,7 @@ def _open(model: Any, arguments: dict[str, Any], names: set[str]) -> tuple[Scope
     if outer is None:
         require_whole_result(model, arguments)
         labels.require_unedited(arguments)
+        arguments = keywords.without_plain_cache_position(arguments)
         arguments = _with_private_copies(arguments) if torch.is_grad_enabled() else arguments
     elif not _reads_text(arguments, names):
         return Scope(type(model).__name__, Boundaries(), outer=outer), arguments

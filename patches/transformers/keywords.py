@@ -19,6 +19,15 @@ _KNOWN = {"attention_mask", "position_ids", "num_items_in_batch", SHARD_KEY, *OF
 _PLACES_IN_THE_ROW = "logits_to_keep", "num_logits_to_keep", "cache_position"
 
 
+def without_plain_cache_position(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Counting from 0 is what a model does anyway, and a shard's own count has the right length."""
+    places = arguments.get("cache_position")
+    if arguments.get(SHARD_KEY) is None or not isinstance(places, Tensor):
+        return arguments
+    is_plain = places.tolist() == list(range(places.numel()))
+    return arguments | {"cache_position": None} if is_plain else arguments
+
+
 def unproven(
     model: Any, scope: Scope, arguments: dict[str, Any], parameters: Mapping[str, inspect.Parameter]
 ) -> Iterator[tuple[str, str]]:

@@ -132,6 +132,21 @@ def test_labels_that_have_the_shape_of_the_tokens_by_chance(patched):
     assert_close(ours(**mm.shard_batch(batch)).loss, eager(**batch).loss, 1e-5)
 
 
+def _cache_position():
+    mm.apply_transformers_attention_patch()
+    mm.init_parallel_state(ring_size=2)
+    ours, eager, places = models.build("llama"), models.build("llama", "eager"), torch.arange(39)
+    local = mm.shard_batch(models.packed(DOCS) | {"cache_position": places})
+    alone = torch.cat([eager(doc[None]).logits for doc in DOCS], 1)
+    assert_close(mm.gather_sequence(ours(**local).logits, local), alone, 2e-5)
+    with pytest.raises(mm.UnsupportedError, match="was given cache_position"):
+        ours(**local | {"cache_position": places + 1})
+
+
+def test_a_cache_position_that_counts_from_zero_says_nothing():
+    run_ranks(2, _cache_position)
+
+
 class MeanPooled(transformers.LlamaModel):
     def forward(self, input_ids, position_ids=None, span=None, **kwargs):
         return super().forward(input_ids, position_ids=position_ids, **kwargs)[0].mean(1)
