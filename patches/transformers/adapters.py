@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from mm_fsdp_ops.core.patching import Editor, locate
+from mm_fsdp_ops.patches.transformers import adalora
 from mm_fsdp_ops.patches.transformers.hooks import HOOKS, scope_of
 from mm_fsdp_ops.patches.transformers.names import is_ours
 from mm_fsdp_ops.patches.transformers.refusals import refuse
@@ -36,6 +37,7 @@ def install(editor: Editor) -> None:
     for wrapper in peft.PeftModel, peft.PeftMixedModel, *peft.PeftModel.__subclasses__():
         if inspect.isfunction(forward := vars(wrapper).get("forward")):
             editor.set(wrapper, "forward", _checking_wrapper(forward))
+    editor.set(peft.AdaLoraModel, "forward", adalora.counting_once(peft.AdaLoraModel.forward))
 
 
 @contextmanager

@@ -61,6 +61,30 @@ def test_every_method_that_is_accepted_treats_each_token_on_its_own():
     assert run_ranks(2, _exact_methods) == [{}, {}]
 
 
+def _adalora():
+    mm.apply_transformers_attention_patch()
+    mm.init_parallel_state(ring_size=2)
+    config = peft.AdaLoraConfig(task_type="CAUSAL_LM", total_step=10, **LINEAR)
+    ours, eager, whole = wrapped(config), wrapped(config, "eager"), models.padded(DOCS)
+    eager(**whole | {"labels": whole["labels"].masked_fill(whole["attention_mask"] == 0, -100)}).loss.backward()
+    parts = [models.packed(DOCS[:1]), models.packed(DOCS[1:])]
+    count = mm.count_targets(parts)
+    # A trainer passes the plain count, and undoes the mean over the ranks itself.
+    for keywords, factor in ({}, 1), ({"num_items_in_batch": int(count)}, 2):
+        ours.zero_grad()
+        for part in parts:
+            (factor * ours(**mm.shard_batch(part, num_items_in_batch=count) | keywords).loss).backward()
+        for grad in (gradients := models.gradients(ours)).values():
+            torch.distributed.all_reduce(grad.div_(2))
+        models.assert_same_gradients(gradients, models.gradients(eager))
+    with pytest.raises(mm.UnsupportedError, match="AdaLoRA's regulariser"):
+        mm.parallelize_model(wrapped(config), check=False)(**mm.shard_batch(parts[0]))
+
+
+def test_adalora_counts_its_regulariser_once_in_a_step():
+    run_ranks(2, _adalora)
+
+
 PROMPTS = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3}
 REFUSED = {
     "virtual tokens": peft.PromptTuningConfig(**PROMPTS),
