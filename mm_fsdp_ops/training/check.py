@@ -189,6 +189,8 @@ class _Trial:
                 results[LOSS] = x.float().view(1, 1, 1)
             elif x.shape[:2] == shape and (x.dim() > 2 or len(x) != documents or shape[1] > 1):
                 results[name] = x.float().reshape(*shape, -1)
+            elif x.dim() > 2 and (len(x), x.shape[-1]) == shape:  # Channels come first.
+                results[name] = x.float().movedim(-1, 1).reshape(*shape, -1)
             elif x.dim() and len(x) == documents and name != "pooler_output":
                 results[name] = x.float().reshape(documents, 1, -1)
         return results

@@ -15,6 +15,7 @@ from mm_fsdp_ops.core.patching import Editor, locate
 from mm_fsdp_ops.patches.transformers import checkpointing, heads, keywords, loss, stock_attention
 from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, hooks_of, scope_of, tokens_of
 from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
+from mm_fsdp_ops.patches.transformers.outputs import check_outputs
 from mm_fsdp_ops.patches.transformers.refusals import check_batch, check_result, require_whole_result
 from mm_fsdp_ops.patches.transformers.registration import LOAD_CHECK
 from mm_fsdp_ops.sequence import labels, origin
@@ -94,7 +95,7 @@ def _scoped(forward: Callable[..., Any], editor: Editor, base: type) -> Callable
                 output = forward(self, *args, **by_name)
             if scope.outer is None:
                 check_result(self, scope, arguments)
-                heads.check_outputs(self, scope, output)
+                check_outputs(self, scope, arguments, output, scoped_forward)
             if targets is not None:
                 output = targets.made_exact(output, self, scope, arguments, scoped_forward)
         return output

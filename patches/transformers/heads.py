@@ -1,9 +1,8 @@
-"""Heads that give one result for a whole row. A classifier gets one for each document; any other is refused."""
+"""A classifier gives one result for a whole row. Here it gets one for each document."""
 
 from __future__ import annotations
 
 import inspect
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +11,9 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import SequenceClassifierOutputWithPast
 
-from mm_fsdp_ops.core.errors import InputError, UnsupportedError
+from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.patches.transformers.hooks import shard_of
-from mm_fsdp_ops.patches.transformers.structure import MEDIA_NAMES, is_stock
+from mm_fsdp_ops.patches.transformers.structure import is_stock
 from mm_fsdp_ops.sequence.counts import Divisor
 from mm_fsdp_ops.sequence.cpu_copies import cpu_copies, queue_for_copy, values_of
 from mm_fsdp_ops.sequence.documents import IGNORED
@@ -94,27 +93,3 @@ def _loss(model: Any, scores: Tensor, labels: Tensor, divisor: object, shard: Sh
     share = counted.reshape(len(labels), -1)[:, 0].sum() / (divisor * len(shard.held))
     mean = model.loss_function(logits=scores, labels=labels, pooled_logits=scores, config=model.config)
     return torch.where(share > 0, mean, 0) * share  # With no label at all, the mean is NaN.
-
-
-@torch.compiler.disable
-def check_outputs(model: Any, scope: Scope, output: Any) -> None:
-    """Raise if the outermost model has boiled a packed or sharded row down to one result."""
-    text = scope.innermost
-    if text is None or text.shape is None or (model.can_generate() and is_stock(type(model).forward)):
-        return
-    rows, tokens = text.shape
-    results = output if isinstance(output, dict) else dict(enumerate(output if isinstance(output, tuple) else [output]))
-    for name, x in results.items():
-        if not (isinstance(x, Tensor) and x.dim() and len(x) == rows != scope.scored_documents):
-            continue
-        if tokens in x.shape[1:2] or MEDIA_NAMES.search(str(name)) or "loss" in str(name) or text.rows_are_documents():
-            continue
-        if name == "pooler_output":  # An encoder's other outputs are right, and it gives this one unasked.
-            OrderedDict.__delitem__(output, name)
-            object.__setattr__(output, name, None)
-            return
-        raise UnsupportedError(
-            f"{scope.model} gives one result for each row, {tuple(x.shape)}, but a packed or sharded row is not one "
-            "document. Use a decoder's ForSequenceClassification model, which gets a score for each document; or "
-            "return a value for each token, and pool after gather_sequence."
-        )

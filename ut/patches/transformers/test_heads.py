@@ -152,6 +152,35 @@ class MeanPooled(transformers.LlamaModel):
         return super().forward(input_ids, position_ids=position_ids, **kwargs)[0].mean(1)
 
 
+def returning(outputs):
+    class Returns(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, position_ids=None, **kwargs):
+            return outputs(super().forward(input_ids, position_ids=position_ids, **kwargs).logits)
+
+    stock = models.build("llama")
+    model = Returns(stock.config)
+    model.load_state_dict(stock.state_dict())
+    return model
+
+
+def _extra_outputs(sizes):
+    mm.apply_transformers_attention_patch()
+    mm.init_parallel_state(**sizes)
+    eager = models.build("llama", "eager")
+    alone = torch.cat([eager(doc[None]).logits for doc in DOCS], 1)
+    local = mm.shard_batch({name: x for name, x in models.packed(DOCS).items() if name != "labels"})
+    for outputs in (lambda x: (x.mT, torch.ones(1), torch.ones(1, 2))), (lambda x: (x.mT,)):
+        model = mm.parallelize_model(returning(outputs))
+        assert_close(mm.gather_sequence(model(**local)[0].mT, local), alone, 2e-5)
+    with pytest.raises(mm.UnsupportedError, match="one result for each row"), torch.no_grad():
+        returning(lambda x: (x, torch.ones(1), x.mean((1, 2))))(**local)
+
+
+@pytest.mark.parametrize("sizes", [pytest.param({}, marks=pytest.mark.slow), {"ring_size": 2}])
+def test_an_output_that_does_not_follow_the_rows_is_no_pooled_result(sizes):
+    run_ranks(2, _extra_outputs, sizes)
+
+
 def test_other_heads_that_pool_a_row_are_refused(patched):
     batch = {name: x for name, x in models.packed(DOCS).items() if name != "labels"}
     pooled = MeanPooled(models.build("llama").config)
