@@ -25,6 +25,7 @@ from mm_fsdp_ops.ops.attention.routing import unrecorded
 from mm_fsdp_ops.patches.transformers import trial
 from mm_fsdp_ops.patches.transformers.heads import is_classifier
 from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
+from mm_fsdp_ops.patches.transformers.own_loss import VANISHED
 from mm_fsdp_ops.patches.transformers.structure import submodels, without_balancing_loss
 from mm_fsdp_ops.sequence.batch import place_batch
 from mm_fsdp_ops.sequence.counts import Divisor
@@ -38,6 +39,7 @@ from mm_fsdp_ops.training.rounding import LOSS_FLOOR, Difference, Noise, relativ
 
 Results = dict[str, Tensor]
 LOSS, HIDDEN = "loss", "last hidden state"
+_SUM = "Its loss must be a sum over shift_labels, divided by num_items_in_batch."
 
 
 class _Untestable(InputError):
@@ -72,7 +74,8 @@ def check_if_possible(model: nn.Module, quietly: bool = False) -> bool:
     if host is None or not is_ours(name) or is_presharded(name):
         return True
     # The patch guards a model's own loss with each batch, and the user may never ask for that loss.
-    unguarded = "forward" in vars(host) or (model is not host and not hasattr(model, "peft_config"))
+    wrapped = model is not host and not hasattr(model, "peft_config")
+    unguarded = wrapped or "forward" in vars(host) or _has_users_hook(model) or _has_users_hook(host)
     try:
         _Trial(model, with_loss=unguarded).run()
     except _Untestable as error:
@@ -80,6 +83,11 @@ def check_if_possible(model: nn.Module, quietly: bool = False) -> bool:
             warn_once(f"The model was not checked for context parallelism. {error} Then call check_model(model).")
         return False
     return True
+
+
+def _has_users_hook(module: nn.Module) -> bool:
+    owners = (str(getattr(getattr(x, "func", x), "__module__", "")) for x in module._forward_hooks.values())
+    return any(x.partition(".")[0] not in ("torch", "transformers", "accelerate", "mm_fsdp_ops") for x in owners)
 
 
 class _Trial:
@@ -103,14 +111,35 @@ class _Trial:
         probes = Probes(self.model)
         with _trying(self.model, self.device):
             expected, noise = self._expected(probes)
-            self._compare(expected, noise, probes.together(probes.low, self.sharded))
-            if probes.high is None:
+            self._compare(expected, noise, *self._together(probes.together(probes.low, self.sharded)))
+            tries_lone_targets = self.sharded and LOSS in expected
+            if probes.high is None and not tries_lone_targets:
                 return
-            high = self._alone({"input_ids": probes.ids[HIGH], "position_ids": probes.high[HIGH]})
-            expected = {name: x for name, x in expected.items() if name != LOSS and name in high}
-            for name, x in expected.items():
-                x[HIGH] = high[name]
-            self._compare(expected, noise, probes.together(probes.high, self.sharded), at_high_positions=True)
+            # One pass serves both further tests.
+            batch = probes.together(probes.low if probes.high is None else probes.high, self.sharded)
+            del batch["labels"]
+            actual, local = self._together(batch | (probes.lone_targets() if tries_lone_targets else {}))
+            if probes.high is not None:
+                self._compare(self._with_high_positions(probes, expected), noise, actual, local, at_high_positions=True)
+            if tries_lone_targets:
+                self._require_no_mean_of_its_own(float(actual[LOSS]))
+
+    def _with_high_positions(self, probes: Probes, expected: Results) -> Results:
+        assert probes.high is not None
+        high = self._alone({"input_ids": probes.ids[HIGH], "position_ids": probes.high[HIGH]})
+        expected = {name: x for name, x in expected.items() if name != LOSS and name in high}
+        for name, x in expected.items():
+            x[HIGH] = high[name]
+        return expected
+
+    def _require_no_mean_of_its_own(self, loss: float) -> None:
+        """A mean over each rank's targets is close to the right loss on an even batch. Here some rank has none."""
+        empty, undivided = _on_any_rank(math.isnan(loss)), _on_any_rank(abs(loss) > VANISHED)
+        if empty and undivided:
+            raise UnsupportedError(
+                f"{self.name} is not exact on sharded input: a hook or a wrapper makes its loss a mean over each "
+                f"rank's own targets. {_SUM} Change that, or train it without context parallelism."
+            )
 
     def _require_testable(self) -> None:
         def work() -> tuple[None, list[int]]:
@@ -195,16 +224,24 @@ class _Trial:
                 results[name] = x.float().reshape(documents, 1, -1)
         return results
 
-    def _compare(
-        self, expected: Results, noise: dict[str, Noise], batch: dict[str, Tensor], at_high_positions: bool = False
-    ) -> None:
-        if not self.with_loss or at_high_positions:
-            del batch["labels"]
+    def _together(self, batch: dict[str, Any]) -> tuple[Results, dict[str, Any]]:
+        """The results on this rank's part of the batch, and that part."""
+        if not self.with_loss:
+            batch.pop("labels", None)
         planner = plan_sequence if self.state and self.state.ring_engine == "mindspeed" else scattered
         with parallel.using(self.state):
             local = place_batch(batch, planner, check=False)
             local = {name: x.to(self.device) if isinstance(x, Tensor) else x for name, x in local.items()}
-            actual = self._results(local, DOCUMENTS)
+            return self._results(local, DOCUMENTS), local
+
+    def _compare(
+        self,
+        expected: Results,
+        noise: dict[str, Noise],
+        actual: Results,
+        local: dict[str, Any],
+        at_high_positions: bool = False,
+    ) -> None:
         for name, wanted in expected.items():
             if name not in actual:
                 raise UnsupportedError(
@@ -234,7 +271,7 @@ class _Trial:
             ("sharded", "without context parallelism") if self.sharded else ("packed or padded", "on unpadded rows")
         )
         if name == LOSS:
-            cause = "Its loss must be a sum over shift_labels, divided by num_items_in_batch."
+            cause = _SUM
         elif at_high_positions:
             cause = "This happens only beside high positions, so some layer goes by the highest position that it sees."
         else:

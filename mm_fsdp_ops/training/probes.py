@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mm_fsdp_ops.core.errors import InputError
+from mm_fsdp_ops.patches.transformers.own_loss import HUGE
 from mm_fsdp_ops.patches.transformers.refusals import first_position, length_dependent_ropes
 from mm_fsdp_ops.patches.transformers.structure import submodels
 from mm_fsdp_ops.sequence.documents import IGNORED
@@ -40,6 +41,12 @@ class Probes:
         strangers = self.ids[:1, :1].expand(STRANGERS, LENGTH)
         labels = torch.cat([self.ids, torch.full_like(strangers, IGNORED)])
         return {"input_ids": torch.cat([self.ids, strangers]), "labels": labels}
+
+    def lone_targets(self) -> dict[str, Any]:
+        """Labels in one piece only, so that some rank has no target, with a divisor that leaves nothing of a sum."""
+        labels = torch.full_like(self.ids, IGNORED)
+        labels[0, 1] = self.ids[0, 1]
+        return {"labels": labels, "num_items_in_batch": HUGE**2}
 
     def together(self, positions: Tensor, sharded: bool) -> dict[str, Tensor]:
         """Packed, with padding on either side. A shard joins the rows anyway, and has no padding."""

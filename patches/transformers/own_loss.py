@@ -14,7 +14,8 @@ from mm_fsdp_ops.patches.transformers import trial
 from mm_fsdp_ops.sequence.documents import IGNORED
 from mm_fsdp_ops.sequence.scope import Scope
 
-HUGE = 2.0**40
+HUGE, VANISHED = 2.0**40, 1e-9
+"""A divisor, and the most that it leaves of a loss."""
 TRUSTED_CALLS = 100
 """A verdict is renewed after so many uses, since a schedule may change a loss in a way that its graph does not show."""
 _USUAL = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "shift_labels"}
@@ -82,7 +83,7 @@ def _vanishes(model: Any, forward: Callable[..., Any], tiny: dict[str, Any]) -> 
         return loss_and_logits(trial.run(model, forward, batch))[0]
 
     divided, empty = loss(tiny["labels"] + 1, HUGE), loss(torch.full_like(tiny["labels"], IGNORED), 1.0)
-    return divided is not None and empty is not None and bool(divided.abs() < 1e-9) and not empty.nan_to_num()
+    return divided is not None and empty is not None and bool(divided.abs() < VANISHED) and not empty.nan_to_num()
 
 
 def _terms(loss: Tensor) -> Hashable:

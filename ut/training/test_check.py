@@ -234,6 +234,27 @@ def test_wrappers_and_models_that_cannot_be_tried():
     run_ranks(2, _wrappers)
 
 
+def _hooked_losses():
+    mm.apply_transformers_attention_patch()
+    mm.init_parallel_state(ring_size=2)
+
+    def sharded(term):
+        def add(_, __, kwargs, output):
+            output.loss = None if output.loss is None else output.loss + 0.01 * term(output.logits, kwargs)
+
+        model = models.build("llama")
+        model.register_forward_hook(add, with_kwargs=True)
+        return mm.parallelize_model(model, param_dtype=torch.bfloat16)
+
+    sharded(lambda logits, kwargs: test_losses.summed(logits, **kwargs))
+    with pytest.raises(mm.UnsupportedError, match="a mean over each rank's own targets"):
+        sharded(lambda logits, kwargs: test_losses.shifted(logits, kwargs["labels"]))
+
+
+def test_a_term_that_a_forward_hook_adds_to_the_loss():
+    run_ranks(2, _hooked_losses)
+
+
 def _trainer(folder):
     mm.apply_transformers_attention_patch()
     arguments = transformers.TrainingArguments(folder, use_cpu=True, max_steps=1, report_to=[], save_strategy="no")
