@@ -26,14 +26,14 @@ from mm_fsdp_ops.patches.transformers import trial
 from mm_fsdp_ops.patches.transformers.heads import is_classifier
 from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
 from mm_fsdp_ops.patches.transformers.own_loss import VANISHED
-from mm_fsdp_ops.patches.transformers.structure import submodels, without_balancing_loss
+from mm_fsdp_ops.patches.transformers.structure import is_stock_head, submodels, without_balancing_loss
 from mm_fsdp_ops.sequence.batch import place_batch
 from mm_fsdp_ops.sequence.counts import Divisor
 from mm_fsdp_ops.sequence.documents import IGNORED
 from mm_fsdp_ops.sequence.gather import gather_sequence
 from mm_fsdp_ops.sequence.plan import plan_sequence
 from mm_fsdp_ops.sequence.shard import SHARD_KEY
-from mm_fsdp_ops.training.probes import DOCUMENTS, HIGH, LENGTH, Probes, scattered
+from mm_fsdp_ops.training.probes import DOCUMENTS, HIGH, LENGTH, STRANGERS, Probes, scattered
 from mm_fsdp_ops.training.restoring import left_as_found
 from mm_fsdp_ops.training.rounding import LOSS_FLOOR, Difference, Noise, relative_errors, rounded_at_random
 
@@ -104,6 +104,7 @@ class _Trial:
         parameters = inspect.signature(model.forward).parameters
         takes_any = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
         self.takes = lambda name: takes_any or name in parameters
+        self._lengths: dict[str, int] = {}
         self.with_loss = with_loss and self.takes("labels") and self.host is not None and self.host.can_generate()
 
     def run(self) -> None:
@@ -171,13 +172,17 @@ class _Trial:
             raise
         except Exception as error:
             raise _Untestable(f"{self.name} fails on a plain batch of input_ids: {error!r}. Fix that first.") from error
-        if _on_any_rank(random_state(self.device) != before):  # Dropout would hide any fault.
+        if has_dropout := _on_any_rank(random_state(self.device) != before):  # Dropout would hide any fault.
             for module in self.model.modules():
                 module.training = isinstance(module, nn.modules.batchnorm._BatchNorm)
             expected = self._alone(probes.alone())
         if _on_any_rank(not expected or not all(x.isfinite().all() for x in expected.values())):
             raise _Untestable(f"{self.name} gives no finite result for each token. Load or initialise its weights.")
-        fine, rough = (self._shaken(probes, expected, rough) for rough in (False, True))
+        fine = self._shaken(probes, expected, rough=False)
+        if has_dropout and self.host is not None and not is_stock_head(self.host):  # Its own trials take two passes.
+            rough = {name: torch.full_like(x, torch.inf) for name, x in fine.items()}
+        else:
+            rough = self._shaken(probes, expected, rough=True)
         return expected, {name: Noise(fine[name].nan_to_num(0), rough[name].nan_to_num(torch.inf)) for name in expected}
 
     def _shaken(self, probes: Probes, expected: Results, rough: bool) -> Results:
@@ -201,11 +206,15 @@ class _Trial:
         keywords = {"use_cache": False} | keywords | (without_balancing_loss(self.host) if self.host else {})
         if not self.with_loss:
             keywords.pop("labels", None)
-        shape, found = keywords["input_ids"].shape, {}
+        shape = keywords["input_ids"].shape
+        found: dict[str, Any] = {}
         with ExitStack() as stack:
             if self.host is not None:  # A fused loss returns nothing else for each token.
-                hook = self.host.base_model.register_forward_hook(lambda *call: found.update({HIDDEN: call[-1][0]}))
-                stack.callback(hook.remove)
+
+                def keep_first(*call: Any) -> None:  # The patch's own trials come later.
+                    found.setdefault(HIDDEN, call[-1][0])
+
+                stack.callback(self.host.base_model.register_forward_hook(keep_first).remove)
             output = self.model(**{name: x for name, x in keywords.items() if self.takes(name)})
         items = output if isinstance(output, (tuple, list)) else [output]
         found |= output if isinstance(output, dict) else {f"output {index}": x for index, x in enumerate(items)}
@@ -213,7 +222,7 @@ class _Trial:
         for name, x in found.items():
             if not isinstance(x, Tensor) or not x.is_floating_point():
                 continue
-            x = x.detach()
+            x, self._lengths[name] = x.detach(), len(x) if x.dim() else 0
             if not x.dim() and name in (LOSS, "output 0") and "labels" in keywords:
                 results[LOSS] = x.float().view(1, 1, 1)
             elif x.shape[:2] == shape and (x.dim() > 2 or len(x) != documents or shape[1] > 1):
@@ -243,6 +252,8 @@ class _Trial:
         at_high_positions: bool = False,
     ) -> None:
         for name, wanted in expected.items():
+            if name not in actual and self._lengths.get(name) == DOCUMENTS + STRANGERS:
+                continue  # A statistic that has as many values as the first batch has rows.
             if name not in actual:
                 raise UnsupportedError(
                     f"{self.name} gives its {name} for each row, but a packed or sharded row is not one document. "

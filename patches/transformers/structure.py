@@ -42,6 +42,11 @@ def is_stock(function: Any) -> bool:
     return getattr(inspect.unwrap(function), "__module__", "").startswith("transformers.")
 
 
+def is_stock_head(model: Any) -> bool:
+    """Whether transformers wrote both the forward of the model's class and its loss function."""
+    return is_stock(type(model).forward) and "_loss_function" not in vars(model)
+
+
 def without_balancing_loss(model: Any) -> dict[str, Any]:
     """The keywords that turn off a mixture of experts' balancing loss, if it is on."""
     return {"output_router_logits": False} if getattr(model.config.get_text_config(), "output_router_logits", 0) else {}

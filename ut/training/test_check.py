@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 import mm_fsdp_ops as mm
 from ut import models
-from ut.patches.transformers import test_losses
+from ut.patches.transformers import test_heads, test_losses
 from ut.ranks import run_ranks
 
 DTYPES = torch.float32, torch.bfloat16
@@ -202,6 +202,18 @@ def test_other_generators_and_a_renormalised_embedding_are_left_as_they_were(pat
     before = snapshot()
     mm.check_model(model)
     assert snapshot() == before
+
+
+def test_an_own_loss_and_dropout_still_cost_eight_passes(patched):
+    model, passes = test_losses.built(test_losses.EXACT["fused"]), []
+    model.model.norm.register_forward_hook(lambda norm, _, x: nn.functional.dropout(x, 0.1, norm.training))
+    model.model.norm.register_forward_hook(lambda *_: passes.append(1))
+    mm.check_model(model)
+    assert len(passes) <= 8
+
+
+def test_a_statistic_is_not_taken_for_a_result_for_each_row(patched):
+    mm.check_model(test_heads.returning(lambda logits: (logits, torch.ones(16))))
 
 
 class OwnLoss(nn.Module):
