@@ -2,43 +2,30 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DistributedDataParallel
 
 from mm_fsdp_ops.core.errors import InputError, MMError, UnsupportedError
 from mm_fsdp_ops.core.log import warn_once
-from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.distributed.agreement import on_every_rank
 from mm_fsdp_ops.distributed.randomness import random_state
 from mm_fsdp_ops.ops.attention.routing import unrecorded
-from mm_fsdp_ops.patches.transformers import trial
-from mm_fsdp_ops.patches.transformers.heads import is_classifier
 from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
 from mm_fsdp_ops.patches.transformers.own_loss import VANISHED
-from mm_fsdp_ops.patches.transformers.structure import is_stock_head, submodels, without_balancing_loss
-from mm_fsdp_ops.sequence.batch import place_batch
-from mm_fsdp_ops.sequence.counts import Divisor
-from mm_fsdp_ops.sequence.documents import IGNORED
-from mm_fsdp_ops.sequence.gather import gather_sequence
-from mm_fsdp_ops.sequence.plan import plan_sequence
+from mm_fsdp_ops.patches.transformers.structure import is_stock_head, submodels
 from mm_fsdp_ops.sequence.shard import SHARD_KEY
-from mm_fsdp_ops.training.probes import DOCUMENTS, HIGH, LENGTH, STRANGERS, Probes, scattered
+from mm_fsdp_ops.training.probes import HIGH, Probes
 from mm_fsdp_ops.training.restoring import left_as_found
 from mm_fsdp_ops.training.rounding import LOSS_FLOOR, Difference, Noise, relative_errors, rounded_at_random
+from mm_fsdp_ops.training.runner import LOSS, Results, Runner
 
-Results = dict[str, Tensor]
-LOSS, HIDDEN = "loss", "last hidden state"
 _SUM = "Its loss must be a sum over shift_labels, divided by num_items_in_batch."
 
 
@@ -90,36 +77,22 @@ def _has_users_hook(module: nn.Module) -> bool:
     return any(x.partition(".")[0] not in ("torch", "transformers", "accelerate", "mm_fsdp_ops") for x in owners)
 
 
-class _Trial:
-    def __init__(self, model: nn.Module, with_loss: bool) -> None:
-        if isinstance(model, DistributedDataParallel):  # It would expect a backward pass after each forward pass.
-            model = model.module
-        self.model, self.host = model, next(submodels(model), None)
-        self.name = type(self.host or model).__name__.removeprefix("FSDP")
-        self.state = parallel.current if parallel.current and not parallel.current.presharded else None
-        self.sharded = self.state is not None and self.state.cp_size > 1
-        self.device = next(model.parameters(), torch.empty(0)).device
-        if parallel.current and isinstance(model, FSDPModule) and self.device.type != "meta":
-            self.device = parallel.current.device
-        parameters = inspect.signature(model.forward).parameters
-        takes_any = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
-        self.takes = lambda name: takes_any or name in parameters
-        self._lengths: dict[str, int] = {}
-        self.with_loss = with_loss and self.takes("labels") and self.host is not None and self.host.can_generate()
+class _Trial(Runner):
+    """Decides which batches to run, and judges their results."""
 
     def run(self) -> None:
         self._require_testable()
         probes = Probes(self.model)
         with _trying(self.model, self.device):
             expected, noise = self._expected(probes)
-            self._compare(expected, noise, *self._together(probes.together(probes.low, self.sharded)))
+            self._compare(expected, noise, *self.together(probes.together(probes.low, self.sharded)))
             tries_lone_targets = self.sharded and LOSS in expected
             if probes.high is None and not tries_lone_targets:
                 return
             # One pass serves both further tests.
             batch = probes.together(probes.low if probes.high is None else probes.high, self.sharded)
             del batch["labels"]
-            actual, local = self._together(batch | (probes.lone_targets() if tries_lone_targets else {}))
+            actual, local = self.together(batch | (probes.lone_targets() if tries_lone_targets else {}))
             if probes.high is not None:
                 self._compare(self._with_high_positions(probes, expected), noise, actual, local, at_high_positions=True)
             if tries_lone_targets:
@@ -127,7 +100,7 @@ class _Trial:
 
     def _with_high_positions(self, probes: Probes, expected: Results) -> Results:
         assert probes.high is not None
-        high = self._alone({"input_ids": probes.ids[HIGH], "position_ids": probes.high[HIGH]})
+        high = self.alone({"input_ids": probes.ids[HIGH], "position_ids": probes.high[HIGH]})
         expected = {name: x for name, x in expected.items() if name != LOSS and name in high}
         for name, x in expected.items():
             x[HIGH] = high[name]
@@ -165,7 +138,7 @@ class _Trial:
         self.model.train()  # Some layers look at the whole batch only in training.
         before = random_state(self.device)
         try:
-            expected = self._alone(probes.alone())
+            expected = self.alone(probes.alone())
         except MMError as error:
             if "strict=False" in str(error):  # The user's own autocast may bring a dtype that a fused kernel takes.
                 raise _Untestable(f"{error} Or enter your autocast.") from error
@@ -175,7 +148,7 @@ class _Trial:
         if has_dropout := _on_any_rank(random_state(self.device) != before):  # Dropout would hide any fault.
             for module in self.model.modules():
                 module.training = isinstance(module, nn.modules.batchnorm._BatchNorm)
-            expected = self._alone(probes.alone())
+            expected = self.alone(probes.alone())
         if _on_any_rank(not expected or not all(x.isfinite().all() for x in expected.values())):
             raise _Untestable(f"{self.name} gives no finite result for each token. Load or initialise its weights.")
         fine = self._shaken(probes, expected, rough=False)
@@ -187,61 +160,8 @@ class _Trial:
 
     def _shaken(self, probes: Probes, expected: Results, rough: bool) -> Results:
         with rounded_at_random(self.model, rough):
-            shaken = self._alone(probes.alone())
+            shaken = self.alone(probes.alone())
         return {name: relative_errors(shaken[name], x, x).cpu() for name, x in expected.items()}
-
-    def _alone(self, batch: dict[str, Tensor]) -> Results:
-        """The results are `[documents, tokens, values]`. Scores and the loss count as one token."""
-        keywords: dict[str, Any] = {name: x.to(self.device) for name, x in batch.items()}
-        if self.with_loss and "labels" in keywords:  # Some heads do not shift their labels.
-            keywords["shift_labels"] = nn.functional.pad(keywords["labels"][:, 1:], (0, 1), value=IGNORED)
-            keywords["num_items_in_batch"] = DOCUMENTS * (LENGTH - 1)
-        if self.host is not None and is_classifier(self.host):  # The stock head wants a padding token for several rows.
-            keywords["num_items_in_batch"] = Divisor(1)
-        with parallel.using(None), trial.running():
-            results = self._results(keywords, len(batch["input_ids"]))
-        return {name: x[:DOCUMENTS].clone() for name, x in results.items()}
-
-    def _results(self, keywords: dict[str, Any], documents: int) -> Results:
-        keywords = {"use_cache": False} | keywords | (without_balancing_loss(self.host) if self.host else {})
-        if not self.with_loss:
-            keywords.pop("labels", None)
-        shape = keywords["input_ids"].shape
-        found: dict[str, Any] = {}
-        with ExitStack() as stack:
-            if self.host is not None:  # A fused loss returns nothing else for each token.
-
-                def keep_first(*call: Any) -> None:  # The patch's own trials come later.
-                    found.setdefault(HIDDEN, call[-1][0])
-
-                stack.callback(self.host.base_model.register_forward_hook(keep_first).remove)
-            output = self.model(**{name: x for name, x in keywords.items() if self.takes(name)})
-        items = output if isinstance(output, (tuple, list)) else [output]
-        found |= output if isinstance(output, dict) else {f"output {index}": x for index, x in enumerate(items)}
-        results = {}
-        for name, x in found.items():
-            if not isinstance(x, Tensor) or not x.is_floating_point():
-                continue
-            x, self._lengths[name] = x.detach(), len(x) if x.dim() else 0
-            if not x.dim() and name in (LOSS, "output 0") and "labels" in keywords:
-                results[LOSS] = x.float().view(1, 1, 1)
-            elif x.shape[:2] == shape and (x.dim() > 2 or len(x) != documents or shape[1] > 1):
-                results[name] = x.float().reshape(*shape, -1)
-            elif x.dim() > 2 and (len(x), x.shape[-1]) == shape:  # Channels come first.
-                results[name] = x.float().movedim(-1, 1).reshape(*shape, -1)
-            elif x.dim() and len(x) == documents and name != "pooler_output":
-                results[name] = x.float().reshape(documents, 1, -1)
-        return results
-
-    def _together(self, batch: dict[str, Any]) -> tuple[Results, dict[str, Any]]:
-        """The results on this rank's part of the batch, and that part."""
-        if not self.with_loss:
-            batch.pop("labels", None)
-        planner = plan_sequence if self.state and self.state.ring_engine == "mindspeed" else scattered
-        with parallel.using(self.state):
-            local = place_batch(batch, planner, check=False)
-            local = {name: x.to(self.device) if isinstance(x, Tensor) else x for name, x in local.items()}
-            return self._results(local, DOCUMENTS), local
 
     def _compare(
         self,
@@ -252,30 +172,18 @@ class _Trial:
         at_high_positions: bool = False,
     ) -> None:
         for name, wanted in expected.items():
-            if name not in actual and self._lengths.get(name) == DOCUMENTS + STRANGERS:
-                continue  # A statistic that has as many values as the first batch has rows.
+            if name not in actual and self.is_statistic(name):
+                continue
             if name not in actual:
                 raise UnsupportedError(
                     f"{self.name} gives its {name} for each row, but a packed or sharded row is not one document. "
                     "Return a value for each token, and pool after gather_sequence."
                 )
-            errors = self._errors_of(actual[name], wanted, local).nan_to_num(torch.inf, torch.inf).cpu()
+            errors = self.errors_of(actual[name], wanted, local).nan_to_num(torch.inf, torch.inf).cpu()
             difference = _unexplained(name, errors, noise)
             if not _on_any_rank(difference is None):
                 assert difference is not None
                 raise UnsupportedError(self._message(name, difference, at_high_positions))
-
-    def _errors_of(self, actual: Tensor, wanted: Tensor, local: dict[str, Any]) -> Tensor:
-        """`[documents, tokens]`, the same on every rank."""
-        shard = local.get(SHARD_KEY)
-        if len(wanted) == 1 and dist.is_initialized():
-            dist.all_reduce(actual := actual / dist.get_world_size(), group=self.state and self.state.world_group)
-        if wanted.shape[1] != LENGTH:
-            return relative_errors(actual, wanted, wanted)
-        if shard is None:
-            return relative_errors(actual[local["attention_mask"].bool()].view(wanted.shape), wanted, wanted)
-        mine = torch.from_numpy(shard.held[shard.rank] if shard.count else shard.kept[:1]).to(self.device)
-        return gather_sequence(relative_errors(actual, wanted.flatten(0, 1)[None, mine], wanted), local)
 
     def _message(self, name: str, difference: Difference, at_high_positions: bool) -> str:
         form, way_out = (
