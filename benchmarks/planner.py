@@ -14,13 +14,14 @@ from targets import Target, conclude
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.checks.environment import describe_device
 from mm_fsdp_ops.ops.workloads import MIXES, sample_lengths
+from mm_fsdp_ops.sequence.plan import Plan
 from mm_fsdp_ops.sequence.work import token_costs
 
 TOKENS, RANKS = 131072, 8
 KEYS_SENT = {"short": 0.05, "mixed": 0.35, "long": 0.65}
 
 
-def spread(plan: mm.Plan) -> float:
+def spread(plan: Plan) -> float:
     """The busiest rank's work over the mean, where work is the pairs in the tiles that a kernel computes."""
     costs = token_costs(np.array(plan.lengths), True, [None])
     work = [sum((stop - start) * costs[document] for document, start, stop in pieces) for pieces in plan.pieces]

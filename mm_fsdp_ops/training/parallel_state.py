@@ -50,7 +50,8 @@ def init_parallel_state(
         device_type: `npu`, `cuda` or `cpu`. The default is the first of these that is present.
         timeout: Bounds every collective on the groups made here. A number is seconds.
         max_fetched_keys: The most tokens of other ranks whose keys and values a ring rank holds at a time. The default
-            is twice the tokens of the batch's fullest ring rank. Fewer save memory, and take more kernel calls.
+            is half of the batch, but at least two and at most four times the tokens of its fullest ring rank. Fewer
+            save memory, and take more kernel calls.
 
     Returns:
         The state, which is now the current one. Split the data by its `dp_rank` and `dp_size`.

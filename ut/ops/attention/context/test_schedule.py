@@ -51,8 +51,8 @@ def messages_of(schedules, program):
         for number, stage, served in (x.transfer for x in getattr(schedule, program) if isinstance(x, Post)):
             for owner, lane, rows in schedule.steps[stage.step].sources if stage else ():
                 assert readers.setdefault((number, rank, owner, lane), (stage, rows))[1] is rows
-            for x, reader in ((x, reader) for x in served for reader in x.readers):
-                assert owners.setdefault((number, reader, rank, x.lane), x) is x
+            for x in served:
+                assert all(owners.setdefault((number, reader, rank, x.lane), x) is x for reader in x.readers)
     assert readers.keys() == owners.keys()
     return [(*name, *readers[name], owners[name]) for name in readers]
 
