@@ -18,6 +18,7 @@ from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
 from mm_fsdp_ops.patches.transformers.outputs import check_outputs
 from mm_fsdp_ops.patches.transformers.refusals import check_batch, check_result, require_whole_result
 from mm_fsdp_ops.patches.transformers.registration import LOAD_CHECK
+from mm_fsdp_ops.patches.transformers.structure import is_stock
 from mm_fsdp_ops.sequence import labels, origin
 from mm_fsdp_ops.sequence.boundaries import OFFSET_KEYS, mark_length_dynamic
 from mm_fsdp_ops.sequence.cpu_copies import one_forward_pass
@@ -69,7 +70,7 @@ def _scoped(forward: Callable[..., Any], editor: Editor, base: type) -> Callable
     positional = [name for name, item in parameters.items() if item.kind is item.POSITIONAL_OR_KEYWORD]
     names = set(parameters)
     takes_any = any(item.kind is item.VAR_KEYWORD for item in parameters.values())
-    pools = heads.pools_last_token(forward)
+    pools, is_stock_code = heads.pools_last_token(forward), is_stock(forward)
 
     @functools.wraps(forward)
     def scoped_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -92,7 +93,7 @@ def _scoped(forward: Callable[..., Any], editor: Editor, base: type) -> Callable
                 hidden = _OURS - names if not takes_any or (scope.outer and not _reads_text(arguments, names)) else ()
                 args = (*(arguments[name] for name in positional[: len(args)]), *args[len(positional) :])
                 by_name = {x: arguments[x] for x in arguments if x not in hidden and x not in positional[: len(args)]}
-                output = forward(self, *args, **by_name)
+                output = forward(self, *args, **(_for_layers(self, by_name) if is_stock_code else by_name))
             if scope.outer is None:
                 check_result(self, scope, arguments)
                 check_outputs(self, scope, arguments, output, scoped_forward)
@@ -106,6 +107,14 @@ def _scoped(forward: Callable[..., Any], editor: Editor, base: type) -> Callable
 @torch.compiler.disable
 def _by_name(positional: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     return dict(zip(positional, args, strict=False)) | kwargs
+
+
+@torch.compiler.disable
+def _for_layers(model: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+    """A backbone hands the divisor to its layers. If compiled, they would be so again for each value of a subclass."""
+    divisor = keywords.get("num_items_in_batch")
+    is_backbone = model.base_model is model and keywords.get("labels") is None
+    return keywords | {"num_items_in_batch": float(divisor)} if is_backbone and isinstance(divisor, float) else keywords
 
 
 def _reads_text(arguments: dict[str, Any], names: set[str]) -> bool:
