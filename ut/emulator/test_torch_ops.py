@@ -18,7 +18,7 @@ NONE, MASK = COUNTS[:0], COUNTS > 0
 
 
 def test_the_tables_name_real_operators():
-    names = *facts.UNWRITTEN, *facts.CONTIGUOUS, *facts.WAITS, *facts.AI_CORE
+    names = *facts.REFUSED, *facts.UNWRITTEN, *facts.CONTIGUOUS, *facts.WAITS, *facts.AI_CORE
     assert [name for name in names if not hasattr(torch.ops.aten, name)] == []
 
 
@@ -42,6 +42,13 @@ def test_what_the_npu_leaves_unwritten_is_spoiled(make, value):
     with emulate_torch_ops():
         result = make()
     torch.testing.assert_close(result, torch.full_like(result, value), rtol=0, atol=0, equal_nan=True)
+
+
+def test_addcmul_does_not_round_into_out():
+    with emulate_torch_ops():
+        torch.addcmul(X, X.bfloat16(), X, out=X.clone())
+        with pytest.raises(RuntimeError, match="promoted dtype"):
+            torch.addcmul(X, X, X, out=X.bfloat16())
 
 
 def test_empty_like_drops_strides_until_the_block_ends():

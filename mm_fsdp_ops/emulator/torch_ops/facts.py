@@ -37,6 +37,13 @@ def _lacks_size(*args: Any, output_size: int | None = None, **kwargs: Any) -> bo
     return output_size is None
 
 
+def _narrows(*args: Any, out: Tensor | None = None, **kwargs: Any) -> bool:
+    return out is not None and any(isinstance(x, Tensor) and x.itemsize > out.itemsize for x in args)
+
+
+REFUSED = {"addcmul": Rule("op-plugin AddcmulKernelNpuOpApi.cpp: out must have the promoted dtype", _narrows)}
+"""The call raises."""
+
 _FACTORIES = Rule("torch_npu TensorFactories.cpp")
 
 UNWRITTEN = {

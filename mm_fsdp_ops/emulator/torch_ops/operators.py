@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mm_fsdp_ops.emulator.torch_ops.costs import Cost, Place, caller, place_in_forward
-from mm_fsdp_ops.emulator.torch_ops.facts import AI_CORE, CONTIGUOUS, UNWRITTEN, WAITS
+from mm_fsdp_ops.emulator.torch_ops.facts import AI_CORE, CONTIGUOUS, REFUSED, UNWRITTEN, WAITS
 from mm_fsdp_ops.emulator.torch_ops.host import Call, HostTracker, tensors_in
 
 
@@ -20,8 +20,8 @@ from mm_fsdp_ops.emulator.torch_ops.host import Call, HostTracker, tensors_in
 def emulate_torch_ops() -> Iterator[list[Cost]]:
     """Inside, torch's own operators on the CPU behave as Ascend's sources say that they do on an Atlas A2 or A3.
 
-    A result that the NPU leaves unwritten is NaN, or its dtype's largest value, and `empty_like` is contiguous. Run the
-    backward pass inside too. It is for eager code in one thread.
+    A result that the NPU leaves unwritten is NaN, or its dtype's largest value, `empty_like` is contiguous, and a call
+    that torch_npu refuses raises `RuntimeError`. Run the backward pass inside too. It is for eager code in one thread.
 
     A tensor counts as the NPU's unless it was made inside and on the host: by `from_numpy`, by `.cpu()`, by a factory
     with no device or with the string "cpu", or from such tensors alone. A `torch.device` stands for the NPU.
@@ -65,6 +65,8 @@ class _Operators(TorchDispatchMode):
             if on_host or place.is_emulator or getattr(result, "is_meta", False):
                 return result
             name = func.overloadpacket.__name__
+            if name in REFUSED and REFUSED[name].applies(*args, **kwargs):
+                raise RuntimeError(f"Ascend refuses this call of {name}. See {REFUSED[name].source}.")
             self._report(name.removesuffix("_"), args, kwargs, result, place)
             if name in CONTIGUOUS and CONTIGUOUS[name].applies(*args, **kwargs):
                 result = result.new_empty(result.shape)

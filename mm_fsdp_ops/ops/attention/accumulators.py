@@ -36,6 +36,8 @@ class Overlaps:
         """Whether the first term covers all the rows, so that the others can be added to it."""
         self.piles: dict[Selection, Pile] = {}
         """The terms that need fp32."""
+        self.alone: set[Selection] = set()
+        """The terms whose rows have no other."""
         groups: list[list[Selection]] = []
         stop = 0
         for term in sorted(terms[self.has_base :], key=lambda term: term.start):
@@ -44,7 +46,10 @@ class Overlaps:
             groups[-1].append(term)
             stop = max(stop, term.stop)
         for group in groups:
-            if len(group) > 1 or group[0].may_repeat:
+            depth = self.has_base + len(group) + 2 * any(term.may_repeat for term in group)
+            if depth == 1:
+                self.alone.update(group)
+            elif depth > 2:
                 pile = Selection([(group[0].start, max(term.stop for term in group))])
                 self.piles |= {term: Pile(pile, term.within(pile), len(group)) for term in group}
 
@@ -92,7 +97,7 @@ class GradientSum:
             if self._overlaps.has_base:
                 return
         total, rows = self._sum.place_of(tokens)
-        rows.add(total, term)
+        (rows.put if tokens in self._overlaps.alone else rows.add)(total, term)
 
     def total(self) -> Tensor:
         """Call this once: the sum lets go of its memory."""
@@ -116,7 +121,7 @@ class OutputMerge:
             return
         outs, lses = self._merged = self._merged or self._blank()
         merged, rows = outs.place_of(queries)
-        if self._overlaps.has_base or queries in self._overlaps.piles:
+        if queries not in self._overlaps.alone:
             earlier = queries.take(lses, 2)
             _mix(merged, rows, out, per_token((lse - earlier).sigmoid_()))
             torch.logaddexp(earlier, lse, out=earlier)
@@ -141,8 +146,10 @@ class OutputMerge:
 def _mix(merged: Tensor, rows: Selection, out: Tensor, weight: Tensor) -> None:
     """Make these rows `(1 - weight) * merged + weight * out`. `lerp` would need all three in one dtype."""
     earlier = rows.take(merged)
-    kept = earlier.mul_(1 - weight) if earlier.dtype == weight.dtype else earlier * (1 - weight)
-    torch.addcmul(kept, out, weight, out=earlier)
+    if earlier.dtype == weight.dtype:
+        earlier.mul_(1 - weight).addcmul_(out, weight)
+    else:  # With an fp32 factor of -1, the difference is taken in fp32. Ascend refuses a narrower `out=`.
+        earlier.addcmul_(torch.addcmul(out, earlier, weight.new_full((1,), -1)), weight)
     if not rows.is_view:
         rows.put(merged, earlier)
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from mm_fsdp_ops.bench.moved_bytes import ByteCounter
+from mm_fsdp_ops.emulator import emulate_torch_ops
 from mm_fsdp_ops.ops.attention.accumulators import GradientSum, OutputMerge, Overlaps
 from mm_fsdp_ops.ops.attention.engine import LocalAttention
 from mm_fsdp_ops.ops.attention.kernels.interface import FULL, Gradients, KernelCall, KernelLayout, Partial, Scoring
@@ -45,7 +46,8 @@ def test_a_merge_in_bf16_is_rounded_once():
         for rows in terms:
             out, lse = torch.randn(1, rows.count, 2, 4).bfloat16(), torch.randn(1, 2, rows.count) * 3
             rows.add(sums, torch.nn.functional.pad(out.double(), (0, 1), value=1) * lse.double().mT[..., None].exp())
-            merge.add(rows, out, lse)
+            with emulate_torch_ops():
+                merge.add(rows, out, lse)
         out, lse = merge.total()
         assert_rounded_once(out.bfloat16(), (sums[..., :4] / sums[..., 4:]).nan_to_num())
         torch.testing.assert_close(lse.mT, sums[..., 4].log().float())

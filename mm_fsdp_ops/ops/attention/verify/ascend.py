@@ -115,10 +115,10 @@ def _repeatable(side: Side) -> list[Tensor]:
 
 
 def _merge(side: Side) -> list[Tensor]:
-    """The vendor publishes this kernel for Ascend 950 alone. A query's LSE starts at -inf, and may pass exp's range."""
+    """The vendor publishes these kernels for Ascend 950 alone. An LSE starts at -inf, and may pass exp's range."""
     pairs = torch.tensor([[-torch.inf, 3.0], [-torch.inf, -200.0], [200.0, 199.0], [-200.0, -199.0], [-90.0, 90.0]])
     first, second = pairs.to(side[1]).unbind(1)
-    return [torch.logaddexp(first, second) - second]
+    return [torch.logaddexp(first, second) - second, (second - first).sigmoid_()]
 
 
 def _band(before: int, after: int, packed: bool) -> Callable[[Side], list[Tensor]]:
@@ -151,7 +151,7 @@ ASSUMPTIONS: dict[str, Callable[[Side], list[Tensor]]] = {
     "inputs may be strided": _strided,
     "the grad repeats the forward's dropout from its seed": _dropout,
     "the grad is repeatable under use_deterministic_algorithms": _repeatable,
-    "logaddexp takes -inf, and does not overflow": _merge,
+    "logaddexp and sigmoid take infinities, and do not overflow": _merge,
 }
 SINKS = "a sink counts once in the output and the statistics"
 
