@@ -45,7 +45,7 @@ class Direction(NamedTuple):
     """For each query and head in a call on Ascend, whose operator has its own form of the LSE."""
 
 
-FORWARD, BACKWARD = Direction(4, 7, 9, 6, 20), Direction(10, 3, 5, 1, 68)
+FORWARD, BACKWARD = Direction(4, 8, 9, 6, 20), Direction(10, 3, 5, 1, 68)
 COPY_MOVES, CAST_MOVES, STATISTICS_LAUNCHES = 2, 3, 2
 
 
@@ -104,7 +104,9 @@ class Prices:
             return self.beside(0, 0)
         moves: float = term.count * direction.moves + (overlaps.rows if term is overlaps.terms[0] else 0)
         launches = float(direction.launches)
-        if term in overlaps.piles:
+        if term in overlaps.alone:
+            moves -= term.count * (direction.moves - COPY_MOVES)
+        elif term in overlaps.piles:
             pile = overlaps.piles[term].rows
             share = 1 / overlaps.piles[term].depth
             moves += term.count * (direction.fp32_moves - direction.moves) + 2 * CAST_MOVES * pile.count * share

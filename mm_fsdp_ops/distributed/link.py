@@ -9,6 +9,13 @@ from typing import NamedTuple, Protocol
 import torch.distributed as dist
 from torch import Tensor
 
+BLOCKS = {"npu": 8}
+"""On these devices, a batch sends to one block of so many ranks, and receives from one.
+
+CANN 9.0 deals a batch's peers to 16 streams, and later sources to 8, and steps them together. Two peers on one stream
+can then wait for each other for ever (hcomm, coll_batch_send_recv_group_executor.cc).
+"""
+
 
 class Parcel(NamedTuple):
     peer: int
@@ -36,11 +43,12 @@ class GroupLink:
 
     def post(self, number: int, sent: Sequence[Parcel], received: Sequence[Parcel]) -> Handle:
         # HCCL takes one message to a peer in a batch. More batches cost less than copying tensors into one message.
-        batches = defaultdict(list)
+        batches, me = defaultdict(list), self._group.rank()
         for operation, parcels in (dist.isend, sent), (dist.irecv, received):
             for peer, lane, tensors in parcels:
                 for place, x in enumerate(tensors):
-                    batches[lane, place].append(dist.P2POp(operation, x, self._ranks[peer], self._group))
+                    hop = self._hop(*((me, peer) if operation is dist.isend else (peer, me)), x.device.type)
+                    batches[lane, place, hop].append(dist.P2POp(operation, x, self._ranks[peer], self._group))
         requests = [request for key in sorted(batches) for request in dist.batch_isend_irecv(batches[key])]
 
         def wait() -> None:
@@ -49,3 +57,8 @@ class GroupLink:
             batches.clear()  # They have kept the tensors alive.
 
         return wait
+
+    def _hop(self, sender: int, receiver: int, device_type: str) -> int:
+        """How many blocks a message goes round the ring."""
+        size = BLOCKS.get(device_type, len(self._ranks))
+        return (receiver // size - sender // size) % -(-len(self._ranks) // size)

@@ -34,7 +34,7 @@ class _Regrouped(Kernel):
     """Copies KV heads inside each kernel call, so that no exchange carries the copies."""
 
     def __init__(self, kernel: Kernel, index: Tensor) -> None:
-        self._kernel, self._index = kernel, index
+        self._kernel, self._index, self.copies_strided = kernel, index, kernel.copies_strided
 
     def gap(self, spec: AttentionSpec) -> str | None:
         return self._kernel.gap(spec)

@@ -24,6 +24,12 @@ class RingGroup(NamedTuple):
     heads: slice
     kernel: Kernel
 
+    def part_of(self, x: Tensor) -> Tensor:
+        """Several calls read it, so it is copied once here if each of them would copy it."""
+        if self.heads == slice(0, x.shape[2]):
+            return x
+        return x[:, :, self.heads].contiguous() if self.kernel.copies_strided else x[:, :, self.heads]
+
 
 class RingAttention:
     def __init__(self, groups: Sequence[RingGroup], schedule: RingSchedule, link: Link) -> None:
@@ -32,8 +38,9 @@ class RingAttention:
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tape]:
         schedule, traffic = self._schedule, _Traffic(self._schedule, self._link, k, v)
         stages, out, lses, states = traffic.run(schedule.forward), _ByHeads(q.shape[2]), [], []
-        for heads, kernel in self._groups:
-            running = ForwardPass(kernel, _part(q, heads), v.shape[3], scoring.of_heads(heads), schedule.queries)
+        for group in self._groups:
+            heads, kernel = group
+            running = ForwardPass(kernel, group.part_of(q), v.shape[3], scoring.of_heads(heads), schedule.queries)
             for step in schedule.steps:
                 running.run(step.calls, *traffic.keys_for(next(stages)))
             part, lse = running.finish()
@@ -47,9 +54,10 @@ class RingAttention:
     def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, tape: Tape, scoring: Scoring) -> Gradients:
         schedule, traffic, (out, lse) = self._schedule, _Traffic(self._schedule, self._link, k, v), tape.tensors
         stages, states, dq, dsinks = traffic.run(schedule.backward), iter(tape.states), _ByHeads(q.shape[2]), []
-        for heads, kernel in self._groups:
-            merged, sinks = Tape([_part(out, heads), lse[:, heads]], []), scoring.of_heads(heads)
-            running = BackwardPass(kernel, _part(dout, heads), _part(q, heads), merged, sinks, schedule.queries)
+        for group in self._groups:
+            heads, kernel = group
+            merged, sinks = Tape([group.part_of(out), lse[:, heads]], []), scoring.of_heads(heads)
+            running = BackwardPass(kernel, group.part_of(dout), group.part_of(q), merged, sinks, schedule.queries)
             for step in schedule.steps:
                 stage = next(stages)
                 running.run(step.calls, states, *traffic.keys_for(stage), *traffic.sums_for(stage))
@@ -67,6 +75,8 @@ class _Traffic:
     def __init__(self, schedule: RingSchedule, link: Link, k: Tensor, v: Tensor) -> None:
         self._schedule, self._link = schedule, link
         self._own = [list(parts) for parts in zip(*(x.chunk(schedule.groups, 2) for x in (k, v)), strict=True)]
+        self._wire: dict[int, list[Tensor]] = {}
+        """The own keys of the groups that are being sent."""
         self._fetched: dict[Stage, list[Tensor]] = {}
         self._sums: dict[Stage, list[GradientSum]] = {}
         self._posted: dict[int, tuple[Handle, list[list[Tensor]]]] = {}
@@ -83,7 +93,9 @@ class _Traffic:
 
     def keys_for(self, stage: Stage) -> tuple[Tensor, Tensor]:
         """A stage's keys and values. Fetched ones are freed when the caller lets go of them."""
-        k, v = _swapped(self._fetched.pop(stage)) if stage.step else self._own[stage.group]
+        self._wire.pop(stage.group - 1, None)
+        wire = self._fetched.pop(stage) if stage.step else self._wire.get(stage.group)
+        k, v = _swapped(wire) if wire else self._own[stage.group]
         return k, v
 
     def sums_for(self, stage: Stage) -> list[GradientSum]:
@@ -98,8 +110,9 @@ class _Traffic:
     def _post_keys(self, transfer: Transfer) -> None:
         sent, received = [], []
         for group, lane, rows, readers in transfer.served:
-            self._own[group] = _swapped(wire := _on_the_wire(self._own[group]))
-            tensors = [rows.take(x, 0) for x in wire]
+            if group not in self._wire:
+                self._wire[group] = _on_the_wire(self._own[group])
+            tensors = [rows.take(x, 0) for x in self._wire[group]]
             sent += [Parcel(reader, lane, tensors) for reader in readers]
         if stage := transfer.stage:
             self._fetched[stage] = self._empty(self._schedule.steps[stage.step].keys.rows)
@@ -150,11 +163,6 @@ class _ByHeads:
         if heads.start == 0:
             self.whole = part.new_empty(*part.shape[:2], self._heads, part.shape[3])
         self.whole[:, :, heads] = part
-
-
-def _part(x: Tensor, heads: slice) -> Tensor:
-    """Ascend's operator would copy a strided part again in each call."""
-    return x if heads == slice(0, x.shape[2]) else x[:, :, heads].contiguous()
 
 
 def _joined(parts: list[Tensor], dim: int) -> Tensor:

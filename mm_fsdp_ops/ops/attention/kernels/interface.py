@@ -156,6 +156,8 @@ class Kernel(ABC):
     name: str
     dense_layout: KernelLayout | None = None
     """The layout of its dense calls, if it has only one. None follows the routing table."""
+    copies_strided = False
+    """Whether it copies an operand that is not contiguous, in each call."""
 
     @abstractmethod
     def gap(self, spec: AttentionSpec) -> str | None:

@@ -58,6 +58,7 @@ class _OperatorCall(NamedTuple):
 
 class Ascend(Kernel):
     name = "npu_fusion_attention"
+    copies_strided = True
 
     def __init__(self, backend: str, operators: Any, arguments: set[str]) -> None:
         self.backend = backend

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import mm_fsdp_ops as mm
+from mm_fsdp_ops.distributed import link
 from mm_fsdp_ops.ops.attention.verify.case import TOLERANCE, Case, compare, positions_of
 from mm_fsdp_ops.ops.attention.verify.cases import SHARDED
 from ut.meshes import with_backends
@@ -137,22 +138,32 @@ def test_ulysses_sends_only_the_kv_heads_that_are_read():
     assert run_ranks(2, _traffic, 2, 1, [Case(heads=(9, 3), lengths=(10,))], fresh=True) == expected
 
 
-def _posted(batches):
+def _posted(batches, block):
     """For each batch, this rank's groups of point-to-point calls in the order of posting."""
     mm.apply_transformers_attention_patch()
-    mm.init_parallel_state(ring_size=4)
+    mm.init_parallel_state(ring_size=4, max_fetched_keys=16)
+    link.BLOCKS["cpu"] = block
     posted, post = [], dist.batch_isend_irecv
-    dist.batch_isend_irecv = lambda ops: posted[-1].append({(x.op is dist.isend, x.peer) for x in ops}) or post(ops)
+
+    def noted(ops):
+        posted[-1].append(calls := {(x.op is dist.isend, x.peer) for x in ops})
+        assert len(calls) == len(ops), "HCCL takes one message to a peer in a batch"
+        assert len({(sends, peer // block) for sends, peer in calls}) == len({sends for sends, _ in calls})
+        return post(ops)
+
+    dist.batch_isend_irecv = noted
     for lengths in batches:
         posted.append([])
-        Case(q_len=sum(lengths), lengths=lengths).sharded()
+        Case(q_len=sum(lengths), lengths=lengths).check_sharded()
     return posted
 
 
-def test_the_ring_cannot_deadlock_where_each_call_blocks():
+@pytest.mark.parametrize("block", [4, 2])
+def test_the_ring_cannot_deadlock_where_each_call_blocks(block):
     """gloo posts every call at once. NCCL and HCCL finish one group of calls before they start the next."""
     batches = [(8, 24, 24, 16), *(random_lengths(random.Random(seed), 64, 6) for seed in range(30))]
-    for lengths, queues in zip(batches, zip(*run_ranks(4, _posted, batches, fresh=True), strict=True), strict=True):
+    by_rank = run_ranks(4, _posted, batches, block, fresh=True)
+    for lengths, queues in zip(batches, zip(*by_rank, strict=True), strict=True):
         while any(queues):
             heads = [queue[0] if queue else set() for queue in queues]
             ready = [(a, b) for a in range(4) for b in range(4) if (True, b) in heads[a] and (False, a) in heads[b]]
