@@ -5,6 +5,19 @@ its run time says nothing about an NPU.
 """
 
 from mm_fsdp_ops.emulator.fusion_attention.operators import npu_fusion_attention, npu_fusion_attention_grad
+from mm_fsdp_ops.emulator.rms_norm import npu_rms_norm, npu_rms_norm_backward
+from mm_fsdp_ops.emulator.rotary_mul import npu_rotary_mul, npu_rotary_mul_backward
+from mm_fsdp_ops.emulator.swiglu import npu_swiglu, npu_swiglu_backward
 from mm_fsdp_ops.emulator.torch_ops.operators import emulate_torch_ops
 
-__all__ = ["emulate_torch_ops", "npu_fusion_attention", "npu_fusion_attention_grad"]
+__all__ = [
+    "emulate_torch_ops",
+    "npu_fusion_attention",
+    "npu_fusion_attention_grad",
+    "npu_rms_norm",
+    "npu_rms_norm_backward",
+    "npu_rotary_mul",
+    "npu_rotary_mul_backward",
+    "npu_swiglu",
+    "npu_swiglu_backward",
+]
