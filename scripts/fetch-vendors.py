@@ -15,6 +15,8 @@ from pip._internal.commands import create_command
 
 ARCHIVES = "torch_npu==2.14.0 verl==0.9.1 veomni==0.1.12"
 """Wheels that the tests open themselves."""
+OLDEST_TORCH_NPU = "torch_npu==2.7.1"
+"""It has a folder of its own, so that `wheels` holds one release of each package."""
 PACKAGES = """
     flash-attn-4==4.0.0b43 quack-kernels==0.6.5 apache-tvm-ffi==0.1.16 torch-c-dlpack-ext==0.1.5
     nvidia-cutlass-dsl==4.9.0 nvidia-cutlass-dsl-libs-base==4.9.0 nvidia-cutlass-dsl-libs-core==4.9.0
@@ -48,6 +50,8 @@ def source_archive(name: str, version: str) -> tarfile.TarFile:
 
 def fetch(folder: Path) -> None:
     pip("download", "--dest", folder / "wheels", *ARCHIVES.split())
+    # It is only read, so it need not suit this Python.
+    pip("download", "--dest", folder / "oldest-wheels", "--python-version=3.11", OLDEST_TORCH_NPU)
     pip("install", "--no-compile", "--upgrade", "--target", folder / "packages", *PACKAGES.split())
     for release in FLASH_ATTN_RELEASES:
         with source_archive("flash-attn", release) as archive:
