@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -59,7 +60,18 @@ class PackingSampler(Sampler[list[int]]):
         self._awaits_truncation = self._corpus.needs_truncation()
         self._epoch, self._epoch_was_set = 0, False
         self._loaded: Position | None = None
+        self._before_the_loop: Position | None = None
+        """The loaded position, until the loop first sets an epoch."""
         self._pass: _Pass | None = None
+        """The iteration that started or moved last."""
+        self._open: weakref.WeakKeyDictionary[Iterator[list[int]], _Pass] = weakref.WeakKeyDictionary()
+        """This epoch's iterations that somebody still holds."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name != "_open"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _open=weakref.WeakKeyDictionary())
 
     def __len__(self) -> int:
         return self._length
@@ -74,7 +86,12 @@ class PackingSampler(Sampler[list[int]]):
         start = self._loaded or Position(self._epoch, (self._dp_size,))
         plan = functools.partial(steps_from, start, self._corpus, self._seed)
         self._pass = _Pass(start, plan if start.epoch == self._epoch else None, self._dp_rank)
-        return self._pass
+        iterator = _Iterator(self._pass, self._moved)
+        self._open[iterator] = self._pass
+        return iterator
+
+    def _moved(self, iterator: Iterator[list[int]]) -> None:
+        self._pass = self._open.get(iterator, self._pass)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that the next iteration yields. Without this call, an iteration repeats the one before.
@@ -87,6 +104,10 @@ class PackingSampler(Sampler[list[int]]):
         """
         if (epoch := checked_integer(epoch, "epoch", 0)) != self._epoch:
             self._end_pass()
+            self._open.clear()
+        if self._before_the_loop is not None and (self._pass is None or self._pass.finished):
+            self._loaded, self._pass = self._before_the_loop, None  # What ran until now was a look at the data.
+        self._before_the_loop = None
         if self._loaded is not None and epoch > self._loaded.epoch:
             self._loaded = None
         self._epoch, self._epoch_was_set = epoch, True
@@ -102,9 +123,15 @@ class PackingSampler(Sampler[list[int]]):
 
         Raises:
             InputError: If `consumed` is more than the sampler has yielded.
-            UnsupportedError: If `consumed` is missing, and the sampler is read ahead by an unknown number of batches.
+            UnsupportedError: If `consumed` is missing, and the sampler is read ahead by an unknown number of batches;
+                or if another iteration has run since the last step of one that is still under way.
         """
         current = self._pass or _Pass(self._loaded or Position(self._epoch, (self._dp_size,)), None, self._dp_rank)
+        if any(x is not current and x.is_under_way for x in self._open.values()):
+            raise UnsupportedError(
+                "Two iterations over the sampler are under way, and it cannot tell which one trains. Save after the "
+                "loop's next step, or look at the data through another sampler."
+            )
         return state_of(current.position(consumed), settings_of(self._corpus, self._seed))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -118,7 +145,8 @@ class PackingSampler(Sampler[list[int]]):
         loaded = position_in(state, settings_of(self._corpus, self._seed)).on(self._dp_size)
         # A StatefulDataLoader loads when its iteration starts, which is after the loop has set the epoch.
         if not (self._epoch_was_set and read_ahead.called_by_a_loader()):
-            self._epoch = loaded.epoch
+            self._epoch, self._before_the_loop = loaded.epoch, loaded
+        self._open.clear()
         self._loaded, self._pass = loaded if self._epoch <= loaded.epoch else None, None
 
     def truncate(self, dataset: Any) -> Dataset:
@@ -142,6 +170,17 @@ class PackingSampler(Sampler[list[int]]):
             self._loaded = None
 
 
+class _Iterator(Iterator[list[int]]):
+    """Only its reader holds it, so the sampler can tell when a loop has let go of its iteration."""
+
+    def __init__(self, over: _Pass, on_move: Callable[[_Iterator], None]) -> None:
+        self._over, self._on_move = over, on_move
+
+    def __next__(self) -> list[int]:
+        self._on_move(self)
+        return next(self._over)
+
+
 class _Pass(Iterator[list[int]]):
     """One iteration over a sampler. It plans on first use, since a loader makes some that it never reads."""
 
@@ -156,6 +195,11 @@ class _Pass(Iterator[list[int]]):
     def finished(self) -> bool:
         taken = self.yielded if self._taken is None else self._taken
         return self._steps is not None and taken == len(self._steps.packs)
+
+    @property
+    def is_under_way(self) -> bool:
+        """One batch is only a look at the data."""
+        return (self._taken or 0) > 1 and not self.finished
 
     def __next__(self) -> list[int]:
         if self._plan is None:

@@ -60,7 +60,19 @@ def test_a_peek_keeps_the_loaded_place_and_a_break_keeps_the_new_one():
     assert list(new(sampler.state_dict())) == WHOLE[-1:]
     assert list(sampler) == WHOLE[-3:]
     assert list(sampler) == WHOLE[STEPS:]
+    assert list(run(sampler)) == WHOLE[-3:], "until the loop sets an epoch, passes are only looks at the data"
     assert list(run(sampler)) == WHOLE
+
+
+@pytest.mark.parametrize("look", [lambda loader: next(iter(loader)), list])
+def test_a_look_at_the_data_in_mid_epoch_does_not_move_the_state(look):
+    loader = DataLoader(INDICES, batch_sampler=(sampler := new()), collate_fn=list)
+    batches = iter(loader)
+    next(batches), next(batches), look(loader)
+    with pytest.raises(mm.UnsupportedError, match="Two iterations"):
+        sampler.state_dict()
+    next(batches)
+    assert sampler.state_dict()["steps"] == [3]
 
 
 def test_a_later_epoch_starts_whole_and_a_running_sampler_rolls_back():
