@@ -110,10 +110,13 @@ def _refuse_the_unread(sample: Mapping[str, Any], tokens: int) -> None:
             )
     if _numeric_shape(sample.get("seq_lengths")) > (1,):
         raise InputError("Its seq_lengths says that it is a pack already. Pass one document in each sample.")
+    if _numeric_shape(sample.get("cu_seq_lens_q")) > (2,):
+        raise InputError("Its cu_seq_lens_q says that it is a pack already. Pass one document in each sample.")
     read: tuple[str, ...] = (*_READ, "seq_lengths")
     if not np.any(np.asarray(sample.get("mm_token_type_ids", 0))):  # Zeros mark text, which is the default.
         read += ("mm_token_type_ids",)
-    if unread := unread_keys(sample, tokens, read):
+    shifted = [name for name in unread_keys(sample, tokens - 1, read) if "mask" in name or "weight" in name]
+    if unread := unread_keys(sample, tokens, read) + shifted:
         raise InputError(
             f"Its {unread[0]} has a value for each token, and the loss would not see it. Remove it, or if it says what "
             f"to train on, set labels to {IGNORED} on the other tokens."

@@ -37,12 +37,17 @@ def _obstacles(trainer: Any) -> Iterator[str]:
     if getattr(args, "group_by_length", False) or getattr(args, "train_sampling_strategy", "random") != "random":
         yield "group_by_length or a train_sampling_strategy, since the sampler decides the order. Leave them out."
     reads_masks = any(parent.__module__.startswith("trl.") for parent in type(trainer).__mro__)
-    if args.remove_unused_columns and not reads_masks:
-        for name in (name for name in LOSS_MASKS if name in trainer.train_dataset[0]):
+    sample = {} if reads_masks else trainer.train_dataset[0]
+    for name in (name for name in LOSS_MASKS if name in sample):
+        if args.remove_unused_columns or not _keeps_to(trainer.data_collator([sample]), sample[name]):
             yield (
-                f"a column {name}, which the Trainer would remove before the collator sees it. Set "
+                f"a column {name}, which the Trainer would remove or its collator ignores. Set "
                 "remove_unused_columns=False and collate with pack_samples, or remove the column."
             )
+
+
+def _keeps_to(batch: Any, mask: Any) -> bool:
+    return "labels" not in batch or bool((batch["labels"] != IGNORED).sum() <= torch.as_tensor(mask).sum())
 
 
 class _PackLoader(DataLoader):

@@ -96,6 +96,8 @@ def test_a_replica_with_no_document_changes_nothing(family, ring_size):
         ({"shift_labels": [6, 7, -100]}, "shift_labels has a value"),
         ({"mm_token_type_ids": [0, 1, 0]}, "mm_token_type_ids has a value"),
         ({"position_ids": [0, 1, 0]}, "do not count up from 0"),
+        ({"loss_mask": [0, 1]}, "loss_mask has a value for each token"),
+        ({"cu_seq_lens_q": [0, 2, 3]}, "a pack already"),
         ({"seq_lengths": [2, 1]}, "a pack already"),
         ({"assistant_masks": [1, 1]}, "assistant_masks has 2"),
         ({"completion_mask": [0, 2, 1]}, "other than 0 and 1"),

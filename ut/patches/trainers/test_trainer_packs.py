@@ -35,9 +35,9 @@ def _trainer(kind, lengths, folder, **changes):
         data = datasets.Dataset.from_list(data)
         return trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=transformers.ByT5Tokenizer())
     collator = transformers.DataCollatorWithFlattening()
-    if kind == "masks":
+    if kind in ("masks", "unread masks"):
         data = [{"input_ids": x["input_ids"], "assistant_masks": [y != -100 for y in x["labels"]]} for x in data]
-        collator = functools.partial(mm.pack_samples, config=model.config)
+        collator = functools.partial(mm.pack_samples, config=model.config) if kind == "masks" else collator
         options = {"remove_unused_columns": False} | options
     return transformers.Trainer(model, transformers.TrainingArguments(**options), collator, data)
 
@@ -97,6 +97,7 @@ def _refusals(folder):
         ({"sampler": {"lengths": MIXED[1:]}}, "19 lengths"),
         ({"sampler": {"dp_size": 2}}, "Leave out dp_rank and dp_size"),
         ({"kind": "masks", "sampler": {}, "remove_unused_columns": True}, "a column assistant_masks"),
+        ({"kind": "unread masks", "sampler": {}}, "its collator ignores"),
     ]:
         with pytest.raises(mm.MMError, match=message):
             attached(**options).train(str(folder / "checkpoint-1"))
