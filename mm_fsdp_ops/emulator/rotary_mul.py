@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mm_fsdp_ops.emulator.vector_kernel import FLOATS, describe, require, rounded, without_derivative
 
-TABLE_LAYOUTS = {
+TABLE_LAYOUTS: dict[str, dict[str, tuple[str, ...]]] = {
     "half": {
         "BNSD": ("11SD", "B1SD", "BNSD"),
         "BSND": ("1S1D", "BS1D", "BSND"),

@@ -16,6 +16,8 @@ DTYPES = {
     "npu": [torch.bfloat16, torch.float16, torch.float32],
 }
 """The dtypes to check on each kind of device. Slow checks take only the first."""
+TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+"""On the largest error against float64, as a share of the largest value."""
 
 
 class Feature(NamedTuple):

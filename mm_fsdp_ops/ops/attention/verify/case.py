@@ -11,13 +11,12 @@ from torch import Tensor
 
 from mm_fsdp_ops.ops.attention.entry import flash_attention_forward
 from mm_fsdp_ops.ops.attention.verify import oracle
-from mm_fsdp_ops.ops.verification import assert_close, require
+from mm_fsdp_ops.ops.verification import TOLERANCE, assert_close, require
 from mm_fsdp_ops.sequence.batch import shard_batch
 from mm_fsdp_ops.sequence.gather import gather_sequence
 
 Tensors = dict[str, Tensor]
 Device = torch.device | str
-TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 @dataclass(frozen=True)

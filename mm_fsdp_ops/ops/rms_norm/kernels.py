@@ -1,0 +1,78 @@
+"""Each kernel takes `x`, `[..., H]`; `gamma`, `[H]`, in the dtype of `x` or in fp32; and `epsilon`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mm_fsdp_ops import emulator
+from mm_fsdp_ops.core.devices import import_torch_npu
+from mm_fsdp_ops.core.registry import EMULATED, TORCH
+from mm_fsdp_ops.ops.tokenwise import LIGER
+from mm_fsdp_ops.ops.tokenwise.kernel import Kernel, import_liger, lacking, too_wide_for_liger
+
+ASCEND_DIMS = range(2, 9)
+
+
+def load_npu() -> list[Kernel]:
+    return [ascend("npu", import_torch_npu())]
+
+
+def load_emulated() -> list[Kernel]:
+    return [ascend(EMULATED, emulator)]
+
+
+def ascend(backend: str, library: Any) -> Kernel:
+    def run(x: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
+        if x.dim() not in ASCEND_DIMS:
+            return run(x.reshape(-1, x.shape[-1]), gamma, epsilon).view(x.shape)
+        return library.npu_rms_norm(x, gamma, epsilon)[0]
+
+    missing = lacking(library, "npu_rms_norm")
+    return Kernel(backend, "npu_rms_norm", run, lambda *_: missing)
+
+
+def load_liger() -> list[Kernel]:
+    function = import_liger("rms_norm").LigerRMSNormFunction
+
+    def run(x: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
+        # "gemma" rounds once. By default, the backward pass would overwrite a gradient that a residual shares.
+        return function.apply(x, gamma, epsilon, 0.0, "gemma", False)
+
+    return [Kernel(LIGER, "Liger", run, lambda x, *_: too_wide_for_liger(x.shape[-1]))]
+
+
+def load_cuda() -> list[Kernel]:
+    def run(x: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
+        # torch's fused kernel takes one dtype.
+        return torch.nn.functional.rms_norm(x.to(gamma.dtype), gamma.shape, gamma, epsilon).to(x.dtype)
+
+    return [Kernel(TORCH, "F.rms_norm", run)]
+
+
+def load_cpu() -> list[Kernel]:
+    return [Kernel(TORCH, "torch, in few passes", _InFewPasses.apply)]
+
+
+class _InFewPasses(torch.autograd.Function):
+    """On a CPU, torch's own `rms_norm` is the stock steps, and keeps their results for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
+        wide = x.float()
+        rstd = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(x, gamma, rstd)
+        return (wide * rstd).mul_(gamma).to(x.dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        x, gamma, rstd = ctx.saved_tensors
+        normal = x * rstd
+        terms = normal * dy
+        dgamma = terms.sum_to_size(gamma.shape).to(gamma.dtype, copy=True) if ctx.needs_input_grad[1] else None
+        mean = terms.mul_(gamma).mean(-1, keepdim=True)
+        return normal.mul_(-mean).addcmul_(dy, gamma).mul_(rstd).to(x.dtype), dgamma, None

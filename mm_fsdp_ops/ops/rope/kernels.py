@@ -1,0 +1,90 @@
+"""Each kernel takes `x`, `[1, S, N, D]`; constant `cos` and `sin`, `[1, S, 1, D]`, in its dtype; and `interleaved`.
+
+A pair is two neighbouring channels if `interleaved`, and otherwise one from each half. In this layout Ascend takes
+both kinds, with any positions for each row, and has none of the refusals that it has for transformers' layout.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mm_fsdp_ops import emulator
+from mm_fsdp_ops.core.devices import import_torch_npu
+from mm_fsdp_ops.core.registry import EMULATED, TORCH
+from mm_fsdp_ops.ops.tokenwise.kernel import Kernel, lacking
+
+ASCEND_HEADS, ASCEND_WIDTH = 1000, 896
+"""Each must stay below these."""
+
+
+def load_npu() -> list[Kernel]:
+    return [ascend("npu", import_torch_npu())]
+
+
+def load_emulated() -> list[Kernel]:
+    return [ascend(EMULATED, emulator)]
+
+
+def ascend(backend: str, library: Any) -> Kernel:
+    def gap(x: Tensor, *_: Any) -> str | None:
+        fits = x.shape[2] < ASCEND_HEADS and x.shape[3] < ASCEND_WIDTH
+        limit = f"npu_rotary_mul takes fewer than {ASCEND_HEADS} heads, of fewer than {ASCEND_WIDTH} channels"
+        return missing or (None if fits else limit)
+
+    missing = lacking(library, "npu_rotary_mul", "npu_rotary_mul_backward")
+    return Kernel(backend, "npu_rotary_mul", lambda *arguments: _Ascend.apply(library, *arguments), gap)
+
+
+class _Ascend(torch.autograd.Function):
+    """The vendor's autograd keeps x, which only the tables' gradients need. Here dy stands in for it."""
+
+    @staticmethod
+    def forward(ctx: Any, library: Any, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+        ctx.library, ctx.mode = library, "interleave" if interleaved else "half"
+        ctx.save_for_backward(cos, sin)
+        return library.npu_rotary_mul(x, cos, sin, ctx.mode)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        dy = dy.contiguous()  # Or the operator would copy it twice.
+        return None, ctx.library.npu_rotary_mul_backward(dy, dy, *ctx.saved_tensors, ctx.mode)[0], None, None, None
+
+
+def load_cpu() -> list[Kernel]:
+    return [Kernel(TORCH, "torch, in place", _InPlace.apply)]
+
+
+load_cuda = load_cpu
+
+
+def _pairs(x: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
+    return (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+
+
+class _InPlace(torch.autograd.Function):
+    """Three operations each way, with no turned copy of x."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+        ctx.interleaved = interleaved
+        ctx.save_for_backward(cos, sin)
+        y = x * cos
+        (y1, y2), (x1, x2), (sin1, sin2) = (_pairs(each, interleaved) for each in (y, x, sin))
+        y1.addcmul_(x2, sin1, value=-1)
+        y2.addcmul_(x1, sin2)
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        cos, sin = ctx.saved_tensors
+        dx = dy * cos
+        (dx1, dx2), (dy1, dy2), (sin1, sin2) = (_pairs(each, ctx.interleaved) for each in (dx, dy, sin))
+        dx1.addcmul_(dy2, sin2)
+        dx2.addcmul_(dy1, sin1, value=-1)
+        return dx, None, None, None

@@ -1,0 +1,90 @@
+"""Each kernel takes `gate` and `up`, both `[..., I]` in one dtype, or one tensor `[..., 2 * I]` with the gate first."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn.functional import silu
+
+from mm_fsdp_ops import emulator
+from mm_fsdp_ops.core.devices import import_torch_npu
+from mm_fsdp_ops.core.registry import EMULATED, TORCH
+from mm_fsdp_ops.ops.tokenwise import LIGER
+from mm_fsdp_ops.ops.tokenwise.kernel import Kernel, import_liger, lacking, too_wide_for_liger
+
+ASCEND_DIMS = 8
+
+
+def gate_and_up(*parts: Tensor) -> tuple[Tensor, ...]:
+    return parts if len(parts) == 2 else parts[0].chunk(2, -1)
+
+
+def load_npu() -> list[Kernel]:
+    return [ascend("npu", import_torch_npu())]
+
+
+def load_emulated() -> list[Kernel]:
+    return [ascend(EMULATED, emulator)]
+
+
+def ascend(backend: str, library: Any) -> Kernel:
+    def run(*parts: Tensor) -> Tensor:
+        return library.npu_swiglu(torch.cat(parts, -1) if len(parts) == 2 else parts[0], -1)
+
+    def gap(x: Tensor, *_: Tensor) -> str | None:
+        return missing or (f"npu_swiglu takes at most {ASCEND_DIMS} dimensions" if x.dim() > ASCEND_DIMS else None)
+
+    missing = lacking(library, "npu_swiglu")
+    return Kernel(backend, "npu_swiglu", run, gap)
+
+
+def load_liger() -> list[Kernel]:
+    liger = import_liger("swiglu")
+
+    def run(*parts: Tensor) -> Tensor:
+        return _Liger.apply(liger, *(x.contiguous() for x in gate_and_up(*parts)))
+
+    return [Kernel(LIGER, "Liger", run, lambda *parts: too_wide_for_liger(gate_and_up(*parts)[0].shape[-1]))]
+
+
+class _Liger(torch.autograd.Function):
+    """Liger writes the gradients over the inputs. Autograd is told, so that a second backward pass raises."""
+
+    @staticmethod
+    def forward(ctx: Any, liger: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.liger = liger
+        ctx.save_for_backward(gate, up)
+        return liger.swiglu_forward(gate, up)[2]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        gate, up = ctx.saved_tensors
+        torch.autograd.graph.increment_version([gate, up])
+        return None, *ctx.liger.swiglu_backward(gate, up, dy.contiguous())
+
+
+def load_cpu() -> list[Kernel]:
+    return [Kernel(TORCH, "torch, in place", lambda *parts: _InPlace.apply(*gate_and_up(*parts)))]
+
+
+load_cuda = load_cpu
+
+
+class _InPlace(torch.autograd.Function):
+    """Keeps two tensors for the backward pass, where the stock steps keep three."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return silu(gate).mul_(up)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        gate, up = ctx.saved_tensors
+        dgate = dy * up
+        return torch.ops.aten.silu_backward(dgate, gate, grad_input=dgate), silu(gate).mul_(dy)

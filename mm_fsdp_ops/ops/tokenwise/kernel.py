@@ -1,0 +1,71 @@
+"""A kernel of a tokenwise operator, and the choice among them."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mm_fsdp_ops.core import settings
+from mm_fsdp_ops.core.errors import UnsupportedError
+from mm_fsdp_ops.core.log import warn_once
+from mm_fsdp_ops.core.registry import Operator
+
+DTYPES = torch.float32, torch.bfloat16, torch.float16
+"""Every kernel takes these."""
+LIGER_WIDTH = 65536
+"""Liger's kernels hold a whole row in one block."""
+
+
+class Kernel(NamedTuple):
+    backend: str
+    name: str
+    run: Callable[..., Tensor]
+    """It is differentiable, and its result has the dtype of its first argument, which is not empty."""
+    gap: Callable[..., str | None] = lambda *arguments: None
+    """Takes the arguments of `run`, and names the limit that they pass, if any."""
+
+
+def first_able(operator: Operator, backend: str, device_type: str, *arguments: Any) -> Kernel | str:
+    """The best kernel for these arguments, or why there is none."""
+    gaps = []
+    for kernel in operator.kernels_for(backend, device_type):
+        if (gap := kernel.gap(*arguments)) is None:
+            return kernel
+        gaps.append(gap)
+    return "; ".join(gaps) or f"backend={backend!r} has no kernel on {device_type}"
+
+
+def run(operator: Operator, x: Tensor, *arguments: Any) -> Tensor | None:
+    """The result under the active settings, or None if the caller has to take the stock path."""
+    found = first_able(operator, (settings.active or settings.DEFAULTS).backend, x.device.type, x, *arguments)
+    if isinstance(found, str):
+        leave_to_stock(operator.name, found)
+        return None
+    return found.run(x, *arguments)
+
+
+def leave_to_stock(name: str, reason: str) -> None:
+    """Warn, or under `strict` raise."""
+    if (settings.active or settings.DEFAULTS).strict:
+        raise UnsupportedError(f"{name} cannot run fused: {reason}. Pass strict=False to run the model's own code.")
+    warn_once(f"{name} runs the model's own code, which is exact but costs more: {reason}.")
+
+
+def lacking(library: Any, *names: str) -> str | None:
+    missing = [name for name in names if not hasattr(library, name)]
+    return f"this torch_npu has no {missing[0]}" if missing else None
+
+
+def import_liger(name: str) -> Any:
+    try:
+        return importlib.import_module(f"liger_kernel.ops.{name}")
+    except (ImportError, OSError, RuntimeError) as error:
+        raise UnsupportedError(f"Liger-Kernel cannot be imported: {error}. Install liger-kernel.") from error
+
+
+def too_wide_for_liger(width: int) -> str | None:
+    return f"Liger takes rows of at most {LIGER_WIDTH}" if width > LIGER_WIDTH else None
