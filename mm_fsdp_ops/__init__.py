@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from mm_fsdp_ops.sequence.sampler import PackingSampler as PackingSampler
     from mm_fsdp_ops.training.check import check_model as check_model
     from mm_fsdp_ops.training.fsdp import parallelize_model as parallelize_model
+    from mm_fsdp_ops.training.fuse import fuse_model as fuse_model
+    from mm_fsdp_ops.training.log_probs import token_log_probs as token_log_probs
     from mm_fsdp_ops.training.parallel_state import destroy_parallel_state as destroy_parallel_state
     from mm_fsdp_ops.training.parallel_state import init_parallel_state as init_parallel_state
     from mm_fsdp_ops.training.startup import apply_transformers_attention_patch as apply_transformers_attention_patch
@@ -46,6 +48,7 @@ _MODULE_OF = {
     "count_targets": "sequence.counts",
     "destroy_parallel_state": "training.parallel_state",
     "flash_attention_forward": "ops.attention.entry",
+    "fuse_model": "training.fuse",
     "gather_sequence": "sequence.gather",
     "init_parallel_state": "training.parallel_state",
     "keep_attention": "ops.attention.selective_checkpoint",
@@ -58,6 +61,7 @@ _MODULE_OF = {
     "record_routes": "ops.attention.routing",
     "resolve_attn_implementation": "patches.transformers.names",
     "shard_batch": "sequence.batch",
+    "token_log_probs": "training.log_probs",
 }
 __all__ = ["emulator", *_MODULE_OF]
 

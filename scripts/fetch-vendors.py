@@ -21,7 +21,7 @@ PACKAGES = """
     flash-attn-4==4.0.0b43 quack-kernels==0.6.5 apache-tvm-ffi==0.1.16 torch-c-dlpack-ext==0.1.5
     nvidia-cutlass-dsl==4.9.0 nvidia-cutlass-dsl-libs-base==4.9.0 nvidia-cutlass-dsl-libs-core==4.9.0
     nvidia-cutlass-dsl-libs-cu12==4.9.0 cuda-bindings==12.9.11 cuda-pathfinder==1.10.2
-    flash-linear-attention==0.6.2 fla-core==0.6.2 triton==3.7.1 einops==0.8.2
+    flash-linear-attention==0.6.2 fla-core==0.6.2 triton==3.7.1 einops==0.8.2 liger-kernel==0.8.7
 """
 """Wheels that the tests import."""
 FLASH_ATTN_RELEASES = "2.7.4.post1", "2.8.3.post2"

@@ -17,6 +17,7 @@ from mm_fsdp_ops.core.log import warn_once
 from mm_fsdp_ops.distributed.agreement import on_every_rank
 from mm_fsdp_ops.distributed.randomness import random_state
 from mm_fsdp_ops.ops.attention.routing import unrecorded
+from mm_fsdp_ops.patches.fusion.swap import has_foreign_forward
 from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
 from mm_fsdp_ops.patches.transformers.own_loss import VANISHED
 from mm_fsdp_ops.patches.transformers.structure import is_stock_head, submodels
@@ -62,7 +63,7 @@ def check_if_possible(model: nn.Module, quietly: bool = False) -> bool:
         return True
     # The patch guards a model's own loss with each batch, and the user may never ask for that loss.
     wrapped = model is not host and not hasattr(model, "peft_config")
-    unguarded = wrapped or "forward" in vars(host) or _has_users_hook(model) or _has_users_hook(host)
+    unguarded = wrapped or has_foreign_forward(host) or _has_users_hook(model) or _has_users_hook(host)
     try:
         _Trial(model, with_loss=unguarded).run()
     except _Untestable as error:

@@ -19,7 +19,7 @@ def apply_transformers_attention_patch(
     Call it once at startup, before loading a model.
 
     Args:
-        backend: `auto`, `npu`, `flash-attn`, `torch` or `npu-emulated`. `auto` goes by the tensors' device.
+        backend: `auto`, `npu`, `flash-attn`, `liger`, `torch` or `npu-emulated`. `auto` goes by the tensors' device.
         strict: A call that no fused kernel can run raises, and does not take the fallback.
         skip_families: Model families, such as `qwen3_5`, whose hooks to leave out because a new transformers has
             broken them.

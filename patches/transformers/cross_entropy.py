@@ -59,12 +59,15 @@ def is_cross_entropy(loss: Tensor, logits: Tensor, readings: Sequence[Tensor], c
 
 
 def _candidates(logits: Tensor, readings: Sequence[Tensor], count: Any) -> Iterator[_Candidate]:
-    normalizer = logits.float().logsumexp(-1)
+    wide = logits.float().flatten(0, -2)
     for targets in (x.to(logits.device) for x in readings):
-        chosen = logits.gather(-1, targets.clamp(0, logits.shape[-1] - 1)[..., None])[..., 0]
-        total = torch.where(targets != IGNORED, normalizer - chosen, 0).sum()
+        total = torch.nn.functional.cross_entropy(wide, _in_range(targets, logits).flatten(), reduction="sum")
         for divisor in (targets != IGNORED).sum(), torch.as_tensor(count).to(total):
             yield _Candidate(targets, divisor, total / divisor)
+
+
+def _in_range(targets: Tensor, logits: Tensor) -> Tensor:
+    return torch.where(targets == IGNORED, IGNORED, targets.clamp(0, logits.shape[-1] - 1)).long()
 
 
 def _is_close(value: Tensor, loss: Tensor, steps: float) -> bool:
@@ -75,7 +78,7 @@ def _is_close(value: Tensor, loss: Tensor, steps: float) -> bool:
 def _roundings(candidate: _Candidate, logits: Tensor) -> Iterator[Tensor]:
     """torch may add in the logits' own dtype, and the result then depends on whether the last column is there."""
     yield candidate.value
-    targets = torch.where(candidate.targets == IGNORED, IGNORED, candidate.targets.clamp(0, logits.shape[-1] - 1))
+    targets = _in_range(candidate.targets, logits)
     for stop in [None] if (targets[:, -1] != IGNORED).any() else [None, -1]:
         mean = torch.nn.functional.cross_entropy(logits[:, :stop].flatten(0, 1), targets[:, :stop].flatten())
         yield mean.float() * (targets != IGNORED).sum() / candidate.divisor

@@ -1,5 +1,6 @@
 """Trainer and TRL's SFTTrainer across ranks, against the same trainer in one process with stock eager attention."""
 
+import contextlib
 import functools
 import os
 
@@ -9,6 +10,8 @@ import transformers
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import mm_fsdp_ops as mm
+from mm_fsdp_ops.patches.fusion.swap import is_fused
+from mm_fsdp_ops.training.fuse import fusing_loaded_models
 from ut import models, ranks
 
 run_ranks = functools.partial(ranks.run_ranks, fresh=True)  # accelerate keeps its state for the life of a process.
@@ -68,14 +71,18 @@ def _let_accelerate_use_fsdp_on_cpus():
     return {"fsdp": wrap, "fsdp_config": config, "gradient_checkpointing": False}
 
 
-def _train(kind, folder, sizes=None, resume=None):
+def _train(kind, folder, sizes=None, resume=None, fuse=None):
     if os.environ["WORLD_SIZE"] == "1":
         del os.environ["WORLD_SIZE"], os.environ["RANK"], os.environ["LOCAL_RANK"]
     if sizes is not None:
         mm.apply_transformers_attention_patch()
     replicas = int(os.environ.get("WORLD_SIZE", 1)) // (sizes[0] * sizes[1]) if sizes else 1
     wrapping = _let_accelerate_use_fsdp_on_cpus() if kind == "fsdp" and sizes else {}
-    trainer = _trainer(kind, folder, sizes is None, replicas, **wrapping)
+    with fusing_loaded_models(repr) if fuse == "before" else contextlib.nullcontext():
+        trainer = _trainer(kind, folder, sizes is None, replicas, **wrapping)
+    if fuse == "after":
+        mm.fuse_model(trainer.model)
+    assert is_fused(trainer.model.model.norm) == bool(fuse)
     if sizes is not None:
         mm.parallelize_trainer(trainer, *sizes)
     trainer.train(resume)
@@ -110,6 +117,21 @@ def test_training_evaluation_saving_and_resuming(tmp_path, kind, world, sizes):
             assert_same_run(actual, expected)
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours/checkpoint-5")
     assert abs(torch.cat([x.detach().flatten() for x in saved.parameters()]).numpy() - expected[0]).max() < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("kind", "fuse"),
+    [
+        ("packed", "after"),
+        *(pytest.param(*x, marks=pytest.mark.slow) for x in [("trl", "before"), ("trl", "after"), ("fsdp", "before")]),
+    ],
+)
+def test_a_fused_model(tmp_path, kind, fuse):
+    if kind == "trl":
+        pytest.importorskip("trl.trainer.sft_trainer")
+    (expected,) = run_ranks(1, _train, kind, tmp_path / "stock")
+    for actual in run_ranks(2, _train, kind, tmp_path / "ours", (1, 2), None, fuse):
+        assert_same_run(actual, expected)
 
 
 def _streamed(folder):

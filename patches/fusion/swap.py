@@ -1,0 +1,78 @@
+"""Gives one module another forward. Its class, its names, its weights and its hooks stay as they are."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import MethodType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+Fused = Callable[..., Any]
+"""Takes the module, its stock forward, and the arguments of the call."""
+_MARK = "mm_fsdp_ops_swap"
+
+
+class Finding(NamedTuple):
+    """What can be done with one module."""
+
+    text: str
+    """Its form, or why it is left alone."""
+    fused: Fused | None = None
+    when_compiling: bool = False
+    """False leaves the stock code to `torch.compile`, which fuses it itself."""
+
+
+class Swap:
+    """The new forward is a bound method, as accelerate and TRL expect, so a deep copy of the module keeps it."""
+
+    def __init__(self, module: nn.Module, fused: Fused, when_compiling: bool = False) -> None:
+        self._module, self.active = weakref.ref(module), True  # A copy of the module must not keep it alive.
+        self.earlier = earlier = vars(module).get("forward")
+        unbound = earlier.__func__ if isinstance(earlier, MethodType) and earlier.__self__ is module else None
+        swap = self
+
+        @functools.wraps(unbound or type(module).forward)
+        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+            # No bound method, since after a graph break torch.compile would look it up by name, and find this one.
+            stock = earlier if earlier and not unbound else functools.partial(unbound or type(self).forward, self)
+            if not swap.active or (torch.compiler.is_compiling() and not when_compiling):
+                return stock(*args, **kwargs)
+            return fused(self, stock, *args, **kwargs)
+
+        self.function = forward
+        setattr(forward, _MARK, self)  # A wrapper that is made with functools.wraps carries it on.
+        vars(module)["forward"] = MethodType(forward, module)
+
+    def undo(self) -> None:
+        """If another library has wrapped the forward since, ours stays inside it and only passes calls on."""
+        self.active, attributes = False, getattr(self._module(), "__dict__", {})
+        if getattr(attributes.get("forward"), "__func__", None) is self.function:
+            del attributes["forward"]
+            attributes.update({} if self.earlier is None else {"forward": self.earlier})
+
+
+@contextmanager
+def swapped(module: nn.Module, fused: Fused) -> Iterator[None]:
+    swap = Swap(module, fused, when_compiling=True)
+    try:
+        yield
+    finally:
+        swap.undo()
+
+
+def is_fused(module: nn.Module) -> bool:
+    swap = getattr(vars(module).get("forward"), _MARK, None)
+    return swap is not None and swap.active
+
+
+def has_foreign_forward(module: nn.Module) -> bool:
+    """Whether someone else has given this one module a forward."""
+    forward = vars(module).get("forward")
+    while (swap := getattr(forward, _MARK, None)) and swap.function is getattr(forward, "__func__", None):
+        forward = swap.earlier
+    return forward is not None

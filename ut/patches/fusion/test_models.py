@@ -1,0 +1,203 @@
+"""A fused model against its eager self on each document alone."""
+
+import collections
+import copy
+import inspect
+import io
+from unittest import mock
+
+import peft
+import pytest
+import torch
+
+import mm_fsdp_ops as mm
+from mm_fsdp_ops import emulator
+from mm_fsdp_ops.ops.loss import tiles
+from mm_fsdp_ops.training.fuse import OPS
+from ut import models
+from ut.patches.fusion.fused import DOCUMENTS, assert_same, build, rows, step
+
+ALL = set(OPS)
+SWAPPED = dict.fromkeys(["llama", "qwen3", "deepseek_v3", "qwen3_5"], ALL)
+SWAPPED |= dict.fromkeys(["gemma2", "gpt_oss"], ALL - {"swiglu"}) | {"stablelm": ALL - {"rms_norm"}}
+SWAPPED |= {"gpt2": {"loss"}, "bart_decoder": {"loss"}}
+
+
+@pytest.fixture(autouse=True)
+def _small_tiles(monkeypatch):
+    monkeypatch.setattr(tiles, "TILE_LOGITS", 5 * models.VOCAB)
+
+
+def eager(family):
+    return models.reference(build(family, "eager"), DOCUMENTS)
+
+
+@pytest.mark.parametrize("family", SWAPPED)
+def test_loss_and_gradients(family, backend, caplog):
+    model, names = build(family), list(models.build(family).state_dict())
+    assert rows(mm.fuse_model(model), "swapped") == SWAPPED[family]
+    assert_same(step(model, models.padded(DOCUMENTS) if family == "bart_decoder" else None), eager(family))
+    assert list(model.state_dict()) == names
+    assert "own code" not in caplog.text
+
+
+@pytest.mark.parametrize("family", models.available("qwen3_vl", "qwen2_5_vl", "qwen3_5_moe_vl"))
+def test_vision_models(family, emulated, caplog):
+    samples = [models.sample(family, 3, (4, 4), 2), models.sample(family, 2, (2, 4, 2), 5, seed=1)]
+    model = build(family)
+    assert rows(mm.fuse_model(model), "swapped") == ALL
+    with emulator.emulate_torch_ops():
+        actual = step(model, mm.pack_samples(samples, model.config))
+    assert_same(actual, models.reference(build(family, "eager"), samples))
+    assert "own code" not in caplog.text
+
+
+def calls(run):
+    counts = collections.Counter()
+
+    def counting(name, function):
+        return lambda *args: counts.update([name]) or function(*args)
+
+    names = "npu_rms_norm", "npu_rotary_mul", "npu_swiglu"
+    with mock.patch.multiple(emulator, **{name: counting(name, getattr(emulator, name)) for name in names}):
+        run()
+    return [counts[name] for name in names]
+
+
+def test_ascends_operators_run_for_this_model_alone_and_until_undone(emulated):
+    model, other = build("qwen3"), build("qwen3")
+    with mm.fuse_model(model):
+        assert calls(lambda: step(model)) == [9, 4, 2]
+        assert calls(lambda: step(other)) == [0, 0, 0]
+        assert rows(mm.fuse_model(model), "swapped") == set()
+        assert calls(lambda: step(model)) == [9, 4, 2]
+    assert calls(lambda: step(model)) == [0, 0, 0]
+    assert not any("forward" in vars(x) for x in model.modules())
+    mm.fuse_model(model, ["rope"])
+    assert calls(lambda: step(model)) == [0, 4, 0]
+
+
+def test_logits_are_left_out_only_of_training_with_labels(patched):
+    model, ids = build("gemma2"), DOCUMENTS[0][None]
+    expected, signature = model(ids, labels=ids), inspect.signature(model.forward)
+    generated = model.eval().generate(ids, max_new_tokens=4, do_sample=False)
+    mm.fuse_model(model)
+    assert inspect.signature(model.forward) == signature
+    assert torch.equal(model.generate(ids, max_new_tokens=4, do_sample=False), generated)
+    for logits in model(ids, labels=ids).logits, model.train()(ids).logits:
+        assert type(logits) is torch.Tensor
+        torch.testing.assert_close(logits, expected.logits)
+    output = model(ids, labels=ids)
+    assert output.logits is None
+    torch.testing.assert_close(output[0], expected.loss)
+    assert model(ids, labels=ids, return_dict=False)[1] is None
+
+
+def test_a_copy_has_its_own_weights(patched):
+    mm.fuse_model(model := build("llama"))
+    torch.save(model, file := io.BytesIO())
+    copies = copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    for weight in model.parameters():
+        weight.data.zero_()
+    for each in copies:
+        assert_same(step(each), eager("llama"))
+
+
+def test_a_meta_model_can_be_fused_in_any_mode(patched):
+    with torch.device("meta"), torch.inference_mode(), torch.autocast("cpu"):
+        assert rows(mm.fuse_model(models.build("qwen3")), "swapped") == ALL
+
+
+def test_fusing_draws_no_random_numbers(patched):
+    model = build("qwen3")
+    state = torch.get_rng_state()
+    mm.fuse_model(model)
+    model(DOCUMENTS[0][None])
+    assert torch.equal(state, torch.get_rng_state())
+
+
+ADAPTERS = {
+    "everywhere": {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj", "lm_head"], "lora_dropout": 0.2},
+    "dora": {"target_modules": ["up_proj", "lm_head"], "use_dora": True},
+    "saved": {"target_modules": ["q_proj"], "modules_to_save": ["lm_head", "norm"]},
+}
+
+
+@pytest.mark.parametrize("first", ["fuse", "peft"])
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_lora(name, first):
+    def adapted(model):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False, **ADAPTERS[name])
+        return peft.get_peft_model(model, config).train()
+
+    # DoRA transposes a product of the head's adapter.
+    with mm.apply_transformers_attention_patch("npu-emulated", strict=name != "dora"):
+        model = build("llama") if first == "fuse" else adapted(build("llama"))
+        assert rows(mm.fuse_model(model), "swapped") == ALL
+        assert_same(step(adapted(model) if first == "fuse" else model), step(adapted(build("llama"))))
+
+
+@pytest.mark.parametrize("family", models.available("llama", "gemma2", "qwen3_5"))
+def test_bf16_is_as_accurate_as_stock(family, backend):
+    def error(fuse):
+        model = build(family).bfloat16()
+        if fuse:
+            mm.fuse_model(model)
+        _, grads = step(model, models.packed(documents))
+        return torch.stack([(grads[name] - x).norm() / x.norm() for name, x in exact.items()]).median()
+
+    documents = models.documents([40, 25, 60])
+    exact = models.reference(build(family, "eager").bfloat16().double(), documents)[1]
+    assert error(fuse=True) <= 1.5 * error(fuse=False)
+
+
+def saved_bytes(model):
+    storages, weights = {}, {x.data_ptr() for x in model.parameters()}
+
+    def pack(x):
+        storages[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        output = model(torch.randn(2, 64, 72, requires_grad=True))
+    assert output.requires_grad
+    return sum(size for pointer, size in storages.items() if pointer not in weights)
+
+
+@pytest.mark.parametrize(("family", "ops"), [("llama", None), ("llama", []), ("gemma2", None), ("nemotron", None)])
+def test_an_mlp_in_tiles(family, ops, backend):
+    model = build(family)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert "mlp_tile_tokens" in rows(mm.fuse_model(model, ops, mlp_tile_tokens=5), "swapped")
+    assert_same(step(model), eager(family))
+    if family == "llama":
+        assert saved_bytes(model.model.layers[0].mlp) == 2 * 64 * 72 * 4, "only the input is kept"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("whole", [True, False])
+def test_compiled(whole, patched):
+    mm.fuse_model(model := build("gemma2"), mlp_tile_tokens=16)
+    for part in [model] if whole else model.model.layers:
+        part.compile(backend="aot_eager")
+    try:
+        for _ in range(2):
+            assert_same(step(model), eager("gemma2"))
+            local = mm.shard_batch(models.packed(DOCUMENTS))
+            output = model(**local)
+            assert output.logits is None
+            torch.testing.assert_close(-mm.token_log_probs(model, local).log_probs.sum() / 24, output.loss)
+    finally:
+        torch.compiler.reset()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [({"ops": ["rope", "layer_norm"]}, "'layer_norm', which is unknown"), ({"mlp_tile_tokens": 0}, "positive number")],
+)
+def test_bad_arguments_change_nothing(arguments, message):
+    model = build("llama", "eager")
+    with pytest.raises(mm.InputError, match=message):
+        mm.fuse_model(model, **arguments)
+    assert not any("forward" in vars(x) for x in model.modules())

@@ -1,0 +1,71 @@
+"""Every causal-LM family gives the same loss and gradients when fused, and nearly all have their loss and norms fused.
+
+`python -m ut.sweep.test_fused` prints the counts for the manual.
+"""
+
+import collections
+import logging
+import re
+from unittest import mock
+
+import pytest
+import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import mm_fsdp_ops as mm
+from mm_fsdp_ops.core.log import log_once, logger
+from mm_fsdp_ops.training.fuse import OPS
+from ut import models
+from ut.meshes import BACKENDS
+from ut.patches.fusion.fused import assert_same, rows
+from ut.sweep.shrink import CANNOT_RUN, build
+
+pytestmark = pytest.mark.slow
+IDS = torch.stack(models.documents([19, 19]))
+
+
+def step(model):
+    model.zero_grad()
+    torch.manual_seed(0)
+    labels = IDS.masked_fill(torch.arange(19) < 5, -100)
+    loss = model(input_ids=IDS, labels=labels, attention_mask=torch.ones_like(IDS), use_cache=False).loss
+    loss.backward()
+    return loss.detach(), models.gradients(model)
+
+
+def outcome(model_type):
+    """For each operator that the family has, whether all of it ran fused. It is empty if the stock model fails."""
+    try:
+        expected = step(model := build(model_type, "eager"))
+    except Exception:
+        return {}
+    log_once.cache_clear()
+    with mm.fuse_model(model) as handle, mock.patch.object(logger, "log") as log:
+        for backend in BACKENDS:
+            with mm.apply_transformers_attention_patch(backend):
+                try:
+                    assert_same(step(model), expected)
+                except AssertionError as error:
+                    raise AssertionError(f"{model_type} on {backend}: {error}") from None
+    absent = set(re.findall(r"^(\w+) .*nothing of this kind", str(handle), re.MULTILINE))
+    declined = {call.args[1].split()[0] for call in log.call_args_list if call.args[0] == logging.WARNING}
+    return {op: op not in rows(handle, "left") | declined for op in OPS if op not in absent}
+
+
+def counts():
+    """`{operator: (families in which it is fused, families that have it)}`"""
+    outcomes = [outcome(name) for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if name not in CANNOT_RUN]
+    fused = collections.Counter(op for x in outcomes for op in x if x[op])
+    return {op: (fused[op], sum(op in x for x in outcomes) if op != "loss" else sum(map(bool, outcomes))) for op in OPS}
+
+
+@pytest.mark.timeout(900)
+def test_all_families():
+    found = counts()
+    assert found["loss"][1] > 100
+    for op in "loss", "rms_norm":
+        assert found[op][0] >= 0.9 * found[op][1], found
+
+
+if __name__ == "__main__":
+    print(counts())

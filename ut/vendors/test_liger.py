@@ -1,0 +1,75 @@
+"""Liger's Triton kernels, which Triton's interpreter runs on the CPU: as our kernels, and as patches beside ours."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import mm_fsdp_ops as mm
+from mm_fsdp_ops.ops.rms_norm import cases as norm_cases
+from mm_fsdp_ops.ops.rms_norm import kernels as norm_kernels
+from mm_fsdp_ops.ops.swiglu import cases as swiglu_cases
+from mm_fsdp_ops.ops.swiglu import kernels as swiglu_kernels
+from mm_fsdp_ops.ops.tokenwise.suite import Draw, compare
+from ut import models
+from ut.patches.fusion.fused import DOCUMENTS, assert_same, build, rows, step
+from ut.vendors.folder import FOLDER, MARKS
+
+pytestmark = MARKS
+
+
+def mend_the_interpreter():
+    """It has no libdevice, and hands a kernel a Python float where the compiler hands it a tensor."""
+    import triton.language as tl
+    from liger_kernel.ops import rms_norm
+    from triton.runtime import interpreter
+
+    def convert(x, stock=interpreter._implicit_cvt):
+        if not isinstance(x, float):
+            return stock(x)
+        return tl.tensor(interpreter.TensorHandle(np.array([x], np.float32), tl.float32), tl.float32)
+
+    interpreter._implicit_cvt, rms_norm.rsqrt = convert, lambda x: tl.rsqrt(x)
+
+
+def kernels():
+    for loaded, suite in (norm_kernels, norm_cases.SUITE), (swiglu_kernels, swiglu_cases.SUITE):
+        for case in suite.cases.values():
+            for dtype in torch.float32, torch.float16:  # The interpreter has no bf16.
+                compare(loaded.load_liger()[0].run, suite.formula, case(Draw(dtype, torch.device("cpu"))))
+    gate, up = torch.randn(2, 3, 8, requires_grad=True) * 1
+    (total := swiglu_kernels.load_liger()[0].run(gate.clone(), up.clone()).sum()).backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        total.backward()
+
+
+def patches():
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    mm.apply_transformers_attention_patch()
+    expected = models.reference(build("llama", "eager"), DOCUMENTS)
+    mm.fuse_model(first := build("llama"))
+    apply_liger_kernel_to_llama(model=first)
+    apply_liger_kernel_to_llama(model=(second := build("llama")))
+    apply_liger_kernel_to_llama()
+    for model in second, (third := build("llama")):
+        handle = mm.fuse_model(model)
+        assert rows(handle, "swapped") == set(), handle
+    for model in first, second, third:
+        assert_same(step(model), expected)
+
+
+@pytest.mark.parametrize("part", ["kernels", "patches"])
+def test_in_the_interpreter(part):
+    paths = os.pathsep.join(map(str, [FOLDER / "packages", Path(__file__).parents[2]]))
+    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": paths}
+    subprocess.run([sys.executable, "-m", __name__, part], env=environment, timeout=270, check=True)
+
+
+if __name__ == "__main__":
+    mend_the_interpreter()
+    globals()[sys.argv[1]]()
