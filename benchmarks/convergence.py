@@ -1,4 +1,4 @@
-"""200 AdamW steps on four ranks, beside one stock eager process that sees each sample alone.
+"""200 AdamW steps of fused models on four ranks, beside one stock eager process that sees each sample alone.
 
 torchrun --nproc-per-node 4 benchmarks/convergence.py [FOLDER_FOR_PLOTS]
 """
@@ -69,7 +69,8 @@ def qwen(family: str) -> Task:
 def curve(task: Task, parallel: bool) -> np.ndarray:
     torch.manual_seed(0)
     model = task.build(attn_implementation="flash_attention_2" if parallel else "eager").train()
-    model = mm.parallelize_model(model) if parallel else model
+    if parallel:
+        mm.fuse_model(mm.parallelize_model(model))
     optimizer, losses = torch.optim.AdamW(model.parameters(), RATE), []
     for step in trange(STEPS, leave=False, disable=True if dist.get_rank() else None):
         samples = [task.sample(step * SAMPLES + index) for index in range(SAMPLES)]

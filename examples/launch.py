@@ -35,6 +35,7 @@ def common_options(description: str | None, steps: int, rate: float) -> argparse
     add("--ring", type=positive, default=1, help="ranks in a ring")
     add("--ulysses", type=positive, default=1, help="ranks in a Ulysses group")
     add("--recompute", action="store_true", help="activation checkpointing of all but attention")
+    add("--no-fuse", action="store_true", help="run the model's own norms, rotary embedding, MLPs and loss")
     add("--checkpoints", type=Path, metavar="DIR", help="save here, and resume from the newest checkpoint in it")
     add("--save-every", type=positive, default=10, metavar="STEPS", help="(%(default)s)")
     add("--export", type=Path, metavar="DIR", help="write the final weights here, for from_pretrained")

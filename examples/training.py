@@ -75,6 +75,8 @@ def train(
         skip_flash_attn_recompute=options.recompute,
         reshard_after_forward=not on_cpu,
     )
+    if not options.no_fuse:
+        _say(str(mm.fuse_model(model)))
     optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], options.lr, fused=on_cpu or None)
     job = job | {"seed": options.seed, "lr": options.lr}
     done = checkpoints.resume(options.checkpoints, model, optimizer, job) if options.checkpoints else 0

@@ -40,7 +40,7 @@ def compare_with_eager(subject: Subject, device: torch.device, emulated: bool, p
     """Return the worst relative error in the loss or a gradient, and raise if it is too large.
 
     On a CPU the bound is 1e-4, in fp32. Fused kernels elsewhere need bf16, and get three times eager's own bf16 error.
-    `emulated` runs our side with torch's operators behaving as on Ascend.
+    Our side runs as it is, and then fused. `emulated` runs it with torch's operators behaving as on Ascend.
     """
     eager = subject.load("eager").to(device).eval()
     samples = subject.samples(eager)
@@ -57,6 +57,19 @@ def compare_with_eager(subject: Subject, device: torch.device, emulated: bool, p
     if parallel:
         mm.parallelize_model(ours.train(), activation_checkpointing=True, skip_flash_attn_recompute=True)
     batch = {name: x.to(device) for name, x in _packed(samples, ours.config).items()}
+
+    def judged(prefix: str) -> float:
+        error, where = _error(_our_step(ours, batch, halved, emulated, parallel), expected)
+        require(error <= bound, f"{prefix}{where}: error {error:.3g} exceeds {bound:.3g}")
+        return error
+
+    as_it_is = judged("")
+    mm.fuse_model(ours)
+    ours.training = True  # The loss is fused only in training. The layers' dropout stays off.
+    return max(as_it_is, judged("after fuse_model, "))
+
+
+def _our_step(ours: Any, batch: Sample, halved: Any, emulated: bool, parallel: bool) -> Step:
     with emulate_torch_ops() if emulated else nullcontext():
         with halved, mm.record_routes() as routes:
             loss = ours(**mm.shard_batch(batch)).loss
@@ -65,9 +78,7 @@ def compare_with_eager(subject: Subject, device: torch.device, emulated: bool, p
     if parallel:
         dist.all_reduce(mean := loss.detach() / dist.get_world_size())
         actual = mean.cpu(), actual[1]
-    error, where = _error(actual, expected)
-    require(error <= bound, f"{where}: error {error:.3g} exceeds {bound:.3g}")
-    return error
+    return actual
 
 
 def check_as_it_stands(subject: Subject, device: torch.device, parallel: bool) -> None:
