@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import torch
 
 PACKAGES = (
-    *("torch", "transformers", "numpy", "torch_npu", "flash-attn", "flash-attn-3", "flash-attn-4"),
+    *("torch", "transformers", "numpy", "torch_npu", "flash-attn", "flash-attn-3", "flash-attn-4", "liger-kernel"),
     *("flash-linear-attention", "causal-conv1d", "accelerate", "peft", "trl", "verl", "veomni", "mindspeed"),
 )
 
