@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 
 from mm_fsdp_ops.ops.loss.deferred import DeferredLogits, Tape
 from mm_fsdp_ops.ops.tokenwise.kernel import leave_to_stock
-from mm_fsdp_ops.patches.fusion.swap import Finding, has_foreign_forward, swapped
+from mm_fsdp_ops.patches.fusion.swap import UNITS, Finding, has_foreign_forward, swapped
 
 
 def examine(model: Any) -> Finding | None:
@@ -61,16 +60,16 @@ def _swaps(model: Any) -> ExitStack:
     stack, tape, layers = ExitStack(), Tape(), _last_layers(model)
     if not layers:
         leave_to_stock("loss", "the head is no plain linear layer")
-    units = [x for x in model.modules() if x is not model and isinstance(x, FSDPModule)]
+    units: list[Any] = [x for x in model.modules() if x is not model and isinstance(x, UNITS)]
     for layer in layers:
-        is_apart = any(layer in unit.modules() for unit in units)  # type: ignore[attr-defined]
+        is_apart = any(layer in unit.modules() for unit in units)
         stack.enter_context(swapped(layer, partial(_deferred, tape, is_apart)))
     return stack
 
 
 @torch.compiler.disable
 def _deferred(tape: Tape, is_apart: bool, layer: nn.Linear, stock: Any, input: Tensor) -> Tensor:
-    """A layer that `is_apart` is in an FSDP2 unit of its own, which may free its weights as soon as it returns."""
+    """A layer that `is_apart` is in one of the `UNITS` inside the model, so its weights may be gone before the loss."""
     weights = layer.weight, layer.bias
     if any(type(x) not in (Tensor, nn.Parameter, type(None)) or hasattr(x, "ds_id") for x in (input, *weights)):
         leave_to_stock("loss", "the head's weights are split or quantised by another library")

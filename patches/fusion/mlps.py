@@ -13,14 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 
 from mm_fsdp_ops.ops import swiglu
 from mm_fsdp_ops.ops.swiglu.cases import formula as plain_swiglu
 from mm_fsdp_ops.ops.tokenwise.kernel import leave_to_stock, run
 from mm_fsdp_ops.patches.fusion.probe import agree, behaviour, is_plain, own_class, settings_of, spread, stand_in
-from mm_fsdp_ops.patches.fusion.swap import Finding, Fused, has_foreign_forward
+from mm_fsdp_ops.patches.fusion.swap import UNITS, Finding, Fused, has_foreign_forward
 
 
 class _Projection(nn.Module):
@@ -173,7 +172,7 @@ def _obstacles(module: Any, shape: _Shape, layers: tuple[str, ...]) -> Iterator[
     if _Shape.of(module, layers) != shape:
         yield f"a {type(module).__name__} or its activation has changed since fuse_model"
     for part in (x for name in layers for x in module._modules[name].modules()):
-        if isinstance(part, FSDPModule):
+        if isinstance(part, UNITS):
             yield (
                 "a projection or its adapter is gathered on its own, and ranks may differ in their number of tiles "
                 "(load the model in fp32, or pass autocast_adapter_dtype=False to PEFT)"

@@ -66,13 +66,16 @@ def examine(module: nn.Module) -> Finding | None:
     """None if the module is nothing like a norm."""
     weights = dict(module.named_parameters(recurse=False))
     is_simple = len(weights) <= 1 and all(x.dim() == 1 for x in weights.values())
-    if is_simple and not [*module.children(), *module.buffers()]:
+    is_away = any(not x.numel() for x in weights.values())
+    if is_simple and not is_away and not [*module.children(), *module.buffers()]:
         name = next(iter(weights), None)
         for form in _forms(module, name):
             if all(_matches(module, form, training) for training in (True, False)):
                 return Finding(str(form), _Fused(module, form))
     if not re.search("RMS|Rms", type(module).__name__):
         return None
+    if is_away:
+        return Finding("its weight is empty, as under ZeRO-3 or FSDP1, so it cannot be tried")
     return Finding("on random weights it is no variant of RMSNorm over the last dimension that is known here")
 
 

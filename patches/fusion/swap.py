@@ -11,9 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 Fused = Callable[..., Any]
 """Takes the module, its stock forward, and the arguments of the call."""
+UNITS = FSDPModule, FullyShardedDataParallel
+"""Modules that gather their weights for each call, and may free them as soon as they return."""
 _MARK = "mm_fsdp_ops_swap"
 
 

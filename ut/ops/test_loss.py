@@ -136,6 +136,13 @@ def test_bf16_is_as_accurate_as_stock_in_many_tiles(monkeypatch):
     assert_close(ours[0], stock[0], 1e-6)
 
 
+@pytest.mark.parametrize(("count", "most"), [(151936, 8192), (50257, 9000), (1000, 300), (1000, 255), (7, 512), (0, 9)])
+def test_tiles_of_words_cover_the_vocabulary_and_are_aligned(count, most):
+    parts = [range(count)[part] for part in tiles._parts(count, most, 256)]
+    assert [word for part in parts for word in part] == list(range(count))
+    assert all(len(part) <= most and (most < 256 or part.start % 256 == 0) for part in parts)
+
+
 class Products(TorchDispatchMode):
     flops = largest = 0
 

@@ -41,6 +41,9 @@ def kernels():
         for case in suite.cases.values():
             for dtype in torch.float32, torch.float16:  # The interpreter has no bf16.
                 compare(loaded.load_liger()[0].run, suite.formula, case(Draw(dtype, torch.device("cpu"))))
+    edited = [lambda *x, run=run: run(*x).mul_(2) for run in (norm_kernels.load_liger()[0].run, norm_cases.formula)]
+    compare(*edited, norm_cases.SUITE.cases["hidden states"](Draw(torch.float32, torch.device("cpu"))))
+    assert "2^31" in norm_kernels.load_liger()[0].gap(torch.empty(2**19, 4096, device="meta"))
     gate, up = torch.randn(2, 3, 8, requires_grad=True) * 1
     (total := swiglu_kernels.load_liger()[0].run(gate.clone(), up.clone()).sum()).backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

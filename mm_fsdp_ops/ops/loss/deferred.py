@@ -24,7 +24,7 @@ from mm_fsdp_ops.ops.loss.formula import Combine, Formula
 from mm_fsdp_ops.ops.tokenwise.kernel import leave_to_stock
 
 _FACTS = "shape size dim ndim numel len dtype device layout is_floating_point is_cuda is_meta requires_grad _base"
-_FACTS += " grad_fn output_nr hash"
+_FACTS += " grad_fn output_nr hash is_cpu is_npu"
 _POINTWISE = "add radd sub rsub mul rmul div truediv neg tanh sigmoid clamp to float half bfloat16"
 _RESHAPES = "view reshape flatten squeeze unsqueeze contiguous clone detach"
 FACTS, POINTWISE, RESHAPES = (frozenset(names.split()) for names in (_FACTS, _POINTWISE, _RESHAPES))
@@ -70,7 +70,9 @@ class DeferredLogits(Tensor):
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        name = func.__name__
+        if name == "__get__":  # An attribute of torch's own, or a property that a vendor has added.
+            name = getattr(func.__self__, "fget", func.__self__).__name__
         name = name.strip("_") if name.endswith("__") else name
         deferred = [x for x in tree_leaves((args, kwargs)) if isinstance(x, cls)]
         tape = deferred[0].tape

@@ -3,7 +3,7 @@
 Only tokens with a target are computed. The forward pass takes a few tokens and the whole vocabulary at a time.
 
 The backward pass computes the logits again, for a few words and many tokens at a time. So each row of a weight's
-gradient is summed in fp32 and rounded once, with no fp32 copy of the whole. For a summed loss in fp32, or of a frozen
+gradient is summed in fp32 over the tiles, with no fp32 copy of the whole. For a summed loss in fp32, or of a frozen
 head, there is no such need, and the forward pass makes the gradients too: three matrix products in place of four.
 """
 
@@ -21,8 +21,13 @@ from mm_fsdp_ops.ops.loss.formula import Formula, only_product
 from mm_fsdp_ops.sequence.selection import among_zeros
 
 TILE_LOGITS = 2**25
-"""128 MiB in fp32. A few such tensors live at a time."""
+"""128 MiB in fp32. A few such tensors live at a time.
+
+An accelerator's forward tiles are twice that. With fewer tokens, it would wait for the weight to be read.
+"""
 BACKWARD_TOKENS = 4096
+ALIGNED_WORDS = 256
+"""Fast matrix products need rows that start at such multiples."""
 LEAST = -1e4
 """Stands for the log-probability of a word that the model rules out, which would make an entropy NaN."""
 
@@ -66,14 +71,21 @@ def _chosen(targets: Tensor, ignored: int, size: int, device: torch.device) -> t
 
 
 def _can_sum_in_place(formula: Formula) -> bool:
-    """fp16 gradients would underflow, since the loss scale comes only with the backward pass."""
+    """fp16 gradients would underflow, since the loss scale comes only with the backward pass.
+
+    Ascend's `addmm_` computes the product apart, so each tile would make a tensor as large as the weight.
+    """
     trained = [x for x in formula.tensors[len(formula.inputs) :] if x is not None and x.requires_grad]
-    return formula.inputs[0].dtype != torch.float16 and all(x.itemsize >= 4 for x in trained)
+    return formula.inputs[0].dtype != torch.float16 and all(x.itemsize >= 4 and x.device.type != "npu" for x in trained)
 
 
-def _parts(count: int, most: int) -> Iterator[slice]:
-    size = -(-count // max(-(-count // max(most, 1)), 1))
-    return (slice(start, start + size) for start in range(0, count, max(size, 1)))
+def _parts(count: int, most: int, multiple: int = 1) -> Iterator[slice]:
+    """Near-even parts of at most `most`. They start at multiples, if `most` allows that."""
+    unit = multiple if most >= multiple else 1
+    units = -(-count // unit)
+    parts = max(-(-units // max(most // unit, 1)), 1)
+    size = unit * max(-(-units // parts), 1)
+    return (slice(start, start + size) for start in range(0, count, size))
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -134,8 +146,9 @@ class _LogProbs(torch.autograd.Function):
         ctx.sums = _zeros(formula, needed, lambda _, x: x.dtype) if at_once and any(needed) else None
         dtype = _wide(formula.inputs[0].dtype)
         chosen, entropies, normalizers = (rows.new_zeros(len(rows), dtype=dtype) for _ in range(3))
+        tokens = TILE_LOGITS * (1 if rows.is_cpu else 2) // formula.shape[-1]
         with torch.autocast(rows.device.type, enabled=False):
-            for part in _parts(len(rows), TILE_LOGITS // formula.shape[-1]):
+            for part in _parts(len(rows), tokens):
                 tile, index = _Tile(formula, rows[part], ctx.sums), words[part, None]
                 log_p = tile.logits.detach().log_softmax(-1, dtype=dtype)
                 chosen[part] = log_p.gather(1, index)[:, 0]
@@ -155,14 +168,15 @@ class _LogProbs(torch.autograd.Function):
         rows, words, normalizers, entropies, *tensors = ctx.saved_tensors
         sums, ctx.sums = ctx.sums, None  # They are handed over, so a second backward pass computes its own.
         if sums is not None:
-            scale = -dchosen[:1].sum()
+            scale = -dchosen[:1].sum(0, keepdim=True)  # With no dimension, it would be rounded to x's dtype.
             return *[None] * 5, *(None if x is None else x.mul_(scale) for x in sums.tensors)
 
         formula, needed = ctx.blank.with_tensors(tensors).detached(), ctx.needs_input_grad[5:]
         count = len(formula.inputs)
         sums = _zeros(formula, needed, lambda n, x: _wide(x.dtype) if n < count else x.dtype)
+        width = TILE_LOGITS // max(min(len(rows), BACKWARD_TOKENS), 1)
         with torch.autocast(rows.device.type, enabled=False):
-            for columns in _parts(formula.shape[-1], TILE_LOGITS // max(min(len(rows), BACKWARD_TOKENS), 1)):
+            for columns in _parts(formula.shape[-1], width, ALIGNED_WORDS):
                 block, results = formula.for_words(columns), sums.for_words(columns)
                 wide = results.with_tensors([None if x is None else x.to(_wide(x.dtype)) for x in results.tensors])
                 for part in _parts(len(rows), BACKWARD_TOKENS):

@@ -11,8 +11,14 @@ from torch.autograd.function import once_differentiable
 from mm_fsdp_ops import emulator
 from mm_fsdp_ops.core.devices import import_torch_npu
 from mm_fsdp_ops.core.registry import EMULATED, TORCH
-from mm_fsdp_ops.ops.tokenwise import LIGER
-from mm_fsdp_ops.ops.tokenwise.kernel import Kernel, import_liger, lacking, too_wide_for_liger
+from mm_fsdp_ops.ops.tokenwise.kernel import (
+    INT32_ELEMENTS,
+    Kernel,
+    import_liger,
+    lacking,
+    liger_kernel,
+    too_large_for_liger,
+)
 
 ASCEND_DIMS = range(2, 9)
 
@@ -42,15 +48,18 @@ def load_liger() -> list[Kernel]:
         # "gemma" rounds once. By default, the backward pass would overwrite a gradient that a residual shares.
         return function.apply(x, gamma, epsilon, 0.0, "gemma", False)
 
-    return [Kernel(LIGER, "Liger", run, lambda x, *_: too_wide_for_liger(x.shape[-1]))]
+    return [liger_kernel(run, lambda x, *_: too_large_for_liger(x))]
 
 
 def load_cuda() -> list[Kernel]:
     def run(x: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
-        # torch's fused kernel takes one dtype.
-        return torch.nn.functional.rms_norm(x.to(gamma.dtype), gamma.shape, gamma, epsilon).to(x.dtype)
+        with torch.autocast(x.device.type, enabled=False):  # torch's fused kernel takes one dtype.
+            return torch.nn.functional.rms_norm(x.to(gamma.dtype), gamma.shape, gamma, epsilon).to(x.dtype)
 
-    return [Kernel(TORCH, "F.rms_norm", run)]
+    def gap(x: Tensor, *_: Any) -> str | None:
+        return None if x.numel() < INT32_ELEMENTS else "F.rms_norm takes fewer than 2^31 elements"
+
+    return [Kernel(TORCH, "F.rms_norm", run, gap), *load_cpu()] if torch.__version__ >= "2.9" else load_cpu()
 
 
 def load_cpu() -> list[Kernel]:
@@ -58,7 +67,7 @@ def load_cpu() -> list[Kernel]:
 
 
 class _InFewPasses(torch.autograd.Function):
-    """On a CPU, torch's own `rms_norm` is the stock steps, and keeps their results for the backward pass."""
+    """On a CPU, and before torch 2.9, `F.rms_norm` is the stock steps, and keeps all their results."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gamma: Tensor, epsilon: float) -> Tensor:

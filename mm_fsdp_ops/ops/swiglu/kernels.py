@@ -12,8 +12,7 @@ from torch.nn.functional import silu
 from mm_fsdp_ops import emulator
 from mm_fsdp_ops.core.devices import import_torch_npu
 from mm_fsdp_ops.core.registry import EMULATED, TORCH
-from mm_fsdp_ops.ops.tokenwise import LIGER
-from mm_fsdp_ops.ops.tokenwise.kernel import Kernel, import_liger, lacking, too_wide_for_liger
+from mm_fsdp_ops.ops.tokenwise.kernel import Kernel, import_liger, lacking, liger_kernel, too_large_for_liger
 
 ASCEND_DIMS = 8
 
@@ -47,7 +46,7 @@ def load_liger() -> list[Kernel]:
     def run(*parts: Tensor) -> Tensor:
         return _Liger.apply(liger, *(x.contiguous() for x in gate_and_up(*parts)))
 
-    return [Kernel(LIGER, "Liger", run, lambda *parts: too_wide_for_liger(gate_and_up(*parts)[0].shape[-1]))]
+    return [liger_kernel(run, lambda *parts: too_large_for_liger(gate_and_up(*parts)[0]))]
 
 
 class _Liger(torch.autograd.Function):

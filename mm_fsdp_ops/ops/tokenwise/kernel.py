@@ -13,11 +13,14 @@ from mm_fsdp_ops.core import settings
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.log import warn_once
 from mm_fsdp_ops.core.registry import Operator
+from mm_fsdp_ops.ops.tokenwise import LIGER
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 """Every kernel takes these."""
 LIGER_WIDTH = 65536
 """Liger's kernels hold a whole row in one block."""
+INT32_ELEMENTS = 2**31
+"""Some CUDA kernels compute offsets in 32 bits."""
 
 
 class Kernel(NamedTuple):
@@ -67,5 +70,16 @@ def import_liger(name: str) -> Any:
         raise UnsupportedError(f"Liger-Kernel cannot be imported: {error}. Install liger-kernel.") from error
 
 
-def too_wide_for_liger(width: int) -> str | None:
-    return f"Liger takes rows of at most {LIGER_WIDTH}" if width > LIGER_WIDTH else None
+def liger_kernel(launch: Callable[..., Tensor], gap: Callable[..., str | None]) -> Kernel:
+    def run(x: Tensor, *arguments: Any) -> Tensor:
+        with torch.cuda.device_of(x):  # Triton launches on the current device, whichever one the tensors are on.
+            y = launch(x, *arguments)
+        # Liger returns a view, which autograd would forbid the model to edit in place. Nothing else holds its base.
+        return torch.ops.aten._unsafe_view(y, y.shape)
+
+    return Kernel(LIGER, "Liger", run, gap)
+
+
+def too_large_for_liger(x: Tensor) -> str | None:
+    fits = x.shape[-1] <= LIGER_WIDTH and x.numel() < INT32_ELEMENTS
+    return None if fits else f"Liger takes rows of at most {LIGER_WIDTH}, and fewer than 2^31 elements"

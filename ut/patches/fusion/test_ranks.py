@@ -4,6 +4,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.ops.loss import tiles
@@ -90,6 +91,21 @@ def with_units_in_the_head():
 
 def test_a_head_or_an_adapter_that_is_gathered_on_its_own():
     run_ranks(2, with_units_in_the_head)
+
+
+def with_the_head_in_fsdp1():
+    mm.apply_transformers_attention_patch()
+    mm.init_parallel_state(timeout=60)
+    model = build("llama", tie_word_embeddings=False)
+    model.lm_head = FullyShardedDataParallel(model.lm_head, device_id=torch.device("cpu"))
+    whole = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
+    expected = step(whole)
+    mm.fuse_model(whole, ["loss"])
+    assert_same(step(whole), expected)
+
+
+def test_a_head_that_fsdp1_frees():
+    run_ranks(2, with_the_head_in_fsdp1)
 
 
 @pytest.mark.parametrize("head", ["deferred", "whole"])

@@ -56,6 +56,12 @@ def test_norms(name, backend):
     assert_fusing_changes_nothing(RMSNorm((NORMS | NOT_NORMS)[name]), inputs, "rms_norm", name in NORMS)
 
 
+def test_a_norm_whose_weight_is_held_elsewhere_is_left():
+    norm = RMSNorm(next(iter(NORMS.values())))
+    norm.gain.data = torch.empty(0)
+    assert "its weight is empty" in str(mm.fuse_model(norm))
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
 @pytest.mark.parametrize("weight", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
