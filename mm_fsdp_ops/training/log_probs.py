@@ -79,7 +79,7 @@ def _scored(
     """This is the model's forward, so FSDP2 still has the head gathered, and puts its hooks on the results."""
     with deferring(model):
         output = stock(*args, **kwargs)
-    return _scores(output["logits"] if isinstance(output, Mapping) else output[0], targets, temperature, entropy)
+        return _scores(output["logits"] if isinstance(output, Mapping) else output[0], targets, temperature, entropy)
 
 
 @torch.compiler.disable
@@ -89,6 +89,7 @@ def _scores(logits: Tensor, targets: Tensor, temperature: float, entropy: bool) 
     logits = logits[:, logits.shape[1] - targets.shape[1] :].flatten(0, 1)  # Prompt tuning puts tokens in front.
     logits = logits if temperature == 1 else logits.float() / temperature
     if isinstance(logits, DeferredLogits):
+        logits.tape.require_unchanged()
         chosen, entropies = tiles.log_probs(logits.formula, targets.flatten(), IGNORED, entropy)
     else:
         chosen, entropies = tiles.log_probs_of_whole(logits, targets.flatten(), IGNORED, entropy)

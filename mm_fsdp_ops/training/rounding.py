@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from mm_fsdp_ops.ops.loss.deferred import DeferredLogits
 from mm_fsdp_ops.training.probes import DOCUMENTS, HIGH
 
 FLOOR, LOSS_FLOOR = 1e-4, 1e-3
@@ -66,7 +67,7 @@ def rounded_at_random(model: nn.Module, rough: bool) -> Iterator[None]:
     """Move the output of each layer that has weights by up to one step of its dtype, as another kernel might."""
 
     def shake(module: nn.Module, inputs: Any, output: Any) -> Any:
-        if not (isinstance(output, Tensor) and output.is_floating_point()):
+        if not (isinstance(output, Tensor) and output.is_floating_point()) or isinstance(output, DeferredLogits):
             return output
         steps = 2 * torch.rand(output.shape, device=output.device) - 1
         step = max(torch.finfo(output.dtype).eps, 0 if output.is_cpu else TF32_STEP)

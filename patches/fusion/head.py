@@ -58,6 +58,7 @@ def deferring(model: Any) -> Iterator[None]:
 @torch.compiler.disable
 def _swaps(model: Any) -> ExitStack:
     stack, tape, layers = ExitStack(), Tape(), _last_layers(model)
+    stack.callback(setattr, tape, "is_over", True)
     if not layers:
         leave_to_stock("loss", "the head is no plain linear layer")
     units: list[Any] = [x for x in model.modules() if x is not model and isinstance(x, UNITS)]
@@ -70,6 +71,9 @@ def _swaps(model: Any) -> ExitStack:
 @torch.compiler.disable
 def _deferred(tape: Tape, is_apart: bool, layer: nn.Linear, stock: Any, input: Tensor) -> Tensor:
     """A layer that `is_apart` is in one of the `UNITS` inside the model, so its weights may be gone before the loss."""
+    if not tape.may_defer():
+        leave_to_stock("loss", "the model's forward calls the head inside an autograd function")
+        return stock(input)
     weights = layer.weight, layer.bias
     if any(type(x) not in (Tensor, nn.Parameter, type(None)) or hasattr(x, "ds_id") for x in (input, *weights)):
         leave_to_stock("loss", "the head's weights are split or quantised by another library")

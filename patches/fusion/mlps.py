@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,31 +15,37 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.ops import swiglu
 from mm_fsdp_ops.ops.swiglu.cases import formula as plain_swiglu
 from mm_fsdp_ops.ops.tokenwise.kernel import leave_to_stock, run
-from mm_fsdp_ops.patches.fusion.probe import agree, behaviour, is_plain, own_class, settings_of, spread, stand_in
+from mm_fsdp_ops.patches.fusion.probe import (
+    SIDE_EFFECTS,
+    agree,
+    behaviour,
+    has_side_effects,
+    is_plain,
+    own_class,
+    settings_of,
+    spread,
+    stand_in,
+)
 from mm_fsdp_ops.patches.fusion.swap import UNITS, Finding, Fused, has_foreign_forward
 
 
 class _Projection(nn.Module):
     """Stands in for a linear layer. Each output is a random multiple of one input, so it is cheap at any size."""
 
-    def __init__(self, layer: Any, name: str, calls: list[str]) -> None:
+    def __init__(self, layer: Any, name: str, note: Callable[[str], None]) -> None:
         super().__init__()
-        self.in_features, self.out_features, self._name, self._calls = (
-            layer.in_features,
-            layer.out_features,
-            name,
-            calls,
-        )
+        self.in_features, self.out_features, self._name, self._note = layer.in_features, layer.out_features, name, note
         self._sources = torch.randint(self.in_features, (self.out_features,))
         self._scales = torch.randn(self.out_features, dtype=torch.float32)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.in_features:
             raise ValueError(f"{self._name} takes {self.in_features} features.")
-        self._calls.append(self._name)
+        self._note(self._name)
         return x[..., self._sources] * self._scales
 
 
@@ -48,7 +54,7 @@ class _Trial:
 
     def __init__(self, module: nn.Module, layers: dict[str, Any]) -> None:
         self.calls: list[str] = []
-        self.layers = {name: _Projection(layer, name, self.calls) for name, layer in layers.items()}
+        self.layers = {name: _Projection(layer, name, self.calls.append) for name, layer in layers.items()}
         self.forwards = [stand_in(module, training, self.layers).forward for training in (True, False)]
         candidates = (spread(2, 7, x.in_features, low=-2, high=3) for x in self.layers.values())
         self.x = next((x for x in candidates if behaviour(self.forwards[0], [x])), None)
@@ -73,7 +79,8 @@ def _trial(module: nn.Module) -> _Trial | Finding | None:
     if layers and len(inspect.signature(own_class(module).forward).parameters) > 1:
         trial = _Trial(module, layers)
         if trial.x is not None:
-            return trial
+            twins = (stand_in(module, training, trial.layers) for training in (True, False))
+            return Finding(SIDE_EFFECTS) if any(has_side_effects(x, [trial.x]) for x in twins) else trial
     is_named_so = type(module).__name__.lower().endswith(("mlp", "feedforward", "ffn"))
     return Finding("it is more than two or three linear layers and an activation") if is_named_so else None
 
@@ -92,8 +99,10 @@ class _Shape(NamedTuple):
 
 
 def _is_watched(module: nn.Module) -> bool:
+    """Our own hooks, such as `check_model`'s, work value by value."""
     hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    return any(hooks) or has_foreign_forward(module)
+    owners = (str(getattr(x, "__module__", "")) for each in hooks for x in each.values())
+    return not all(x.startswith("mm_fsdp_ops.") for x in owners) or has_foreign_forward(module)
 
 
 def examine(module: nn.Module) -> Finding | None:
@@ -156,8 +165,18 @@ def _in_tiles(
         return forward(x)
     # Rows stay whole, since PEFT may choose an adapter for each.
     tiles = x.split(max(tokens // x.shape[:-2].numel(), 1), -2)
+    if not torch.compiler.is_compiling():
+        forward = partial(_with_same_weights, forward, module, list(module.parameters()))
     one = partial(checkpoint, forward, use_reentrant=False) if torch.is_grad_enabled() else forward
     return torch.cat([one(tile) for tile in tiles], -2)
+
+
+def _with_same_weights(forward: Any, module: nn.Module, weights: list[nn.Parameter], tile: Tensor) -> Any:
+    if list(map(id, module.parameters())) != list(map(id, weights)):
+        raise UnsupportedError(
+            "An MLP has other weights in the backward pass, as after functional_call. Leave mlp_tile_tokens out."
+        )
+    return forward(tile)
 
 
 @torch.compiler.disable

@@ -15,7 +15,16 @@ from mm_fsdp_ops.ops import rms_norm, swiglu
 from mm_fsdp_ops.ops.rms_norm.cases import formula as plain_norm
 from mm_fsdp_ops.ops.swiglu.cases import formula as plain_swiglu
 from mm_fsdp_ops.ops.tokenwise.kernel import DTYPES, leave_to_stock, run
-from mm_fsdp_ops.patches.fusion.probe import agree, behaviour, is_plain, settings_of, spread, stand_in
+from mm_fsdp_ops.patches.fusion.probe import (
+    SIDE_EFFECTS,
+    agree,
+    behaviour,
+    has_side_effects,
+    is_plain,
+    settings_of,
+    spread,
+    stand_in,
+)
 from mm_fsdp_ops.patches.fusion.swap import Finding
 
 LARGEST_EPSILON = 0.1
@@ -71,7 +80,7 @@ def examine(module: nn.Module) -> Finding | None:
         name = next(iter(weights), None)
         for form in _forms(module, name):
             if all(_matches(module, form, training) for training in (True, False)):
-                return Finding(str(form), _Fused(module, form))
+                return Finding(SIDE_EFFECTS) if _keeps(module, form) else Finding(str(form), _Fused(module, form))
     if not re.search("RMS|Rms", type(module).__name__):
         return None
     if is_away:
@@ -106,6 +115,12 @@ def _matches(module: nn.Module, form: Form, training: bool) -> bool:
     return True
 
 
+def _keeps(module: nn.Module, form: Form) -> bool:
+    weight = torch.ones(len(next(module.parameters())) if form.weight else 8)
+    twins = (stand_in(module, training, {form.weight or "": weight}) for training in (True, False))
+    return any(has_side_effects(twin, [weight.expand(2, -1)] * (1 + form.gated)) for twin in twins)
+
+
 def _result_dtypes(module: nn.Module, form: Form) -> Iterator[tuple[tuple[torch.dtype, ...], torch.dtype]]:
     """For the dtypes of the inputs and then of the weight. Some norms promote the result, and others do not."""
     width = len(next(module.parameters())) if form.weight else 8
@@ -126,7 +141,7 @@ class _Fused:
         weight = getattr(module, form.weight) if form.weight else None
         tensors: list[Any] = [*inputs, *[weight] * bool(form.weight)]
         if settings_of(module) != self._settings:
-            leave_to_stock("rms_norm", f"the attributes of a {type(module).__name__} have changed since fuse_model")
+            leave_to_stock("rms_norm", f"a {type(module).__name__} has changed since fuse_model")
         elif len(inputs) == 1 + form.gated and len(kwargs) < 2 and all(map(is_plain, tensors)):
             x, dtype = inputs[0], self._dtypes.get(tuple(each.dtype for each in tensors))
             if dtype and inputs[-1].shape == x.shape and (weight is None or weight.shape == x.shape[-1:]):

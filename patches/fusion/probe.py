@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import copy
+import functools
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
+from mm_fsdp_ops.core.patching import names_used_by
 from mm_fsdp_ops.ops.tokenwise.kernel import DTYPES
 
 T = TypeVar("T")
@@ -16,7 +21,10 @@ TOLERANCE = 2e-5
 """On each row's error, over its norm, in fp32."""
 _PLAIN = frozenset(vars(nn.Module())) | {"forward"}
 _SCALARS = bool, int, float, str, type(None)
+_CONTAINERS = list, dict, set
 _WRAPPERS = "torch.distributed.", "mm_fsdp_ops.training."
+_names_used_by = functools.lru_cache(names_used_by)
+SIDE_EFFECTS = "its forward keeps something beside its result"
 
 
 def apart(work: Callable[[], T]) -> T:
@@ -59,18 +67,37 @@ def own_class(module: nn.Module) -> Any:
 
 def stand_in(module: nn.Module, training: bool, replaced: Mapping[str, Any]) -> nn.Module:
     """A copy with no hooks, in which some weights or children are replaced. Real ones may be meta, sharded or ones."""
-    copy: Any = object.__new__(own_class(module))
-    nn.Module.__init__(copy)
-    vars(copy).update({name: x for name, x in vars(module).items() if name not in _PLAIN}, training=training)
-    copy._parameters.update({name: replaced.get(name) for name in module._parameters})
+    twin: Any = object.__new__(own_class(module))
+    nn.Module.__init__(twin)
+    own = {name: x for name, x in vars(module).items() if name not in _PLAIN}
+    vars(twin).update({name: copy.copy(x) if type(x) in _CONTAINERS else x for name, x in own.items()})
+    twin.training = training
+    twin._parameters.update({name: replaced.get(name) for name in module._parameters})
     for name, child in module._modules.items():
-        copy._modules[name] = replaced[name] if name in replaced else child and stand_in(child, training, {})
-    return copy
+        twin._modules[name] = replaced[name] if name in replaced else child and stand_in(child, training, {})
+    return twin
+
+
+def has_side_effects(twin: nn.Module, inputs: Sequence[Tensor]) -> bool:
+    """Whether a stand-in's forward changes its attributes, or keeps its graph anywhere, as for a further loss."""
+
+    def state() -> list[Any]:
+        return [x for part in twin.modules() for x in tree_leaves(vars(part))]
+
+    before, leaves = state(), [x.clone().requires_grad_() for x in inputs]
+    twin.forward(*leaves)
+    alive, after = list(map(weakref.ref, leaves)), state()
+    del leaves
+    return any(x() is not None for x in alive) or list(map(id, before)) != list(map(id, after))
 
 
 def settings_of(module: nn.Module) -> dict[str, Any]:
-    """Its plain attributes. What a probe has shown holds only while they stay the same."""
-    return {name: x for name, x in vars(module).items() if isinstance(x, _SCALARS) and name[0] != "_"} | {"training": 0}
+    """Its code, its plain attributes, and what it reads of its config. A probe holds only while they stay the same."""
+    found, forward = vars(module), own_class(module).forward
+    if "config" in (names := _names_used_by(forward)):
+        found = found | {f"config.{name}": getattr(found.get("config"), name, None) for name in names}
+    plain = {name: x for name, x in found.items() if isinstance(x, _SCALARS) and name[0] != "_"}
+    return plain | {"training": 0, "forward": forward}
 
 
 def kind_of(module: nn.Module) -> Hashable:

@@ -30,6 +30,16 @@ def loss(z, targets=TARGETS, **options):
     return cross_entropy(z.reshape(-1, z.size(-1)), targets.flatten(), **options)
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, z):
+        return z * 0.5
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
 class Squared(torch.autograd.Function):
     @staticmethod
     def forward(ctx, z):
@@ -85,6 +95,7 @@ WHOLE = {
     "one word": lambda z, *_: z[..., 3],
     "in place": overwritten,
     "read under no_grad": peeked,
+    "a function with a gradient of its own": lambda z, *_: loss(Reversed.apply(z)),
     "another library's function": lambda z, *_: loss(z) + Squared.apply(z / 3),
 }
 
@@ -189,6 +200,16 @@ def test_words_that_are_ruled_out_leave_the_entropy_finite():
     entropy = tiles.log_probs(logits.formula, torch.arange(6), -100, entropy=True)[1].sum()
     expected = torch.special.entr(linear(x, weight[:9]).softmax(-1)).sum()
     torch.testing.assert_close(*([y, *torch.autograd.grad(y, [x, weight])] for y in (entropy, expected)))
+
+
+@pytest.mark.parametrize("use", [loss, torch.sum])
+@pytest.mark.parametrize("edited", range(3))
+def test_an_operand_that_is_edited_before_the_loss_is_refused(edited, use):
+    x, weight, scale = operands = torch.ones(2, 5, 8), torch.ones(WORDS, 8), torch.ones(())
+    logits = cases.deferred_linear(x, weight) * scale
+    operands[edited].mul_(2)
+    with pytest.raises(mm.UnsupportedError, match="changed in place"):
+        use(logits)
 
 
 @pytest.mark.parametrize("label", [WORDS, -1])

@@ -28,6 +28,7 @@ _FACTS += " grad_fn output_nr hash is_cpu is_npu"
 _POINTWISE = "add radd sub rsub mul rmul div truediv neg tanh sigmoid clamp to float half bfloat16"
 _RESHAPES = "view reshape flatten squeeze unsqueeze contiguous clone detach"
 FACTS, POINTWISE, RESHAPES = (frozenset(names.split()) for names in (_FACTS, _POINTWISE, _RESHAPES))
+_REMEDY = "Leave 'loss' out of fuse_model's ops."
 _CROSS_ENTROPY = inspect.signature(functional.cross_entropy)
 
 
@@ -36,9 +37,27 @@ class Tape:
 
     def __init__(self) -> None:
         self.tensors: list[weakref.ref[DeferredLogits]] = []
-        self.has_loss = self.was_edited = False
+        self.has_loss = self.was_edited = self.is_over = False
+        self._is_training = torch.is_grad_enabled()
+        self._versions: list[tuple[Tensor, int]] = []
+
+    def may_defer(self) -> bool:
+        """Not inside an autograd function, which gives its result another gradient. It turns forward-mode AD off."""
+        return not self.is_over and (torch._C._is_fwd_grad_enabled() or not self._is_training)
+
+    def watch(self, operands: Any) -> None:
+        real = (x for x in tree_leaves(operands) if isinstance(x, Tensor) and not isinstance(x, DeferredLogits))
+        self._versions += [(x, x._version) for x in real if not x.is_inference()]
+
+    def require_unchanged(self) -> None:
+        """The logits are computed late, from tensors that must still hold what they held."""
+        if any(x._version != version for x, version in self._versions):
+            raise UnsupportedError(f"The head's input or weight was changed in place before the loss. {_REMEDY}")
 
     def compute(self, cause: str) -> None:
+        if self.is_over:  # The weights may have been freed or trained since.
+            raise UnsupportedError(f"The logits were kept past the model's forward, but never computed. {_REMEDY}")
+        self.require_unchanged()
         if self.tensors:
             leave_to_stock("loss", f"the model's forward calls {cause} on the logits, and so needs them whole")
         while self.tensors:
@@ -80,19 +99,18 @@ class DeferredLogits(Tensor):
             with torch._C.DisableTorchFunctionSubclass():
                 if name in FACTS:
                     return func(*args, **kwargs)
-                if (result := _follow(func, name, args, kwargs, tape)) is not None:
+                if tape.may_defer() and (result := _follow(func, name, args, kwargs, tape)) is not None:
                     return result
         if tape.has_loss and name in ("register_hook", "retain_grad"):
-            raise UnsupportedError(
-                f"{name} on the logits would miss a fused loss. Leave 'loss' out of fuse_model's ops."
-            )
-        args, kwargs = tree_map_only(cls, lambda x: x.whole(name), (args, kwargs))
+            raise UnsupportedError(f"{name} on the logits would miss a fused loss. {_REMEDY}")
+        cause = "a variant of cross_entropy" if func is functional.cross_entropy else name
+        args, kwargs = tree_map_only(cls, lambda x: x.whole(cause), (args, kwargs))
         tape.was_edited |= name == "setitem" or name.endswith("_") or func.__name__.startswith("__i")
         return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise UnsupportedError(f"Compiled code calls {func} on the logits. Leave 'loss' out of fuse_model's ops.")
+        raise UnsupportedError(f"Compiled code calls {func} on the logits. {_REMEDY}")
 
 
 class _Linked(torch.autograd.Function):
@@ -106,7 +124,8 @@ class _Linked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dlogits: Tensor) -> Any:
         if ctx.tape.was_edited:
-            raise UnsupportedError("The logits were changed in place. Leave 'loss' out of fuse_model's ops.")
+            raise UnsupportedError(f"The logits were changed in place. {_REMEDY}")
+        ctx.tape.require_unchanged()
         formula, needed = ctx.formula.detached(), ctx.needs_input_grad[3:]
         leaves = [x.requires_grad_() for x, need in zip(formula.tensors, needed, strict=True) if need]
         with torch.enable_grad():
@@ -118,6 +137,7 @@ def _defer(formula: Formula, dtype: torch.dtype, tape: Tape, func: Any, args: An
     """`func(*args, **kwargs)` is the model's own call."""
     recording = torch.is_grad_enabled()
     formula = formula if recording else formula.detached()
+    tape.watch((args, kwargs))
 
     def replay() -> Tensor:
         with torch.set_grad_enabled(recording), torch.autocast(formula.inputs[0].device.type, enabled=False):
@@ -161,6 +181,7 @@ def _cross_entropy(
         return None
     if reduction not in ("none", "sum", "mean"):
         return None
+    input.tape.require_unchanged()
     input.tape.has_loss |= torch.is_grad_enabled()
     return tiles.cross_entropy(input.formula, target, ignore_index, reduction)
 

@@ -93,6 +93,27 @@ def test_logits_are_left_out_only_of_training_with_labels(patched):
     assert model(ids, labels=ids, return_dict=False)[1] is None
 
 
+def test_logits_that_a_hook_keeps_are_refused_once_the_weights_may_have_changed(patched):
+    mm.fuse_model(model := build("llama"))
+    kept = []
+    model.lm_head.register_forward_hook(lambda module, inputs, output: kept.append(output.detach()))
+    step(model)
+    with pytest.raises(mm.UnsupportedError, match="kept past the model's forward"):
+        kept[0].sum()
+
+
+def test_a_head_inside_an_autograd_function_gets_its_gradient(patched):
+    class Recomputed(torch.nn.Sequential):
+        def forward(self, x):
+            return torch.utils.checkpoint.checkpoint(self[0], x, use_reentrant=True)
+
+    model = build("llama")
+    model.lm_head = Recomputed(model.lm_head)
+    expected = step(model)
+    assert "loss" in rows(mm.fuse_model(model), "swapped")
+    assert_same(step(model), expected)
+
+
 def test_a_copy_has_its_own_weights(patched):
     mm.fuse_model(model := build("llama"))
     torch.save(model, file := io.BytesIO())
@@ -173,6 +194,20 @@ def test_an_mlp_in_tiles(family, ops, backend):
     assert_same(step(model), eager(family))
     if family == "llama":
         assert saved_bytes(model.model.layers[0].mlp) == 2 * 64 * 72 * 4, "only the input is kept"
+
+
+def test_tiles_refuse_weights_that_are_gone_by_the_backward_pass(patched):
+    mm.fuse_model(mlp := build("llama").model.layers[0].mlp, mlp_tile_tokens=2)
+    weights = {name: 2 * x for name, x in mlp.named_parameters()}
+    with pytest.raises(mm.UnsupportedError, match="other weights"):
+        torch.func.functional_call(mlp, weights, torch.ones(1, 5, 72)).sum().backward()
+
+
+def test_a_fused_model_passes_the_strict_check(caplog):
+    with mm.apply_transformers_attention_patch(strict=True):
+        mm.fuse_model(model := build("llama"), mlp_tile_tokens=5)
+        mm.check_model(model)
+    assert not caplog.text
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """A module is swapped for what it computes. One that only looks right is left alone."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -95,6 +97,43 @@ NOT_MLPS = {
 def test_mlps(name, backend):
     inputs = [torch.randn(2, 3, 8, requires_grad=True)]
     assert_fusing_changes_nothing(MLP((MLPS | NOT_MLPS)[name]), inputs, "swiglu", name in MLPS)
+
+
+ELSEWHERE = []
+KEEPERS = {
+    "an attribute": lambda m, y: setattr(m, "size_seen", y.detach().abs().mean()),
+    "a list": lambda m, y: m.notes.append(y.detach()),
+    "a global": lambda m, y: ELSEWHERE.append(y.abs().mean()),
+}
+
+
+@pytest.mark.parametrize("kind", [MLP, RMSNorm])
+@pytest.mark.parametrize("name", KEEPERS)
+def test_a_module_that_keeps_something_is_left(name, kind):
+    def body(m, x):
+        KEEPERS[name](m, y := (MLPS if kind is MLP else NORMS)["plain"](m, x))
+        return y
+
+    (module := kind(body)).notes = []
+    handle = mm.fuse_model(module, mlp_tile_tokens=2)
+    ELSEWHERE.clear()
+    assert not rows(handle, "swapped")
+    assert "keeps something" in str(handle)
+    assert not module.notes
+
+
+def test_later_changes_to_a_class_or_a_config_are_honoured(monkeypatch):
+    class Scaled(MLP):
+        def forward(self, x):
+            return self.body(self, x) * self.config.scale
+
+    mlp, norm = Scaled(MLPS["plain"]), RMSNorm(NORMS["plain"])
+    mlp.config = SimpleNamespace(scale=1)
+    assert rows(mm.fuse_model(nn.ModuleList([mlp, norm])), "swapped") == {"swiglu", "rms_norm"}
+    mlp.config.scale = 0
+    monkeypatch.setattr(RMSNorm, "forward", lambda self, x: 0 * x)
+    assert not mlp(torch.ones(2, 8)).any()
+    assert not norm(torch.ones(2, 12)).any()
 
 
 def test_an_mlp_that_mixes_tokens_is_not_tiled():
