@@ -75,12 +75,12 @@ def train(
         skip_flash_attn_recompute=options.recompute,
         reshard_after_forward=not on_cpu,
     )
-    if not options.no_fuse:
-        _say(str(mm.fuse_model(model)))
     optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], options.lr, fused=on_cpu or None)
     job = job | {"seed": options.seed, "lr": options.lr}
     done = checkpoints.resume(options.checkpoints, model, optimizer, job) if options.checkpoints else 0
     _try_outputs(options, saving=done < options.steps)
+    if not options.no_fuse:
+        _say(str(mm.fuse_model(model)))
     _say(f"{state.dp_size} data parallel x {options.ulysses} Ulysses x {options.ring} ring, on {state.device.type}")
     if done:
         _say(f"resumed after step {done}")

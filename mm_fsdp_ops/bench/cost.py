@@ -15,7 +15,7 @@ from mm_fsdp_ops.bench.schemes import EvenRing, Exchange
 from mm_fsdp_ops.bench.timeline import Kind, Timeline, replay
 from mm_fsdp_ops.distributed.splits import factor_pairs, split_heads
 from mm_fsdp_ops.ops.attention.context.ring_schedule import RingSchedule
-from mm_fsdp_ops.ops.attention.context.timetable import Timetable, default_budget, holders_of
+from mm_fsdp_ops.ops.attention.context.timetable import Timetable, default_budget, holders_of, most_stages
 from mm_fsdp_ops.ops.attention.context.ulysses import head_groups
 from mm_fsdp_ops.ops.attention.kernels.interface import CAUSAL, FULL, KernelLayout
 from mm_fsdp_ops.ops.workloads import Heads
@@ -65,7 +65,7 @@ def cost_of(
         for x, *_ in head_groups(heads.query, heads.kv, ulysses, values, ring > 1)
         if x.heads.query
     ]
-    size = sum(len(holders) ** 2 for holders in holders_of(plan).values()) + sum(plan.keys_received) // (budget // 2)
+    size = sum(len(holders) ** 2 for holders in holders_of(plan).values()) + most_stages(plan, budget)
     node_of = [rank * ulysses // machine.node_size for rank in range(ring)]
     if size <= most:
         band, kv_heads = CAUSAL if plan.causal else FULL, sum(group.kv_in for group in groups)

@@ -69,6 +69,10 @@ def test_every_cost_counts_for_us_and_for_the_classic_schemes(slower):
     assert hybrid[0] < hybrid[1] - 0.001
 
 
+def test_steps_at_the_kernels_limit_count_towards_what_is_replayed():
+    assert not cost_of(mm.plan_sequence([2**30], 8), HEADS, Machine())[0].replayed
+
+
 def test_a_ring_that_is_too_large_to_replay_says_so_and_comes_close():
     plan = mm.plan_sequence([2**18], 16)
     (exact, _), (rough, _) = (cost_of(plan, HEADS, Machine(), most=most) for most in (10**6, 0))

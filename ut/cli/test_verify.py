@@ -10,7 +10,7 @@ import torch
 from mm_fsdp_ops import emulator
 from mm_fsdp_ops.checks import collectives, tiny_models, verify
 from mm_fsdp_ops.ops import REGISTRY
-from mm_fsdp_ops.ops.attention import engine
+from mm_fsdp_ops.ops.attention import accumulators
 from mm_fsdp_ops.ops.attention.kernels import npu
 from mm_fsdp_ops.ops.attention.verify import ascend
 from mm_fsdp_ops.ops.attention.verify import checks as attention_checks
@@ -114,7 +114,7 @@ def test_moving_nothing_is_checked_by_value(tmp_path):
 
 def break_the_merge():
     small()
-    engine._per_token = lambda x: x.mT[..., None] * 0.9
+    accumulators.per_token = lambda x: x.mT[..., None] * 0.9
 
 
 def test_a_wrong_ring_fails_on_every_rank(tmp_path):

@@ -84,6 +84,11 @@ def default_budget(plan: Plan) -> int:
     return min(max(plan.ring_size // 2, 2), 4) * max(*plan.ring_tokens, 1)
 
 
+def most_stages(plan: Plan, budget: int) -> int:
+    """About the most slices that all ranks fetch in a pass, counting each group of heads, without making the table."""
+    return sum(plan.keys_received) // min(budget // 2, MAX_STEP_KEYS // MAX_GROUPS)
+
+
 def holders_of(plan: Plan) -> dict[int, list[int]]:
     """The ring ranks that hold each cut document, from the one with its first token on."""
     holders = defaultdict(list)
