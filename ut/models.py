@@ -13,6 +13,7 @@ import torch
 import transformers
 from torch.nn.functional import cross_entropy
 
+from mm_fsdp_ops import UnsupportedError
 from mm_fsdp_ops.ops.attention.verify.case import positions_of
 from mm_fsdp_ops.ops.verification import assert_close
 from ut.ranks import REFERENCES
@@ -113,6 +114,8 @@ FAMILIES |= {
     "qwen3_5_vl": vision_language("Qwen3_5", DELTA_NET | WIDE_ROPE, TOWER_3),
     "qwen3_5_moe_vl": vision_language("Qwen3_5Moe", DELTA_NET | WIDE_ROPE | SHARED_EXPERT, TOWER_3),
 }
+BYPASS_UNTIL = {"stablelm": (5, 0), "nemotron": (5, 17), "phimoe": (5, 0), "falcon": (5, 18), "bert": (5, 0)}
+BYPASS_UNTIL |= {"modernbert": (5, 0), "roberta": (5, 0)}
 
 
 def available(*families):
@@ -163,7 +166,12 @@ def build(family, implementation="flash_attention_2", **overrides):
         if "drop" in name and isinstance(value, float) and name not in overrides:
             setattr(config, name, 0.0)
     torch.manual_seed(0)
-    return cls._from_config(config, attn_implementation=implementation)
+    try:
+        return cls._from_config(config, attn_implementation=implementation)
+    except UnsupportedError:
+        if VERSION < BYPASS_UNTIL.get(family, (0, 0)):
+            pytest.skip(f"{family} does not use the attention registry in transformers {transformers.__version__}")
+        raise
 
 
 def documents(lengths, seed=0):

@@ -95,7 +95,9 @@ def settings_of(module: nn.Module) -> dict[str, Any]:
     """Its code, its plain attributes, and what it reads of its config. A probe holds only while they stay the same."""
     found, forward = vars(module), own_class(module).forward
     if "config" in (names := _names_used_by(forward)):
-        found = found | {f"config.{name}": getattr(found.get("config"), name, None) for name in names}
+        # `getattr` on a config raises for a setting that differs among its layers.
+        stored, aliases = (getattr(found.get("config"), x, {}) for x in ("__dict__", "attribute_map"))
+        found = found | {f"config.{name}": stored.get(aliases.get(name, name)) for name in names}
     plain = {name: x for name, x in found.items() if isinstance(x, _SCALARS) and name[0] != "_"}
     return plain | {"training": 0, "forward": forward}
 

@@ -60,7 +60,7 @@ def train(expected):
     rule = interpret_kernels()
     mm.apply_transformers_attention_patch()
     mm.init_parallel_state(ring_size=2, timeout=120)
-    actual = step(mm.parallelize_model(build("flash_attention_2")), [models.packed(DOCS)])
+    actual = step(mm.parallelize_model(build("flash_attention_2"), check=False), [models.packed(DOCS)])
     assert [call.args[0].shape[1] for call in rule.call_args_list] == [2, sum(map(len, DOCS))]  # A probe, then the row.
     assert_matches(actual, expected)
     mm.destroy_parallel_state()

@@ -17,18 +17,10 @@ DECODERS = ["llama", "qwen3", "mistral", "gemma2", "gpt_oss", "deepseek_v3", "gp
 # The first two drop positions on the way down, the next three drop keywords, and the last tells only its mask function
 # about the window.
 AWKWARD = ["gpt_bigcode", "persimmon", "stablelm", "nemotron", "falcon", "phimoe"]
-BYPASS_UNTIL = {"stablelm": (5, 0), "nemotron": (5, 17), "phimoe": (5, 0), "falcon": (5, 18), "bert": (5, 0)}
-BYPASS_UNTIL |= {"modernbert": (5, 0), "roberta": (5, 0)}
 
 
 def pair(family, **overrides):
-    try:
-        ours = models.build(family, **overrides)
-    except mm.UnsupportedError:
-        if models.VERSION < BYPASS_UNTIL.get(family, (0, 0)):
-            pytest.skip(f"{family} does not use the attention registry in transformers {transformers.__version__}")
-        raise
-    return ours.eval(), models.build(family, "eager", **overrides).eval()
+    return models.build(family, **overrides).eval(), models.build(family, "eager", **overrides).eval()
 
 
 def assert_same_step(ours, eager, batch, where=None):
