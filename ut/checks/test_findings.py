@@ -22,6 +22,7 @@ def _report():
         return verify.run("torch")
 
 
+@pytest.mark.slow
 def test_every_rank_reports_the_worst_ranks_result():
     for report in run_ranks(2, _report):
         wrong, close = report["checks"]

@@ -117,6 +117,7 @@ def break_the_merge():
     accumulators.per_token = lambda x: x.mT[..., None] * 0.9
 
 
+@pytest.mark.slow
 def test_a_wrong_ring_fails_on_every_rank(tmp_path):
     outcome = command("verify", "--json", folder=tmp_path, ranks=2, prepare=break_the_merge)
     failed = {(check["group"], check["name"]) for check in json.loads(outcome.out)["checks"] if not check["passed"]}
@@ -151,6 +152,7 @@ def top_left(kwargs):
         (device_that(lambda kwargs: kwargs | {"sink": None}), ["a sink counts"]),
     ],
 )
+@pytest.mark.slow
 def test_each_assumption_about_the_npu_fails_on_its_own(device, broken):
     results = [verify._result(Check("", *x)) for x in ascend.assumptions(device, CPU, sinks=True).items()]
     failed = [result["name"] for result in results if not result["passed"]]

@@ -109,8 +109,9 @@ def _on_a_rank(family, sizes):
     return check(family)
 
 
-@pytest.mark.parametrize("sizes", quick_then_slow(SPLITS[:1], SPLITS[1:]), ids=str)
-@pytest.mark.parametrize("family", quick_then_slow(["qwen3_vl"], ["llama", DELTA_NET, *OTHERS]))
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", SPLITS, ids=str)
+@pytest.mark.parametrize("family", ["qwen3_vl", "llama", DELTA_NET, *OTHERS])
 def test_on_two_ranks(family, sizes):
     assert sorted(run_ranks(2, _on_a_rank, family, sizes)) == [0, family.endswith("_vl")]
 

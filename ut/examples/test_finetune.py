@@ -52,6 +52,7 @@ def die_in_the_second_save():
     dcp.save = dying
 
 
+@pytest.mark.slow
 def test_a_run_killed_in_a_save_resumes_on_other_meshes_and_exports(finetune, tmp_path):
     finetune("--metrics", "whole", "--export", "expected")
     saving = "--checkpoints", "saved", "--save-every", 2, "--metrics", "parts"
@@ -182,6 +183,7 @@ def test_the_vision_example(tmp_path, model):
     assert not any(info.values())
 
 
+@pytest.mark.slow
 def test_a_tower_that_had_no_gradient_before_the_save_resumes(tmp_path):
     """With one sample in a step, seed 1 starts with text alone."""
     train = functools.partial(run, "finetune_vl.py", "--samples", 1, "--ranks", 1, "--seed", 1, folder=tmp_path)
@@ -200,6 +202,7 @@ def test_held_out_text_is_neither_reached_by_a_step_nor_a_copy_of_text_that_is()
         assert {x[0] for x in corpus["unseen"](documents, 4 * steps, seed=1)} == set(range(10)) - seen
 
 
+@pytest.mark.slow
 def test_the_held_out_loss_falls_and_is_the_same_on_any_mesh(finetune, tmp_path):
     assert "the steps reach all of the data" in finetune().out
     (tmp_path / "data.txt").write_text("".join(f"fish{n}fish{n * n}fish\n\n" for n in range(60)))

@@ -84,6 +84,7 @@ def test_more_families_under_hybrid():
 
 
 @pytest.mark.skipif(models.VERSION < (5, 18), reason="these families joined the attention registry later")
+@pytest.mark.slow
 def test_families_that_drop_keywords_still_get_the_plan():
     options = {"activation_checkpointing": True}
     run_ranks(2, train, ["stablelm", "nemotron", "falcon", "phimoe"], "torch", {"ring_size": 2}, options)

@@ -66,7 +66,8 @@ def _sharded(column):
             assert_matches(step(model, [packed(family, model)]), expected)
 
 
-@pytest.mark.parametrize("column", ["sharded", pytest.param("lora", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("column", ["sharded", "lora"])
 def test_sharded(column):
     run_ranks(4, _sharded, column)
 
