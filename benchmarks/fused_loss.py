@@ -31,10 +31,8 @@ def times(masked: bool) -> list[Target]:
     arguments[2][: TIMED_TOKENS // 2 * masked] = IGNORED
     functions = {"ours": OURS, "stock": STOCK, "linear_cross_entropy": cases.torchs_own()}
     runs = {name: partial(both_passes, x, arguments, ONE) for name, x in functions.items() if callable(x)}
-    samples, labels = (
-        interleave(runs, 2 if ON_CPU else 10, DEVICE, "loss"),
-        "half of the labels" if masked else "all labels",
-    )
+    samples = interleave(runs, 2 if ON_CPU else 10, DEVICE, "loss")
+    labels = "half of the labels" if masked else "all labels"
     bounds = {name: 1.7 if masked and name == "stock" else 1 for name in runs if name != "ours"}
     return [Target(f"{labels}: speed-up on {x}", ratio(samples[x], samples["ours"]), bounds[x]) for x in bounds]
 
