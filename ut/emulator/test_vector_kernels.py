@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import bfloat16, float16, float32, float64
 
+from mm_fsdp_ops import emulator
 from mm_fsdp_ops.emulator import emulate_torch_ops
 from mm_fsdp_ops.emulator import npu_rms_norm as norm
 from mm_fsdp_ops.emulator import npu_rms_norm_backward as norm_backward
@@ -291,20 +292,25 @@ def test_a_backward_operator_has_no_derivative(operator, shapes, keywords):
         dx.sum().backward()
 
 
+NEWER_ARGUMENTS = {"rotate", "x_dtype", "weight_dtype", "scale_dtype", "per_token_scale_dtype"}
+
+
 @pytest.mark.parametrize(
-    ("variable", "release", "lacks"), [("TORCH_NPU_WHEEL", "2.14", ""), ("OLDEST_TORCH_NPU_WHEEL", "2.7.1", "rotate")]
+    ("variable", "release", "lacks"),
+    [("TORCH_NPU_WHEEL", "2.14", ()), ("OLDEST_TORCH_NPU_WHEEL", "2.7.1", NEWER_ARGUMENTS)],
 )
 def test_signatures_are_those_of_the_wheel(variable, release, lacks):
     if variable not in os.environ:
         pytest.skip(f"set {variable} to a torch_npu {release} wheel")
     with zipfile.ZipFile(os.environ[variable]) as wheel:
         declarations = wheel.read("torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml").decode()
-    for operator in norm, norm_backward, rotary, rotary_backward, swiglu, swiglu_backward:
+    for_experts = [getattr(emulator, x) for x in emulator.__all__ if x.startswith(("npu_grouped", "npu_moe"))]
+    for operator in norm, norm_backward, rotary, rotary_backward, swiglu, swiglu_backward, *for_experts:
         # The operators are registered with `input` where the declarations have `self`.
         declaration = re.search(rf"func: ({operator.__name__}\(.*)", declarations)[1]
         schema = torch._C.parse_schema(declaration.replace("Tensor self", "Tensor input"))
         empty, signature = inspect.Parameter.empty, inspect.signature(operator, eval_str=True)
         theirs = [(x.name, x.default_value if x.has_default_value() else empty, x.kwarg_only) for x in schema.arguments]
-        ours = [(x.name, x.default, x.kind is x.KEYWORD_ONLY) for x in signature.parameters.values() if x.name != lacks]
-        assert ours == theirs
+        ours = [x for x in signature.parameters.values() if x.name not in lacks]
+        assert [(x.name, x.default, x.kind is x.KEYWORD_ONLY) for x in ours] == theirs
         assert len(getattr(signature.return_annotation, "__args__", [torch.Tensor])) == len(schema.returns)
