@@ -20,9 +20,5 @@ def require_finite(step: int, values: dict[str, float]) -> None:
 @torch.no_grad()
 def weight_norm(model: torch.nn.Module) -> float:
     """Weights so large that this overflows can still give a finite loss, since a norm layer turns them into zeros."""
-    return whole(torch.nn.utils.get_total_norm(list(model.parameters()))).item()
-
-
-def whole(x: torch.Tensor) -> torch.Tensor:
-    """Under FSDP2, each rank has only its part of a norm."""
-    return x.full_tensor() if hasattr(x, "full_tensor") else x
+    norms = (x.norm() for x in model.parameters())
+    return torch.stack([x.full_tensor() if hasattr(x, "full_tensor") else x for x in norms]).norm().item()

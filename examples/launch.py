@@ -23,17 +23,24 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def common_options(description: str | None, steps: int, rate: float) -> argparse.ArgumentParser:
+def rank_options(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, usage=argparse.SUPPRESS, allow_abbrev=False)
+    add = parser.add_argument
+    add("--backend", default="auto", choices=["auto", *REGISTRY.backends()])
+    add("--device", choices=["npu", "cuda", "cpu"], help="(the first of these that is present)")
+    add("--ranks", type=positive, help="processes to start, unless torchrun has (2, or what the sizes below need)")
+    add("--ring", type=positive, default=1, help="ranks in a ring")
+    add("--ulysses", type=positive, default=1, help="ranks in a Ulysses group")
+    add("--expert-ranks", type=positive, default=1, metavar="N", help="ranks among which a layer's experts are split")
+    return parser
+
+
+def common_options(description: str | None, steps: int, rate: float) -> argparse.ArgumentParser:
+    parser = rank_options(description)
     add = parser.add_argument
     add("--steps", type=positive, default=steps, help="optimiser steps in all (%(default)s)")
     add("--lr", type=float, default=rate, help="learning rate (%(default)s)")
     add("--seed", type=int, default=0)
-    add("--backend", default="auto", choices=["auto", *REGISTRY.backends()])
-    add("--device", choices=["npu", "cuda", "cpu"], help="(the first of these that is present)")
-    add("--ranks", type=positive, help="processes to start, unless torchrun has (2, or ring x ulysses if that is more)")
-    add("--ring", type=positive, default=1, help="ranks in a ring")
-    add("--ulysses", type=positive, default=1, help="ranks in a Ulysses group")
     add("--recompute", action="store_true", help="activation checkpointing of all but attention")
     add("--no-fuse", action="store_true", help="run the model's own norms, rotary embedding, MLPs and loss")
     add("--checkpoints", type=Path, metavar="DIR", help="save here, and resume from the newest checkpoint in it")
@@ -49,7 +56,7 @@ def launch(main: Callable[[argparse.Namespace], None], options: argparse.Namespa
     if "WORLD_SIZE" in os.environ:
         return _run(int(os.environ["RANK"]), main, options)
     devices = torch.accelerator.device_count() if options.device != "cpu" and torch.accelerator.is_available() else 0
-    ranks = options.ranks or max(min(2, devices or 2), options.ring * options.ulysses)
+    ranks = options.ranks or max(min(2, devices or 2), options.ring * options.ulysses, options.expert_ranks)
     if 0 < devices < ranks:
         sys.exit(f"error: {ranks} ranks need as many devices, and there are {devices}. Use fewer, or --device cpu.")
     if ranks == 1:

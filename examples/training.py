@@ -32,7 +32,8 @@ def start(options: argparse.Namespace) -> Any:
     outputs.check_paths(options)
     mm.apply_transformers_attention_patch(options.backend)
     torch.manual_seed(options.seed)
-    return mm.init_parallel_state(options.ulysses, options.ring, device_type=options.device)
+    sizes = {"ulysses_size": options.ulysses, "ring_size": options.ring, "extra_parallel_sizes": [options.expert_ranks]}
+    return mm.init_parallel_state(**sizes, device_type=options.device)
 
 
 @contextlib.contextmanager
@@ -74,6 +75,7 @@ def train(
         activation_checkpointing=options.recompute,
         skip_flash_attn_recompute=options.recompute,
         reshard_after_forward=not on_cpu,
+        expert_parallel=options.expert_ranks > 1,
     )
     optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], options.lr, fused=on_cpu or None)
     job = job | {"seed": options.seed, "lr": options.lr}
@@ -99,7 +101,7 @@ def train(
         with mm.record_routes() as routes:
             loss = model(**local).loss
         loss.backward()
-        norm = divergence.whole(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0))
+        norm = mm.clip_grad_norm(model, 1.0)
         optimizer.step()
         optimizer.zero_grad()
 

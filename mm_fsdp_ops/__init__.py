@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from mm_fsdp_ops.sequence.plan import plan_sequence as plan_sequence
     from mm_fsdp_ops.sequence.sampler import PackingSampler as PackingSampler
     from mm_fsdp_ops.training.check import check_model as check_model
+    from mm_fsdp_ops.training.clipping import clip_grad_norm as clip_grad_norm
     from mm_fsdp_ops.training.fsdp import parallelize_model as parallelize_model
     from mm_fsdp_ops.training.fuse import fuse_model as fuse_model
     from mm_fsdp_ops.training.log_probs import token_log_probs as token_log_probs
@@ -45,6 +46,7 @@ _MODULE_OF = {
     "UnsupportedError": "core.errors",
     "apply_transformers_attention_patch": "training.startup",
     "check_model": "training.check",
+    "clip_grad_norm": "training.clipping",
     "count_targets": "sequence.counts",
     "destroy_parallel_state": "training.parallel_state",
     "flash_attention_forward": "ops.attention.entry",

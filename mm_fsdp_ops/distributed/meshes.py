@@ -62,7 +62,7 @@ def make_state(
         grid = ranks.view(-1, ring_size, ulysses_size)
     full = groups.mesh(grid.unflatten(0, (dp_replicate_size, -1)), "dp_replicate", "dp_shard", "ring", "ulysses")
     by_copy = ranks.view(dp_replicate_size, -1)
-    # FSDP2 has groups of its own, or its prefetches would queue in front of attention's exchanges.
+    # FSDP2 has groups of its own, or its prefetches would queue in front of the exchanges of tokens.
     weights = _Groups(groups.device, timeout)
     dp_rank = int((grid == dist.get_rank()).nonzero()[0, 0])
     members = grid[dp_rank].flatten()
@@ -74,7 +74,7 @@ def make_state(
         mesh=full,
         fsdp_mesh=weights.mesh(*(by_copy, "replicate") if dp_replicate_size > 1 else (ranks,), "shard"),
         extra_meshes=tuple(
-            weights.mesh(by_copy.unflatten(1, (-1, size)), "dp_replicate", "extra_shard", "extra")
+            weights.mesh(by_copy.unflatten(1, (-1, size)), "dp_replicate", "extra_shard", "extra", last=groups)
             for size in extra_parallel_sizes
         ),
         dp_rank=dp_rank,
@@ -152,8 +152,10 @@ class _Groups:
             self.owned.append(self._made[key])
         return self._made[key]
 
-    def mesh(self, grid: torch.Tensor, *names: str) -> DeviceMesh:
-        groups = [self.along(grid, dim) for dim in range(grid.dim())]
+    def mesh(self, grid: torch.Tensor, *names: str, last: _Groups | None = None) -> DeviceMesh:
+        """`last` makes the group of the last dimension."""
+        makers = [self] * (grid.dim() - 1) + [last or self]
+        groups = [maker.along(grid, dim) for dim, maker in enumerate(makers)]
         if len(groups) == 1:
             return DeviceMesh.from_group(groups[0], self.device.type, mesh_dim_names=names)
         return DeviceMesh.from_group(groups, self.device.type, mesh=grid.contiguous(), mesh_dim_names=names)

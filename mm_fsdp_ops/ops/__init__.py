@@ -4,7 +4,9 @@ Importing this package does not import torch.
 """
 
 from mm_fsdp_ops.core.registry import Registry
-from mm_fsdp_ops.ops import attention, loss, rms_norm, rope, swiglu
+from mm_fsdp_ops.ops import attention, experts, loss, rms_norm, rope, swiglu
 
-REGISTRY = Registry(attention.OPERATOR, rms_norm.OPERATOR, rope.OPERATOR, swiglu.OPERATOR, loss.OPERATOR)
+REGISTRY = Registry(
+    attention.OPERATOR, rms_norm.OPERATOR, rope.OPERATOR, swiglu.OPERATOR, experts.OPERATOR, loss.OPERATOR
+)
 """Attention stays first: `doctor` takes the effective backend from the first operator."""

@@ -48,6 +48,8 @@ class Scope:
     """Whether the caller has sharded the sequence for itself."""
     dense_mask: bool = False
     """Whether the model was given a 4-D mask, which replaces the boundaries."""
+    on_all_ranks: bool = False
+    """Set on the outermost scope if the batch comes from `shard_batch`, so that every rank makes this call."""
     innermost: Scope | None = None
     """Set on the outermost scope: the last one with tokens, which is the backbone's."""
     scored_documents: int = 0

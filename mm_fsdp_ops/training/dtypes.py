@@ -53,8 +53,10 @@ def cast_again_when_recomputing(layer: nn.Module, dtype: torch.dtype) -> None:
     layer.register_forward_pre_hook(cast, with_kwargs=True)
 
 
-def replicate_odd_weights(model: nn.Module, units: set[nn.Module], state: ParallelState) -> set[nn.Parameter]:
-    """Keep whole on every rank each weight whose dtype is not that of its unit, such as an fp32 `A_log`.
+def replicate_odd_weights(
+    model: nn.Module, units: set[nn.Module], state: ParallelState, also: set[nn.Parameter]
+) -> set[nn.Parameter]:
+    """Keep whole on every rank each weight whose dtype is not that of its unit, such as an fp32 `A_log`, and `also`.
 
     They become DTensors like the rest, so that optimisers, clipping and checkpoints need no special case.
     """
@@ -63,7 +65,7 @@ def replicate_odd_weights(model: nn.Module, units: set[nn.Module], state: Parall
         modules = list(_gathered_with(unit, units))
         usual = _usual_dtype(x for module in modules for x in module.parameters(recurse=False))
         for module in modules:
-            odd = {name: x for name, x in module.named_parameters(recurse=False) if x.dtype != usual}
+            odd = {name: x for name, x in module.named_parameters(recurse=False) if x.dtype != usual or x in also}
             for name, weight in odd.items():
                 if weight not in replicas:
                     replicas[weight] = _replicated(weight, state)

@@ -20,7 +20,7 @@ from mm_fsdp_ops.distributed.collectives import reduce_scatter
 from mm_fsdp_ops.ops.attention.selective_checkpoint import keep_attention
 from mm_fsdp_ops.patches.transformers import checkpointing, sharded_weights
 from mm_fsdp_ops.patches.transformers.refusals import check_shardable
-from mm_fsdp_ops.training import gradient_hooks
+from mm_fsdp_ops.training import expert_layers, gradient_hooks
 from mm_fsdp_ops.training.check import check_if_possible
 from mm_fsdp_ops.training.dtypes import (
     cast_again_when_recomputing,
@@ -42,6 +42,7 @@ def parallelize_model(
     skip_flash_attn_recompute: bool = False,
     reshard_after_forward: bool = True,
     check: bool = True,
+    expert_parallel: bool = False,
 ) -> Model:
     """Shard a model with FSDP2 over all ranks. Every rank calls this, with the same weights.
 
@@ -55,14 +56,17 @@ def parallelize_model(
         skip_flash_attn_recompute: Make that checkpointing, or the model's own, keep attention's results.
         reshard_after_forward: False keeps a layer's gathered weights until its backward pass.
         check: Under context parallelism, run `check_model` once on the sharded model.
+        expert_parallel: Split each layer's experts among as many ranks as the first of `extra_parallel_sizes`, and send
+            tokens to them. Weights keep their names and shapes. Clip their gradients with `clip_grad_norm`.
 
     Returns:
         The same model, changed in place.
 
     Raises:
         InputError: If there is no parallel state, the model is sharded already, or it lacks one of `basic_modules`.
+            With `expert_parallel`, if there is no extra size, there are no experts, or they do not divide.
         UnsupportedError: If a weight has a post-accumulate-grad hook already. Under context parallelism, if the model
-            cannot run on a shard of a sequence.
+            cannot run on a shard of a sequence. With `expert_parallel`, if transformers' registry lacks the experts.
     """
     state = parallel.current
     if state is None:
@@ -72,10 +76,12 @@ def parallelize_model(
     layers = _layers(model, basic_modules)
     if state.cp_size > 1 and not state.presharded:
         check_shardable(model)
+    split = expert_layers.find(model, state) if expert_parallel else []
     hooks = gradient_hooks.find(model)
     warn_of_lost_updates(model)
-    units = _untied(model, {*layers, *odd_leaves(model)})
-    replicated = replicate_odd_weights(model, units, state)
+    units = _untied(model, {*layers, *odd_leaves(model)}) - {x for layer in split for x in layer.module.modules()}
+    whole = {x for layer in split for x in layer.other_weights()}
+    replicated = replicate_odd_weights(model, units | {layer.module for layer in split}, state, whole)
     if skip_flash_attn_recompute:
         checkpointing.keep_attention_in(model)
     if activation_checkpointing and not checkpointing.enable(model):
@@ -87,6 +93,8 @@ def parallelize_model(
         reduced_in = torch.float64  # For this dtype, FSDP2 asks for a sum and divides it itself.
     policy = MixedPrecisionPolicy(param_dtype, reduced_in)
     options: dict[str, Any] = {"mesh": state.fsdp_mesh, "mp_policy": policy, "ignored_params": replicated}
+    for layer in split:
+        expert_layers.shard(layer, state, policy, replicated, reshard_after_forward)
     for module in reversed(list(model.modules())[1:]):  # Children before their parents.
         if module in units:
             fully_shard(module, reshard_after_forward=reshard_after_forward, **options)

@@ -14,12 +14,12 @@ from torch import nn
 
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.core.patching import Editor
-from mm_fsdp_ops.patches.fusion import head, mlps, norms, rotary
+from mm_fsdp_ops.patches.fusion import experts, head, mlps, norms, rotary
 from mm_fsdp_ops.patches.fusion.probe import apart, kind_of, own_class
 from mm_fsdp_ops.patches.fusion.swap import Finding, Swap, has_foreign_forward, is_fused
 from mm_fsdp_ops.patches.transformers.structure import submodels
 
-EXAMINERS = {"rms_norm": norms.examine, "rope": rotary.examine, "swiglu": mlps.examine}
+EXAMINERS = {"rms_norm": norms.examine, "rope": rotary.examine, "swiglu": mlps.examine, "experts": experts.examine}
 OPS = (*EXAMINERS, "loss")
 TILES = "mlp_tile_tokens"
 Handle = TypeVar("Handle", bound="FuseHandle")
@@ -54,7 +54,7 @@ class FuseHandle:
 def fuse_model(
     model: nn.Module, ops: Collection[str] | None = None, *, mlp_tile_tokens: int | None = None
 ) -> FuseHandle:
-    """Make a stock model run its norms, rotary embedding, SwiGLU and loss fused, in place.
+    """Make a stock model run its norms, rotary embedding, SwiGLU, experts and loss fused, in place.
 
     Each part is recognised by what it computes on random weights, and what is not shown to be equal is left alone.
     Names, weights and the state dict stay. Call it before or after PEFT and `parallelize_model`. The kernels follow the
@@ -62,8 +62,8 @@ def fuse_model(
 
     Args:
         model: A transformers model, or a module that holds one. Its weights may be on any device, or meta.
-        ops: Any of `"rms_norm"`, `"rope"`, `"swiglu"` and `"loss"`; by default all. With `"loss"`, a forward call in
-            training mode that is given labels returns `logits=None`.
+        ops: Any of `"rms_norm"`, `"rope"`, `"swiglu"`, `"experts"` and `"loss"`; by default all. With `"loss"`, a
+            forward call in training mode that is given labels returns `logits=None`.
         mlp_tile_tokens: Run each MLP on this many tokens at a time, and compute each tile again in the backward pass.
             Its activations then stop growing with the sequence.
 

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from mm_fsdp_ops.core.errors import UnsupportedError
 
@@ -70,6 +70,9 @@ class _ShardedWeight:
 
     def _on_gradient(self, grad: Tensor) -> Tensor:
         """Every rank returns the same, so FSDP2's own mean changes nothing."""
+        if isinstance(grad, DTensor):  # The experts are split.
+            whole = self._on_gradient(grad.full_tensor())
+            return distribute_tensor(whole, grad.device_mesh, grad.placements, src_data_rank=None)
         mean = (grad.to(self.stored.dtype) / self.group.size()).contiguous()
         dist.all_reduce(mean, group=self.group)
         return _through(self.stored._backward_hooks or {}, _through(self.earlier, mean)).to(grad.dtype)

@@ -21,7 +21,7 @@ from mm_fsdp_ops.patches.transformers.names import is_ours
 from mm_fsdp_ops.patches.transformers.structure import windows_of
 from mm_fsdp_ops.sequence.batch import shard_batch
 from mm_fsdp_ops.sequence.counts import count_targets
-from mm_fsdp_ops.sequence.documents import IGNORED
+from mm_fsdp_ops.sequence.documents import read_documents
 from mm_fsdp_ops.sequence.sampler import PackingSampler
 
 CAUSAL_LOSSES = ("transformers", "Trainer"), ("trl", "SFTTrainer")
@@ -187,7 +187,15 @@ class _Sharding:
         finally:
             self.args.average_tokens_across_devices = False
 
-    def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Given a divisor, TRL also divides its balancing loss by the micro-batches of the last training step."""
+        steps, self.current_gradient_accumulation_steps = getattr(self, "current_gradient_accumulation_steps", 1), 1
+        try:
+            return self._predict(*args, **kwargs)
+        finally:
+            self.current_gradient_accumulation_steps = steps
+
+    def _predict(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
         """Evaluation deals a batch to every rank. For a loss alone, a group shards its ranks' batches in turn."""
         state = self._parallel_state
         if state.cp_size == 1 or not prediction_loss_only or inputs.get("labels") is None:
@@ -195,15 +203,15 @@ class _Sharding:
         batches: list[Any] = [None] * state.cp_size
         on_cpu = {name: x.cpu() if isinstance(x, Tensor) else x for name, x in inputs.items()}
         dist.all_gather_object(batches, on_cpu, group=state.cp_group)
-        sums = torch.zeros(state.cp_size, 2, device=state.device)
+        losses = torch.zeros(state.cp_size, device=state.device)
         with torch.no_grad(), self._stock().compute_loss_context_manager():
-            for row, batch in zip(sums, batches, strict=True):
+            for number, batch in enumerate(batches):
                 local = self._stock()._prepare_inputs(_without_divisor(shard_batch(batch)))
-                row[1] = (local["shift_labels"] != IGNORED).sum()
-                row[0] = self._stock().compute_loss(model, local, num_items_in_batch=1)
-        dist.all_reduce(sums, group=state.cp_group)
-        total, count = sums[state.cp_group.rank()]
-        return total / count.clamp(min=1), None, None
+                # The ranks' mean is the loss, also with a term that each of them adds whole, as TRL's balancing loss.
+                count = max(read_documents(batch).target_count, 1) / state.cp_size
+                losses[number] = self._stock().compute_loss(model, local, num_items_in_batch=count)
+        dist.all_reduce(losses, group=state.cp_group)
+        return losses[state.cp_group.rank()] / state.cp_size, None, None
 
 
 def _without_divisor(local: Mapping[str, Any]) -> dict[str, Any]:

@@ -51,6 +51,12 @@ def _without_unasked_cache(model: nn.Module, args: Any, kwargs: dict[str, Any]) 
     return args, {"use_cache": False} | kwargs if takes_it and not cached else kwargs
 
 
+def is_reentrant(model: nn.Module) -> bool:
+    """Whether some layer is recomputed by the older form of checkpointing, which is torch's default."""
+    functions = (vars(x).get(_FUNCTION) for x in model.modules() if getattr(x, "gradient_checkpointing", False))
+    return any(getattr(x, "keywords", {}).get("use_reentrant", True) for x in functions if x)
+
+
 def keep_attention_in(model: nn.Module) -> None:
     for submodel in submodels(model):
         setattr(submodel, KEY, True)

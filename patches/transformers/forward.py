@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mm_fsdp_ops.core.patching import Editor, locate
-from mm_fsdp_ops.patches.transformers import checkpointing, heads, keywords, loss, stock_attention
+from mm_fsdp_ops.patches.transformers import balancing, checkpointing, heads, keywords, loss, stock_attention
 from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, hooks_of, scope_of, tokens_of
 from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
 from mm_fsdp_ops.patches.transformers.outputs import check_outputs
@@ -42,6 +42,7 @@ def install(editor: Editor) -> None:
         if owner is not torch.nn.Module and inspect.isfunction(forward) and forward not in wrappers:
             wrappers.add(wrapper := _scoped(forward, editor, base))
             editor.set(owner, "forward", wrapper, watched=False)
+            balancing.serve(editor, forward)
 
     def guard_new_models(check: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(check)
@@ -56,6 +57,7 @@ def install(editor: Editor) -> None:
         guard(model_class)
     editor.wrap(LOAD_CHECK, guard_new_models)  # Every model's constructor calls it.
     loss.install(editor)
+    balancing.install(editor)
     stock_attention.install(editor)
 
 
@@ -94,11 +96,12 @@ def _scoped(forward: Callable[..., Any], editor: Editor, base: type) -> Callable
                 args = (*(arguments[name] for name in positional[: len(args)]), *args[len(positional) :])
                 by_name = {x: arguments[x] for x in arguments if x not in hidden and x not in positional[: len(args)]}
                 output = forward(self, *args, **(_for_layers(self, by_name) if is_stock_code else by_name))
+            output, balanced = balancing.after_forward(self, scope, arguments, output)
             if scope.outer is None:
                 check_result(self, scope, arguments)
                 check_outputs(self, scope, arguments, output, scoped_forward)
             if targets is not None:
-                output = targets.made_exact(output, self, scope, arguments, scoped_forward)
+                output = targets.made_exact(output, self, scope, arguments, scoped_forward, balanced)
         return output
 
     return scoped_forward
@@ -140,6 +143,7 @@ def _open(model: Any, arguments: dict[str, Any], names: set[str]) -> tuple[Scope
     if "position_ids" in names and not is_presharded(implementation):
         arguments = _with_positions(arguments, outer)
     scope = scope_of(model, arguments, outer)
+    scope.on_all_ranks = outer is None and origin.is_marked(arguments)
     if not _reads_text(arguments, names):
         scope.boundaries.positions = None
     mark_length_dynamic(scope.boundaries.q_offsets)

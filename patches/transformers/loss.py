@@ -68,16 +68,22 @@ class Targets:
 
     @torch.compiler.disable
     def made_exact(
-        self, output: Any, model: Any, scope: Scope, arguments: dict[str, Any], forward: Callable[..., Any]
+        self,
+        output: Any,
+        model: Any,
+        scope: Scope,
+        arguments: dict[str, Any],
+        forward: Callable[..., Any],
+        balanced: bool,
     ) -> Any:
+        """`balanced` says that the output has a balancing loss which is exact."""
         loss, _ = own_loss.loss_and_logits(output)
         stock = is_stock(forward) and "_loss_function" not in vars(model)
         if loss is None or (trial.is_running() and not stock):
             return output
         # A stock head does the same with any data, so it needs no agreement, and its steps are spared the collective.
         together = not stock and origin.is_marked(arguments)
-        balanced = stock and self.used and getattr(output, "aux_loss", None) is not None
-        settled = balanced or self._came_from_the_function(loss)
+        settled = (balanced and stock and self.used) or self._came_from_the_function(loss)
         test = None if stock else own_loss.SumTest(model, forward, scope, arguments)
         if test and together:
             test.narrow_to(loss)
@@ -129,6 +135,11 @@ class Targets:
 
 
 _targets: ContextVar[Targets | None] = ContextVar("mm_fsdp_ops.targets", default=None)
+
+
+def current_targets() -> Targets | None:
+    """Those of the forward call that is running."""
+    return _targets.get()
 
 
 def install(editor: Editor) -> None:

@@ -16,7 +16,7 @@ from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.patches.transformers import keywords, stock_attention
 from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, RECURRENCE, VISION, hooks_of, tokens_of
 from mm_fsdp_ops.patches.transformers.names import is_ours
-from mm_fsdp_ops.patches.transformers.structure import is_stock, submodels
+from mm_fsdp_ops.patches.transformers.structure import balances, is_stock, submodels
 from mm_fsdp_ops.sequence import origin
 from mm_fsdp_ops.sequence.cpu_copies import cpu_copies, values_of
 from mm_fsdp_ops.sequence.scope import Scope
@@ -140,10 +140,9 @@ def _sharding_problems(
         yield "derives positions from the length of its input", _UNSHARDED
     if getattr(config, "attn_temperature_tuning", False):
         yield "scales its queries by their index in the shard", _UNSHARDED
-    balancing = arguments.get("output_router_logits")
-    if getattr(config, "output_router_logits", False) if balancing is None else balancing:
-        remedy = "Set output_router_logits=False, or in TRL router_aux_loss_coef=0."
-        yield "adds a load-balancing loss, which is not a sum over tokens", remedy
+    if shard is None and balances(model, arguments):
+        remedy = "Use shard_batch, or set output_router_logits=False."
+        yield "adds a load-balancing loss, which needs to know the padding in each rank's slice", remedy
     if shard is None:
         return
     if any(arguments.get(name) is not None for name in CACHE_KEYS):

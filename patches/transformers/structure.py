@@ -47,6 +47,12 @@ def is_stock_head(model: Any) -> bool:
     return is_stock(type(model).forward) and "_loss_function" not in vars(model)
 
 
+def balances(model: Any, arguments: dict[str, Any]) -> bool:
+    """Whether this call of a mixture of experts returns router logits, from which a head makes a balancing loss."""
+    asked = arguments.get("output_router_logits")
+    return bool(getattr(model.config.get_text_config(), "output_router_logits", False) if asked is None else asked)
+
+
 def without_balancing_loss(model: Any) -> dict[str, Any]:
     """The keywords that turn off a mixture of experts' balancing loss, if it is on."""
-    return {"output_router_logits": False} if getattr(model.config.get_text_config(), "output_router_logits", 0) else {}
+    return {"output_router_logits": False} if balances(model, {}) else {}

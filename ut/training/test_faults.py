@@ -95,7 +95,6 @@ def _refusals():
         (models.build("lfm2"), "mixes tokens"),
         (models.build("llama", "sdpa"), "runs sdpa attention"),
         (models.build("bart"), "derives positions"),
-        (models.build("qwen3_moe", output_router_logits=True), "load-balancing"),
         (models.build("llama", max_position_embeddings=4, **dynamic), "dynamic RoPE"),
     ]:
         with pytest.raises(mm.UnsupportedError, match=message):

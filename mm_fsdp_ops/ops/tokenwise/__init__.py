@@ -1,4 +1,4 @@
-"""What RMSNorm, rotary embedding and SwiGLU share. Each acts on one token at a time, in one kernel call."""
+"""What RMSNorm, rotary embedding, SwiGLU and experts share. Each acts on one token at a time."""
 
 from mm_fsdp_ops.core.registry import EMULATED, TORCH, Operator
 

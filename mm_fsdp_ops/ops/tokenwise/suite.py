@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.registry import EMULATED, TORCH, Operator
@@ -38,7 +39,7 @@ Case = Callable[[Draw], tuple[Any, ...]]
 def both_passes(function: Callable[..., Tensor], arguments: Sequence[Any], dy: Tensor) -> list[Tensor]:
     """The result, and the gradient of each argument that needs one."""
     y = function(*arguments)
-    inputs = [x for x in arguments if isinstance(x, Tensor) and x.requires_grad]
+    inputs = [x for x in tree_leaves(arguments) if isinstance(x, Tensor) and x.requires_grad]
     return [y.detach(), *torch.autograd.grad(y, inputs, dy.to(y))]
 
 
@@ -46,7 +47,7 @@ def converted(arguments: Sequence[Any], *to: Any) -> list[Any]:
     def convert(x: Tensor) -> Tensor:
         return x.detach().to(*to).requires_grad_(x.requires_grad) if x.is_floating_point() else x.to(to[0])
 
-    return [convert(x) if isinstance(x, Tensor) else x for x in arguments]
+    return tree_map_only(Tensor, convert, list(arguments))
 
 
 def compare(ours: Callable[..., Tensor], formula: Callable[..., Tensor], arguments: Sequence[Any]) -> float:

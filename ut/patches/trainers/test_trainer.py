@@ -12,7 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.patches.fusion.swap import is_fused
 from mm_fsdp_ops.training.fuse import fusing_loaded_models
-from ut import models, ranks
+from ut import models, moe, ranks
 
 run_ranks = functools.partial(ranks.run_ranks, fresh=True)  # accelerate keeps its state for the life of a process.
 
@@ -32,8 +32,12 @@ def _trainer(kind, folder, stock, replicas=1, **changes):
     options |= {"max_grad_norm": 1e9}  # Clipping, or Adam, would hide a wrong scale.
     sgd = {"optimizer_cls_and_kwargs": (torch.optim.SGD, {"lr": 0.1, "momentum": 0.5})}  # It has state to resume.
     options |= {"save_steps": 2, "gradient_checkpointing": not stock, "dataloader_pin_memory": False} | changes
-    model = models.build("llama", "eager" if stock else "flash_attention_2")
-    if kind == "trl":
+    implementation = "eager" if stock else "flash_attention_2"
+    model = models.build("llama", implementation)
+    if "moe" in kind:  # TRL turns the balancing loss on by itself.
+        model = moe.build("qwen3_moe", implementation, output_router_logits=kind == "moe")
+        options |= {"gradient_checkpointing_kwargs": {"use_reentrant": False}}
+    if "trl" in kind:
         import datasets
         import trl
 
@@ -117,6 +121,32 @@ def test_training_evaluation_saving_and_resuming(tmp_path, kind, world, sizes):
             assert_same_run(actual, expected)
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours/checkpoint-5")
     assert abs(torch.cat([x.detach().flatten() for x in saved.parameters()]).numpy() - expected[0]).max() < 1e-5
+
+
+def _train_a_mixture(kind, folder, sizes):
+    if sizes:
+        mm.apply_transformers_attention_patch()
+    else:
+        del os.environ["WORLD_SIZE"], os.environ["RANK"], os.environ["LOCAL_RANK"]
+    # The stock Trainer adds the balancing loss for each micro-batch, where TRL takes their mean.
+    steps = {"gradient_accumulation_steps": 1 + ("trl" in kind), "max_steps": 3, "save_strategy": "no"}
+    trainer = _trainer(kind, folder, sizes is None, **steps)
+    if sizes:
+        mm.parallelize_trainer(trainer, *sizes)
+    trainer.train()
+    history = [row["loss"] for row in trainer.state.log_history if "loss" in row]
+    weights = torch.cat([x.detach().flatten() for x in trainer.model.parameters()]).numpy()
+    return weights, history, trainer.evaluate()["eval_loss"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["trl moe", "moe"])
+def test_a_balancing_loss_on_a_ring(tmp_path, kind):
+    if "trl" in kind:
+        pytest.importorskip("trl.trainer.sft_trainer")
+    (expected,) = run_ranks(1, _train_a_mixture, kind, tmp_path / "stock", None)
+    for actual in run_ranks(2, _train_a_mixture, kind, tmp_path / "ours", (1, 2)):
+        assert_same_run(actual, expected)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,88 @@
+"""Takes tokens to their experts and back: on this rank, or over the ranks among which the experts are split."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import pad
+
+from mm_fsdp_ops.distributed.collectives import all_to_all
+from mm_fsdp_ops.ops.experts.steps import Steps
+
+
+class Experts(NamedTuple):
+    """The E experts on this rank, in the dtype of the tokens. Each computes `down(gate(up(x)))`."""
+
+    up: Tensor
+    """`[E, H, N]`. It and `down` may be transposed views."""
+    down: Tensor
+    """`[E, I, H]`."""
+    gate: Callable[[Tensor], Tensor]
+    """Takes `[M, N]` rows to `[M, I]`."""
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    finish: Callable[[Tensor, Tensor], Tensor] | None = None
+    """Takes the `[M, H]` results and the number of each one's expert, and gives new results."""
+    group: dist.ProcessGroup | None = None
+    """The ranks that hold E experts each, in order. All of them must call `mix` together."""
+
+
+def mix(steps: Steps, x: Tensor, picks: Tensor, scores: Tensor, experts: Experts) -> Tensor:
+    """The sum, over the `[T, k]` experts that the `[T, H]` tokens pick, of each one's result times its score."""
+    run = _on_this_rank if experts.group is None else _over_ranks
+    count = len(experts.up) * (experts.group.size() if experts.group else 1)
+    return _sorted(steps, x, picks, scores, count, partial(run, steps, experts))
+
+
+def count_picks(picks: Tensor, experts: int) -> Tensor:
+    """`bincount` would make the host wait, and Ascend adds int64 on its slow AI CPU."""
+    ones = torch.ones(picks.numel(), dtype=torch.int32, device=picks.device)
+    return ones.new_zeros(experts).index_add_(0, picks.flatten(), ones)
+
+
+def _sorted(
+    steps: Steps, x: Tensor, picks: Tensor, scores: Tensor | None, experts: int, run: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
+    """`run` takes the rows in the order of their experts, and each expert's number of rows."""
+    if not len(x):
+        # Kernels leave gradients unwritten for no rows, and other ranks wait for this one's. So one row of zeros runs.
+        scores = None if scores is None else pad(scores, (0, 0, 0, 1))
+        return _sorted(steps, pad(x, (0, 0, 0, 1)), picks.new_zeros(1, picks.shape[1]), scores, experts, run)[:0]
+    rows, places = steps.permute(x, picks)
+    return steps.unpermute(run(rows, count_picks(picks, experts)), places, scores)
+
+
+def _on_this_rank(steps: Steps, experts: Experts, rows: Tensor, counts: Tensor) -> Tensor:
+    groups, dtype = steps.groups(counts), rows.dtype
+    numbers = torch.arange(len(counts), device=rows.device)
+    needs_owners = experts.up_bias is not None or experts.down_bias is not None or experts.finish is not None
+    owners = numbers.repeat_interleave(counts, output_size=len(rows)) if needs_owners else numbers[:0]
+
+    def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        y = steps.matmul(x, weight, groups)
+        # As a product, since the backward pass of indexing would add up the bias's gradient in 16 bits.
+        return y if bias is None else torch.addmm(y, (owners[:, None] == numbers).to(dtype), bias)
+
+    hidden = experts.gate(linear(rows, experts.up, experts.up_bias)).to(dtype)
+    y = linear(hidden, experts.down, experts.down_bias)
+    first = experts.group.rank() * len(counts) if experts.group else 0
+    return y if experts.finish is None else experts.finish(y, owners + first).to(dtype)
+
+
+def _over_ranks(steps: Steps, experts: Experts, rows: Tensor, counts: Tensor) -> Tensor:
+    group, held = experts.group, len(experts.up)
+    assert group is not None
+    dist.all_to_all_single(arriving := torch.empty_like(counts), counts, group=group)
+    # The host has to know the sizes of the messages. This is the one time that it waits.
+    outgoing, incoming = torch.stack([counts, arriving]).view(2, -1, held).sum(2).tolist()
+    # Each rank's message is sorted by expert, but all of them together are not.
+    numbers = torch.arange(held, device=rows.device).repeat(group.size())
+    picks = numbers.repeat_interleave(arriving, output_size=sum(incoming))[:, None]
+    rows = all_to_all(rows, outgoing, incoming, group)
+    rows = _sorted(steps, rows, picks, None, held, partial(_on_this_rank, steps, experts))
+    return all_to_all(rows, incoming, outgoing, group)

@@ -1,0 +1,88 @@
+"""Expert parallelism: each rank of a group holds some of a layer's experts, and FSDP2 shards those over the groups."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard
+
+from mm_fsdp_ops.core.errors import InputError, UnsupportedError
+from mm_fsdp_ops.distributed.state import ParallelState
+from mm_fsdp_ops.patches.fusion import experts, split_experts
+
+
+class ExpertLayer(NamedTuple):
+    module: Any
+    adapters: list[Any]
+
+    def weights(self) -> dict[str, nn.Parameter]:
+        return {name: self.module._parameters[name] for name in experts.weight_names(self.module)}
+
+    def other_weights(self) -> set[nn.Parameter]:
+        """Those of its activation or its norm. They serve tokens of all ranks, so they stay whole."""
+        return set(self.module.parameters()) - set(self.weights().values())
+
+
+def find(model: nn.Module, state: ParallelState) -> list[ExpertLayer]:
+    """The experts to split, or raise. Nothing is changed."""
+    if not state.extra_meshes:
+        raise InputError(
+            "expert_parallel=True splits the experts over the first of extra_parallel_sizes, and there is none. Call "
+            "init_parallel_state(extra_parallel_sizes=[N])."
+        )
+    found = {name: x for name, x in model.named_modules() if experts.is_experts(x)}
+    if not found:
+        raise InputError(f"{type(model).__name__} has no experts. Leave expert_parallel out.")
+    for name, module in found.items():
+        if reason := experts.obstacle(module):
+            raise UnsupportedError(f"{name} cannot be split among ranks, because {reason}. Leave expert_parallel out.")
+    layers = [ExpertLayer(x, split_experts.adapters_on(model, x)) for x in found.values()]
+    weights = [x for layer in layers for x in layer.weights().values()]
+    if sum(x in set(weights) for _, x in model.named_parameters(remove_duplicate=False)) > len(set(weights)):
+        raise UnsupportedError(f"Layers of {type(model).__name__} share their experts. Leave expert_parallel out.")
+    _, shards, size = state.extra_meshes[0].shape
+    _require_even_parts(weights, size, shards * size)
+    return layers if size > 1 else []
+
+
+def _require_even_parts(weights: list[nn.Parameter], size: int, ranks: int) -> None:
+    def works(size: int) -> bool:
+        return size == 1 or all(not len(x) % size and _even_dim(x, size, ranks // size) is not None for x in weights)
+
+    if not works(size):
+        sizes = [x for x in range(1, ranks + 1) if not ranks % x and works(x)]
+        raise InputError(
+            f"{len(weights[0])} experts with weights of {tuple(weights[0].shape[1:])} do not divide evenly among "
+            f"{size} expert ranks and {ranks // size} shards of each. Make the first of extra_parallel_sizes one of "
+            f"{sizes}."
+        )
+
+
+def _even_dim(weight: Tensor, size: int, shards: int) -> int | None:
+    """FSDP2 pads only a first dimension that is not split already."""
+    lengths = len(weight) // size, *weight.shape[1:]
+    return next((dim for dim in (*range(1, weight.dim()), 0) if not lengths[dim] % shards), None)
+
+
+def shard(
+    layer: ExpertLayer, state: ParallelState, policy: MixedPrecisionPolicy, replicated: set[nn.Parameter], reshard: bool
+) -> None:
+    """Make the layer's experts a unit of their own, on the ranks that hold the same ones."""
+    mesh = state.extra_meshes[0]
+    copies, shards, size = mesh.shape
+    for name, weight in layer.weights().items():
+        mine = weight.detach().chunk(size)[mesh.get_local_rank("extra")].clone()
+        split = DTensor.from_local(mine, mesh["extra"], [Shard(0)], run_check=False)
+        layer.module._parameters[name] = nn.Parameter(split, weight.requires_grad)
+    split_experts.install(layer.module, layer.adapters, mesh.get_group("extra"))
+    fully_shard(
+        layer.module,
+        mesh=mesh["dp_replicate", "extra_shard"] if copies > 1 else mesh["extra_shard"],
+        reshard_after_forward=reshard,
+        shard_placement_fn=lambda weight: Shard(_even_dim(weight, size, shards) or 0),
+        # A router's scores may be fp32 on purpose.
+        mp_policy=MixedPrecisionPolicy(policy.param_dtype, policy.reduce_dtype, cast_forward_inputs=False),
+        ignored_params=replicated,
+    )

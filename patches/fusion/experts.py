@@ -1,0 +1,133 @@
+"""Runs the experts of every family in transformers' experts registry, by the layout that each declares there.
+
+The registry picks its function by a name in the config, which models may share. A swap serves just the one module, and
+takes the registry's arguments: `[T, H]` tokens, the `[T, k]` experts that they pick, and their scores.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from mm_fsdp_ops.core import settings
+from mm_fsdp_ops.core.errors import UnsupportedError
+from mm_fsdp_ops.core.log import warn_once
+from mm_fsdp_ops.ops import experts as operator
+from mm_fsdp_ops.ops.experts.kernels import LOOP
+from mm_fsdp_ops.ops.experts.mixture import Experts
+from mm_fsdp_ops.ops.tokenwise.kernel import first_able, leave_to_stock
+from mm_fsdp_ops.patches.fusion.probe import own_class
+from mm_fsdp_ops.patches.fusion.swap import Finding
+
+REGISTRY = "transformers.integrations.moe"
+SPLIT = "_mm_fsdp_ops_is_split"
+"""An attribute of experts that `parallelize_model` has split."""
+_FLAGS = {"has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated"}
+_STOCK_FORMS = None, "eager", "auto", "grouped_mm", "batched_mm"
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether it holds a layer's experts, in the registry or not."""
+    is_wrapper = hasattr(module, "base_layer")
+    named_so = type(module).__name__.endswith("Experts") and any(True for _ in module.parameters(recurse=False))
+    listed = isinstance(getattr(module, "experts", None), (nn.ModuleList, nn.ModuleDict))
+    return not is_wrapper and (named_so or listed or "is_transposed" in vars(module))
+
+
+def obstacle(module: Any) -> str | None:
+    """Why these experts cannot run here, if they cannot."""
+    forward = own_class(module).forward
+    # The registry's decorator gives its forward the name and the module of the model's own, but not its globals.
+    if getattr(forward, "__globals__", {}).get("__name__") != REGISTRY:
+        return "its forward is not that of the experts registry, which came with transformers 5"
+    if (
+        inspect.getclosurevars(forward).nonlocals["experts_interface"]
+        is not sys.modules[REGISTRY].ALL_EXPERTS_FUNCTIONS
+    ):
+        return "it is in another registry, such as that for quantised experts"
+    if flags := [
+        x for x, on in vars(module).items() if on is True and x.startswith(("has_", "is_")) and x not in _FLAGS
+    ]:
+        return f"it sets {flags[0]}, which this release does not know"
+    if getattr(module, "_is_expert_parallel", False):
+        return "transformers has split it among ranks"
+    if not all(isinstance(getattr(module, name, None), Tensor) for name in weight_names(module)):
+        return "its weights are quantised, or not where the registry says"
+    return None
+
+
+def weight_names(module: Any) -> list[str]:
+    """Those of `up` and `down`, and then of their biases, if any."""
+    names = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
+    return names + [f"{name}_bias" for name in names if module.has_bias]
+
+
+def examine(module: Any) -> Finding | None:
+    """None if the module holds no experts."""
+    if not is_experts(module):
+        return None
+    if vars(module).get(SPLIT):
+        return Finding("expert parallelism runs it fused already")
+    if reason := obstacle(module):
+        return Finding(reason)
+    if (form := module.config._experts_implementation) not in _STOCK_FORMS:
+        return Finding(f"the model was loaded with experts_implementation={form!r}")
+    return Finding("permute, grouped matmul, the model's gate, unpermute", _fused)
+
+
+def _fused(module: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
+    weights = [getattr(module, name) for name in weight_names(module)]  # PEFT adds LoRA to them for each call.
+    if any(type(x) not in (Tensor, nn.Parameter) or x.is_meta or not x.is_floating_point() for x in weights):
+        leave_to_stock("experts", "their weights are split, offloaded or quantised by another library")
+    elif (y := run(module, weights, None, *inputs_of(module, args, kwargs))) is not None:
+        return y
+    return stock(*args, **kwargs)
+
+
+def inputs_of(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """Families name the three arguments differently."""
+    return inspect.signature(own_class(module).forward).bind(module, *args, **kwargs).args[1:] if kwargs else args
+
+
+def run(
+    module: Any, weights: list[Tensor], group: dist.ProcessGroup | None, x: Tensor, picks: Tensor, scores: Tensor
+) -> Tensor | None:
+    """`weights` are this rank's, in the order of `weight_names`. None leaves unsplit experts to the model."""
+    dtype, device = weights[0].dtype, x.device.type
+    if dtype != torch.float64 and torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+    up, down, *biases = (weight.to(dtype) for weight in weights)
+    up_bias, down_bias = biases or (None, None)
+    experts = Experts(
+        up if module.is_transposed else up.mT,
+        down if module.is_transposed else down.mT,
+        module._apply_gate if module.has_gate else module.act_fn,
+        up_bias,
+        down_bias,
+        module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None,
+        group,
+    )
+    count = len(up) * (group.size() if group else 1)
+    # A pick of one past the last expert is dropped, as in the model's own loop.
+    arguments = x.to(dtype), picks.clamp(max=count - 1), scores * (picks < count), experts
+    found = first_able(operator.OPERATOR, (settings.active or settings.DEFAULTS).backend, device, *arguments)
+    if not isinstance(found, str):
+        return found.run(*arguments).to(x.dtype)
+    if group is None:
+        leave_to_stock("experts", found)
+        return None
+    return _loop(found)(*arguments).to(x.dtype)
+
+
+def _loop(reason: str) -> Callable[..., Tensor]:
+    """The model's own code cannot run experts that are split."""
+    if (settings.active or settings.DEFAULTS).strict:
+        raise UnsupportedError(f"experts cannot run fused: {reason}. Pass strict=False to run them one at a time.")
+    warn_once(f"experts run one at a time, which is exact but costs more: {reason}.")
+    return LOOP.run

@@ -1,0 +1,71 @@
+"""The forward of experts that are split among ranks, and of the LoRA adapters on their weights."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from mm_fsdp_ops.core.errors import UnsupportedError
+from mm_fsdp_ops.patches.fusion import experts
+from mm_fsdp_ops.patches.fusion.swap import Swap
+
+
+def adapters_on(model: nn.Module, module: nn.Module) -> list[Any]:
+    """PEFT's wrappers, one for each weight of these experts that has LoRA."""
+    wrappers: list[Any] = [x for x in model.modules() if hasattr(x, "parameter_name") and hasattr(x, "base_layer")]
+    found = [x for x in wrappers if x.get_base_layer() is module]
+    if not all(hasattr(x, "get_delta_factors") and x.parameter_name in experts.weight_names(module)[:2] for x in found):
+        raise UnsupportedError(
+            "expert_parallel takes LoRA on the experts' two weights alone, and from a PEFT whose ParamWrapper has "
+            "get_delta_factors. Upgrade peft, or change target_parameters."
+        )
+    return found
+
+
+def install(module: nn.Module, adapters: list[Any], group: dist.ProcessGroup) -> None:
+    """The module's weights must be DTensors that are split over `group` along their first dimension."""
+    setattr(module, experts.SPLIT, True)
+    Swap(module, partial(_forward, group), when_compiling=True)
+    for adapter in adapters:
+        Swap(adapter, _hand_down, when_compiling=True)
+
+
+def _hand_down(adapter: Any, stock: Any, *args: Any, adapters: tuple[Any, ...] = (), **kwargs: Any) -> Any:
+    """PEFT would add the update of all experts to a weight that FSDP2 has yet to gather."""
+    if adapter.disable_adapters or adapter.merged or kwargs.get("adapter_names"):
+        return stock(*args, adapters=adapters, **kwargs)
+    return adapter.base_layer(*args, adapters=(*adapters, adapter), **kwargs)
+
+
+@torch.compiler.disable
+def _forward(
+    group: dist.ProcessGroup, module: Any, stock: Any, *args: Any, adapters: tuple[Any, ...] = (), **kwargs: Any
+) -> Any:
+    weights = {x: _Mean.apply(getattr(module, x).to_local(), group.size()) for x in experts.weight_names(module)}
+    for adapter in adapters:
+        for name in (x for x in adapter.active_adapters if x in adapter.lora_A):
+            *factors, scale = adapter.get_delta_factors(name)
+            left, right = (x.chunk(group.size())[group.rank()] for x in factors)
+            with torch.autocast(left.device.type, enabled=False):
+                weights[adapter.parameter_name] = weights[adapter.parameter_name].baddbmm(left, right, alpha=scale)
+    return experts.run(module, list(weights.values()), group, *experts.inputs_of(module, args, kwargs))
+
+
+class _Mean(torch.autograd.Function):
+    """An expert's gradient is a sum over its group's tokens, and FSDP2 averages only over the groups.
+
+    FSDP2's own divide factor needs a reduction that gloo lacks, and that torch 2.7 cannot replace.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, ranks: int) -> Tensor:
+        ctx.ranks = ranks
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad / ctx.ranks, None
