@@ -115,7 +115,7 @@ def npu_moe_token_unpermute_grad(
 
     Args:
         permuted_tokens, sorted_indices, probs, padded_mode, restore_shape: As for `npu_moe_token_unpermute`. No tensor
-            may be empty, and no two slots may share a row.
+            may be empty, no two slots may share a row, and `probs` must have the rows' dtype.
         grad_unpermuted_tokens: The gradient of the forward operator's result, with its shape and dtype.
 
     Returns:
@@ -133,6 +133,8 @@ def npu_moe_token_unpermute_grad(
     dtype, shape = permuted_tokens.dtype, [len(weights), permuted_tokens.shape[1]]
     is_like_result = (grad.dtype, list(grad.shape)) == (dtype, shape)
     require(name, is_like_result, f"grad_unpermuted_tokens must be {dtype} {shape}, got {describe(grad)}")
+    # Before release 26.0.0, op-plugin allocates dprobs in the gradient's dtype, and the kernel writes that of probs.
+    require(name, probs is None or probs.dtype == dtype, f"probs must be {dtype} too, or its gradient is spoilt")
     slots = sorted_indices.reshape(weights.shape)
     is_kept = slots < len(permuted_tokens)
     targets = slots[is_kept].long()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
@@ -36,7 +37,7 @@ def find(model: nn.Module, state: ParallelState) -> list[ExpertLayer]:
     if not found:
         raise InputError(f"{type(model).__name__} has no experts. Leave expert_parallel out.")
     for name, module in found.items():
-        if reason := experts.obstacle(module):
+        if reason := split_experts.obstacle(module):
             raise UnsupportedError(f"{name} cannot be split among ranks, because {reason}. Leave expert_parallel out.")
     layers = [ExpertLayer(x, split_experts.adapters_on(model, x)) for x in found.values()]
     weights = [x for layer in layers for x in layer.weights().values()]
@@ -86,3 +87,13 @@ def shard(
         mp_policy=MixedPrecisionPolicy(policy.param_dtype, policy.reduce_dtype, cast_forward_inputs=False),
         ignored_params=replicated,
     )
+    if torch.__version__ < "2.10":
+        layer.module.register_forward_pre_hook(_keep_for_backward, prepend=True)
+
+
+def _keep_for_backward(module: Any, *_: Any) -> None:
+    """A shared expert starts the recomputation before this unit's backward pass, and FSDP2 would gather it twice."""
+    if torch._C._current_graph_task_id() != -1:
+        state = module._get_fsdp_state()
+        state._training_state = type(state._training_state).PRE_BACKWARD
+        module.unshard()

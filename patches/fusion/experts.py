@@ -40,16 +40,19 @@ def is_experts(module: nn.Module) -> bool:
     return not is_wrapper and (named_so or listed or "is_transposed" in vars(module))
 
 
+def has_stock_forward(module: Any) -> bool:
+    """The registry's decorator gives its forward the name and the module of the model's own, but not its globals."""
+    return getattr(own_class(module).forward, "__globals__", {}).get("__name__") == REGISTRY
+
+
 def obstacle(module: Any) -> str | None:
     """Why these experts cannot run here, if they cannot."""
-    forward = own_class(module).forward
-    # The registry's decorator gives its forward the name and the module of the model's own, but not its globals.
-    if getattr(forward, "__globals__", {}).get("__name__") != REGISTRY:
-        return "its forward is not that of the experts registry, which came with transformers 5"
-    if (
-        inspect.getclosurevars(forward).nonlocals["experts_interface"]
-        is not sys.modules[REGISTRY].ALL_EXPERTS_FUNCTIONS
-    ):
+    if (registry := sys.modules.get(REGISTRY)) is None:
+        return "the experts registry came with transformers 5"
+    if not has_stock_forward(module):
+        return "its forward does not go through transformers' experts registry"
+    usual = registry.ALL_EXPERTS_FUNCTIONS
+    if inspect.getclosurevars(own_class(module).forward).nonlocals.get("experts_interface", usual) is not usual:
         return "it is in another registry, such as that for quantised experts"
     if flags := [
         x for x, on in vars(module).items() if on is True and x.startswith(("has_", "is_")) and x not in _FLAGS
@@ -62,9 +65,13 @@ def obstacle(module: Any) -> str | None:
     return None
 
 
+def _has_gate(module: Any) -> bool:
+    return getattr(module, "has_gate", True)  # Before transformers 5.3, all do.
+
+
 def weight_names(module: Any) -> list[str]:
     """Those of `up` and `down`, and then of their biases, if any."""
-    names = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
+    names = ["gate_up_proj" if _has_gate(module) else "up_proj", "down_proj"]
     return names + [f"{name}_bias" for name in names if module.has_bias]
 
 
@@ -83,7 +90,9 @@ def examine(module: Any) -> Finding | None:
 
 def _fused(module: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
     weights = [getattr(module, name) for name in weight_names(module)]  # PEFT adds LoRA to them for each call.
-    if any(type(x) not in (Tensor, nn.Parameter) or x.is_meta or not x.is_floating_point() for x in weights):
+    if not has_stock_forward(module):
+        leave_to_stock("experts", f"the forward of {own_class(module).__name__} has changed since fuse_model")
+    elif any(type(x) not in (Tensor, nn.Parameter) or x.is_meta or not x.is_floating_point() for x in weights):
         leave_to_stock("experts", "their weights are split, offloaded or quantised by another library")
     elif (y := run(module, weights, None, *inputs_of(module, args, kwargs))) is not None:
         return y
@@ -107,7 +116,7 @@ def run(
     experts = Experts(
         up if module.is_transposed else up.mT,
         down if module.is_transposed else down.mT,
-        module._apply_gate if module.has_gate else module.act_fn,
+        module._apply_gate if _has_gate(module) else module.act_fn,
         up_bias,
         down_bias,
         module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None,

@@ -11,7 +11,17 @@ from torch import Tensor, nn
 
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.patches.fusion import experts
-from mm_fsdp_ops.patches.fusion.swap import Swap
+from mm_fsdp_ops.patches.fusion.swap import Swap, has_foreign_forward
+
+
+def obstacle(module: Any) -> str | None:
+    """Why these experts cannot be split, if they cannot."""
+    if reason := experts.obstacle(module):
+        return reason
+    if has_foreign_forward(module):
+        return "another library has given it a forward of its own"
+    computed = [name for name in experts.weight_names(module) if name not in module._parameters]
+    return f"its {computed[0]} is computed, as by a parametrization" if computed else None
 
 
 def adapters_on(model: nn.Module, module: nn.Module) -> list[Any]:
@@ -45,6 +55,10 @@ def _hand_down(adapter: Any, stock: Any, *args: Any, adapters: tuple[Any, ...] =
 def _forward(
     group: dist.ProcessGroup, module: Any, stock: Any, *args: Any, adapters: tuple[Any, ...] = (), **kwargs: Any
 ) -> Any:
+    if not experts.has_stock_forward(module):
+        raise UnsupportedError(
+            "The experts' class has a new forward, which cannot run split. Leave expert_parallel out."
+        )
     weights = {x: _Mean.apply(getattr(module, x).to_local(), group.size()) for x in experts.weight_names(module)}
     for adapter in adapters:
         for name in (x for x in adapter.active_adapters if x in adapter.lora_A):

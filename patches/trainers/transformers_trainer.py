@@ -10,7 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
@@ -25,6 +26,7 @@ from mm_fsdp_ops.sequence.documents import read_documents
 from mm_fsdp_ops.sequence.sampler import PackingSampler
 
 CAUSAL_LOSSES = ("transformers", "Trainer"), ("trl", "SFTTrainer")
+_AVERAGING = DistributedDataParallel, FSDPModule, FullyShardedDataParallel
 
 
 def check_trainer(trainer: Any) -> None:
@@ -107,10 +109,19 @@ class _Sharding:
     accelerator: Any
     args: Any
     compute_metrics: Any
+    is_fsdp_enabled: bool
+    model: Any
+    model_wrapped: Any
     train_dataset: Any
 
     def _stock(self) -> Any:
         return super()
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """After an evaluation, accelerate takes the model for prepared, and would train it with no DDP around it."""
+        if self.model_wrapped is self.model and not self.is_fsdp_enabled:
+            vars(self.model).pop("_is_accelerate_prepared", None)
+        return self._stock().train(*args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
         dataset = self.train_dataset
@@ -178,6 +189,11 @@ class _Sharding:
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         """In training the divisor counts the targets of all ranks, whose gradients are then averaged."""
+        if model.training and self.args.world_size > 1 and not any(isinstance(x, _AVERAGING) for x in model.modules()):
+            raise UnsupportedError(
+                "The trainer has wrapped the model in neither DDP nor FSDP, so each rank would learn by itself. Make a "
+                "new trainer, and call train() before evaluate()."
+            )
         if model.training and (pending := self._before_first_step):
             pending(model)
             self._before_first_step = None

@@ -22,7 +22,7 @@ from torch import Tensor
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.patching import Editor, locate, names_used_by
 from mm_fsdp_ops.distributed import state as parallel
-from mm_fsdp_ops.patches.transformers import checkpointing, loss
+from mm_fsdp_ops.patches.transformers import checkpointing, loss, trial
 from mm_fsdp_ops.patches.transformers.structure import balances
 from mm_fsdp_ops.sequence.documents import IGNORED
 from mm_fsdp_ops.sequence.scope import Scope
@@ -93,7 +93,7 @@ def _is_the_usual_loss(function: Callable[..., Any]) -> bool:
 @torch.compiler.disable
 def after_forward(model: Any, scope: Scope, arguments: dict[str, Any], output: Any) -> tuple[Any, bool]:
     """The output to return, and whether it has a balancing loss that needs nothing more to be exact."""
-    if not scope.outermost.on_all_ranks:
+    if not (scope.outermost.on_all_ranks or trial.is_running()):
         return output, getattr(output, "aux_loss", None) is not None
     if scope.is_sharded and isinstance(output, tuple) and model.base_model is model and balances(model, arguments):
         raise UnsupportedError(
@@ -187,7 +187,7 @@ def _exact(routing: _Routing, num_experts: int, top_k: int = 2, attention_mask: 
     keywords = targets.keywords if (targets := loss.current_targets()) else {}
     own = (keywords["shift_labels"] != IGNORED).sum().to(rows) if keywords else rows
     totals = torch.cat([picks, probabilities.detach(), torch.stack([rows, own])])
-    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    ranks = dist.get_world_size() if dist.is_initialized() and not trial.is_running() else 1
     if ranks > 1:
         dist.all_reduce(totals, group=parallel.current and parallel.current.world_group)
     all_picks, all_probabilities, all_rows, all_targets = totals.split([len(picks), len(picks), 1, 1])

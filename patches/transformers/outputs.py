@@ -71,7 +71,7 @@ def _statistics_of(model: Any, scope: Scope, arguments: dict[str, Any], forward:
     known = _statistics.setdefault(model, {})
     if key not in known:
         known[key] = set()
-        tiny = trial.tiny_batch(model, scope, arguments, TRIAL_ROWS)
+        tiny = trial.tiny_batch(scope, arguments, TRIAL_ROWS)
         if "shift_labels" in tiny:
             tiny |= {"shift_labels": torch.full_like(tiny["shift_labels"], IGNORED), "num_items_in_batch": 1.0}
         with suppress(Exception):  # The forward may need more than tokens. Nothing is then shown.

@@ -68,7 +68,7 @@ class SumTest:
 
     def run(self) -> None:
         """Under FSDP2, all ranks must call this together."""
-        tiny = trial.tiny_batch(self._model, self._scope, self._arguments)
+        tiny = trial.tiny_batch(self._scope, self._arguments)
         self._verdicts[self._key] = _Verdict("labels" in tiny and _vanishes(self._model, self._forward, tiny))
 
     def has_passed(self) -> bool:

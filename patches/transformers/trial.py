@@ -13,7 +13,6 @@ from torch import Tensor
 from mm_fsdp_ops.distributed.randomness import keeping_library_generators, keeping_random_state
 from mm_fsdp_ops.ops.attention.routing import unrecorded
 from mm_fsdp_ops.patches.transformers.hooks import tokens_of
-from mm_fsdp_ops.patches.transformers.structure import without_balancing_loss
 from mm_fsdp_ops.sequence.scope import Scope
 
 TOKENS = 4
@@ -42,7 +41,7 @@ def per_token(scope: Scope, arguments: dict[str, Any]) -> dict[str, Tensor]:
     return {name: x for name, x in arguments.items() if isinstance(x, Tensor) and x.shape[:2] == scope.shape}
 
 
-def tiny_batch(model: Any, scope: Scope, arguments: dict[str, Any], rows: int = 1) -> dict[str, Any]:
+def tiny_batch(scope: Scope, arguments: dict[str, Any], rows: int = 1) -> dict[str, Any]:
     """These arguments, for `rows` documents of `TOKENS` tokens. It is empty if they have no tokens."""
     if (tokens := tokens_of(arguments)) is None:
         return {}
@@ -52,8 +51,7 @@ def tiny_batch(model: Any, scope: Scope, arguments: dict[str, Any], rows: int = 
     fresh = {"input_ids": counted + 3, "labels": counted + 3, "position_ids": counted}
     tiny |= {name: x for name, x in (fresh | {"attention_mask": torch.ones_like(counted)}).items() if name in tiny}
     options = {name: x for name, x in arguments.items() if isinstance(x, (bool, str, float))}
-    options.pop("output_router_logits", None)
-    return options | tiny | without_balancing_loss(model)
+    return options | tiny
 
 
 def run(model: Any, forward: Callable[..., Any], batch: dict[str, Any]) -> Any:

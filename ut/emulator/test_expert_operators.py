@@ -218,6 +218,10 @@ def test_unpermute_and_its_gradients(picks, kept, dtype, probs_dtype):
     y, wide = unpermute(rows, slots, *inputs[1:], restore_shape=[2, 2, 5]), widened(*inputs)
     expected = plain_unpermute(wide[0], slots, wide[1] if picks else ones(4, 1, dtype=float64))
     assert_rounded_once(y, expected, dtype)
+    if picks and probs_dtype != dtype:
+        with pytest.raises(RuntimeError, match="its gradient is spoilt"):
+            y.backward(dy)
+        return
     grads = torch.autograd.grad(y, inputs, dy), torch.autograd.grad(expected, wide, dy)
     for x, actual, reference in zip(inputs, *grads, strict=True):
         assert_rounded_once(actual, reference, x.dtype)

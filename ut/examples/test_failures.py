@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import mm_fsdp_ops as mm
 from ut.commands import assert_refused, run
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -87,15 +88,14 @@ def test_a_huge_rate_writes_no_weights(finetune, tmp_path, program, arguments):
 
 def spoil_a_gradient(step):
     """On the last rank alone, and with a finite loss."""
-    clip, steps = torch.nn.utils.clip_grad_norm_, iter(range(1, 100))
+    clip, steps = mm.clip_grad_norm, iter(range(1, 100))
 
-    def spoiled(parameters, *args, **kwargs):
-        parameters = list(parameters)
+    def spoiled(model, limit):
         if next(steps) == step and os.environ["RANK"] == "1":
-            parameters[0].grad.to_local().fill_(torch.inf)
-        return clip(parameters, *args, **kwargs)
+            next(model.parameters()).grad.to_local().fill_(torch.inf)
+        return clip(model, limit)
 
-    torch.nn.utils.clip_grad_norm_ = spoiled
+    mm.clip_grad_norm = spoiled
 
 
 def test_a_bad_gradient_on_one_rank_keeps_the_last_good_checkpoint(finetune, tmp_path):

@@ -63,7 +63,7 @@ def counts():
 def test_all_families():
     found = counts()
     assert found["loss"][1] > 100
-    for op in "loss", "rms_norm":
+    for op in "loss", "rms_norm", "experts":
         assert found[op][0] >= 0.9 * found[op][1], found
 
 

@@ -1,5 +1,7 @@
 """Expert parallelism, the balancing loss and clipping together, against one eager process."""
 
+from unittest import mock
+
 import peft
 import pytest
 import torch
@@ -88,6 +90,8 @@ def test_three_steps(mesh, family, backend):
 )
 def test_three_steps_of_each_family(family, mesh, backend):
     models.model_class(family)
+    if mesh[4] > 1 and torch.__version__ < "2.8":
+        pytest.skip("its HSDP needs device events, which a CPU lacks")
     run_ranks(mesh[0], _three_steps, mesh, family, backend)
 
 
@@ -146,6 +150,24 @@ def test_lora_and_gradient_hooks_on_split_experts(family):
     run_ranks(2, _with_lora_and_a_hook, family)
 
 
+def _gathers():
+    _start((4, 2))
+    model = mm.parallelize_model(moe.build("qwen3_5_moe_vl"), expert_parallel=True, activation_checkpointing=True)
+    local, groups = (
+        mm.shard_batch(models.packed(models.documents([9]))),
+        torch.distributed.fsdp._fully_shard._fsdp_param_group,
+    )
+    with mock.patch.object(groups, "foreach_all_gather", wraps=groups.foreach_all_gather) as gather:
+        model(**local).loss.backward()
+    return sum(".experts." in call.args[0][0]._param_fqn for call in gather.call_args_list)
+
+
+@pytest.mark.slow
+def test_experts_are_gathered_twice_although_a_shared_expert_follows_them():
+    models.model_class("qwen3_5_moe_vl")
+    assert run_ranks(4, _gathers) == [2 * models.SMALL["num_hidden_layers"]] * 4
+
+
 def _stored(folder, mesh):
     """The first call trains and saves, and later ones load. Returns each weight and each moment, whole."""
     state = _start(mesh)
@@ -180,6 +202,14 @@ def _refusals():
         mm.parallelize_model(model, expert_parallel=True)
     model.model.layers[1].mlp.experts.has_secret = True
     with pytest.raises(mm.UnsupportedError, match=r"layers\.1\.mlp\.experts cannot be split .* has_secret"):
+        mm.parallelize_model(model, expert_parallel=True)
+    model = moe.build("qwen3_moe")
+    experts = model.model.layers[0].mlp.experts
+    torch.nn.utils.parametrize.register_parametrization(experts, "down_proj", torch.nn.Tanh())
+    with pytest.raises(mm.UnsupportedError, match="down_proj is computed"):
+        mm.parallelize_model(model, expert_parallel=True)
+    experts.forward = lambda x, *_: x
+    with pytest.raises(mm.UnsupportedError, match="a forward of its own"):
         mm.parallelize_model(model, expert_parallel=True)
     assert not any(isinstance(x, DTensor) for x in model.parameters())
 

@@ -57,10 +57,10 @@ SUITE = Suite(
     cases={
         "8 experts, top 2": layer,
         "transposed weights with biases": lambda draw: layer(draw, like_gpt_oss=True),
+        "fp32 scores": lambda draw: layer(draw, score_dtype=torch.float32),
         "all tokens to one of 4 experts": lambda draw: layer(draw, experts=4, picks=1, busy=1),
     },
     assumptions={
-        "fp32 scores beside bf16 rows": lambda draw: layer(draw, score_dtype=torch.float32),
         "widths that are no multiples of 32 bytes": lambda draw: layer(draw, widths=(20, 7)),
         "a single row": lambda draw: layer(draw, tokens=1, picks=1),
     },

@@ -59,7 +59,11 @@ class GroupedSteps(Steps):
         return torch._grouped_mm(x, weight, groups)
 
     def outer_product(self, left: Tensor, right: Tensor, groups: Tensor) -> Tensor:
-        return torch._grouped_mm(left.T, right, groups)
+        y = torch._grouped_mm(left.T, right, groups)
+        if y.is_cuda and torch.cuda.get_device_capability(y.device) >= (10, 0):
+            # With no rows, SM100's kernel may write an accumulator that it never cleared (NVIDIA/cutlass#2674).
+            y.masked_fill_((groups.diff(prepend=groups.new_zeros(1)) == 0)[:, None, None], 0)
+        return y
 
 
 class AscendSteps(Steps):
@@ -72,9 +76,8 @@ class AscendSteps(Steps):
         return self._library.npu_moe_token_permute(x, picks.int())
 
     def unpermute(self, rows: Tensor, places: Tensor, scores: Tensor | None) -> Tensor:
-        # Its gradient operator is only known to take scores in fp32 or in the rows' dtype.
-        scores = scores if scores is None or scores.dtype == rows.dtype else scores.float()
-        return self._library.npu_moe_token_unpermute(rows, places, scores)
+        # Before release 26.0.0, op-plugin gives the gradient of fp32 scores a buffer in the rows' dtype.
+        return self._library.npu_moe_token_unpermute(rows, places, None if scores is None else scores.to(rows.dtype))
 
     def groups(self, counts: Tensor) -> Tensor:
         return counts.long()

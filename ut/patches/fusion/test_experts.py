@@ -152,7 +152,7 @@ def test_what_is_left_alone_says_why():
     foreign, split = _experts(), _experts()
     foreign.config._experts_implementation, split._is_expert_parallel = "sonicmoe", True
     for module, reason in (
-        (Own(split.config), "not that of the experts registry"),
+        (Own(split.config), "does not go through"),
         (foreign, "sonicmoe"),
         (split, "split"),
     ):

@@ -89,6 +89,8 @@ def _train(kind, folder, sizes=None, resume=None, fuse=None):
     assert is_fused(trainer.model.model.norm) == bool(fuse)
     if sizes is not None:
         mm.parallelize_trainer(trainer, *sizes)
+        if fuse == "after":
+            trainer.evaluate()  # This must not cost the training its DDP.
     trainer.train(resume)
     history = [row["loss"] for row in trainer.state.log_history if "loss" in row]
     weights = [x.full_tensor() if wrapping else x for x in trainer.model.parameters()]

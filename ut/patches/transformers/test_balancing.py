@@ -1,5 +1,7 @@
 """The balancing loss under `shard_batch`, against the stock model on the whole batch in one process."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -95,6 +97,21 @@ def test_another_balancing_loss_is_kept_only_for_a_whole_step(monkeypatch):
         _assert_same(model, [models.collated(samples)], expected)
         with pytest.raises(mm.UnsupportedError, match="no sum over tokens"):
             _assert_same(model, [models.collated(samples)] * 2, expected)
+
+
+@pytest.mark.parametrize("weight", [0.0, 0.001])
+def test_a_subclass_may_keep_the_balancing_loss_but_not_add_to_it(patched, weight):
+    class Own(transformers.Qwen3MoeForCausalLM):
+        def forward(self, **keywords):
+            output = super().forward(**keywords)
+            if output.router_logits is not None:
+                output.loss = output.loss + weight * torch.cat(output.router_logits).logsumexp(-1).mean()
+            return output
+
+    stock, samples = moe.build("qwen3_moe"), moe.samples("qwen3_moe", [6])
+    (model := Own(stock.config)).load_state_dict(stock.state_dict())
+    with pytest.raises(mm.UnsupportedError, match="no sum over tokens") if weight else contextlib.nullcontext():
+        _assert_same(model, [models.collated(samples)] * 2, _expected(samples))
 
 
 def test_reentrant_checkpointing_trains_the_router_or_is_refused(patched):
