@@ -33,6 +33,10 @@ if TYPE_CHECKING:
     from mm_fsdp_ops.training.parallel_state import destroy_parallel_state as destroy_parallel_state
     from mm_fsdp_ops.training.parallel_state import init_parallel_state as init_parallel_state
     from mm_fsdp_ops.training.startup import apply_transformers_attention_patch as apply_transformers_attention_patch
+    from mm_fsdp_ops.training.storage.checkpoints import load_checkpoint as load_checkpoint
+    from mm_fsdp_ops.training.storage.checkpoints import save_checkpoint as save_checkpoint
+    from mm_fsdp_ops.training.storage.export import export_model as export_model
+    from mm_fsdp_ops.training.storage.loading import load_model as load_model
     from mm_fsdp_ops.training.trainer import parallelize_trainer as parallelize_trainer
 
 __version__ = "0.1.0"
@@ -49,11 +53,14 @@ _MODULE_OF = {
     "clip_grad_norm": "training.clipping",
     "count_targets": "sequence.counts",
     "destroy_parallel_state": "training.parallel_state",
+    "export_model": "training.storage.export",
     "flash_attention_forward": "ops.attention.entry",
     "fuse_model": "training.fuse",
     "gather_sequence": "sequence.gather",
     "init_parallel_state": "training.parallel_state",
     "keep_attention": "ops.attention.selective_checkpoint",
+    "load_checkpoint": "training.storage.checkpoints",
+    "load_model": "training.storage.loading",
     "pack_samples": "patches.models.samples",
     "parallelize_model": "training.fsdp",
     "parallelize_trainer": "training.trainer",
@@ -62,6 +69,7 @@ _MODULE_OF = {
     "prepare_flash_attention_kwargs": "sequence.boundaries",
     "record_routes": "ops.attention.routing",
     "resolve_attn_implementation": "patches.transformers.names",
+    "save_checkpoint": "training.storage.checkpoints",
     "shard_batch": "sequence.batch",
     "token_log_probs": "training.log_probs",
 }

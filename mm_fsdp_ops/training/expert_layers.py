@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
@@ -67,10 +68,8 @@ def _even_dim(weight: Tensor, size: int, shards: int) -> int | None:
     return next((dim for dim in (*range(1, weight.dim()), 0) if not lengths[dim] % shards), None)
 
 
-def shard(
-    layer: ExpertLayer, state: ParallelState, policy: MixedPrecisionPolicy, replicated: set[nn.Parameter], reshard: bool
-) -> None:
-    """Make the layer's experts a unit of their own, on the ranks that hold the same ones."""
+def shard(layer: ExpertLayer, state: ParallelState, options: dict[str, Any]) -> None:
+    """Make the experts a unit of their own, on the ranks that hold the same ones. `options` are the other units'."""
     mesh = state.extra_meshes[0]
     copies, shards, size = mesh.shape
     for name, weight in layer.weights().items():
@@ -78,15 +77,12 @@ def shard(
         split = DTensor.from_local(mine, mesh["extra"], [Shard(0)], run_check=False)
         layer.module._parameters[name] = nn.Parameter(split, weight.requires_grad)
     split_experts.install(layer.module, layer.adapters, mesh.get_group("extra"))
-    fully_shard(
-        layer.module,
-        mesh=mesh["dp_replicate", "extra_shard"] if copies > 1 else mesh["extra_shard"],
-        reshard_after_forward=reshard,
-        shard_placement_fn=lambda weight: Shard(_even_dim(weight, size, shards) or 0),
-        # A router's scores may be fp32 on purpose.
-        mp_policy=MixedPrecisionPolicy(policy.param_dtype, policy.reduce_dtype, cast_forward_inputs=False),
-        ignored_params=replicated,
-    )
+    own = {
+        "mesh": mesh["dp_replicate", "extra_shard"] if copies > 1 else mesh["extra_shard"],
+        "shard_placement_fn": lambda weight: Shard(_even_dim(weight, size, shards) or 0),
+        "mp_policy": replace(options["mp_policy"], cast_forward_inputs=False),  # Scores may be fp32 on purpose.
+    }
+    fully_shard(layer.module, **options | own)
     if torch.__version__ < "2.10":
         layer.module.register_forward_pre_hook(_keep_for_backward, prepend=True)
 

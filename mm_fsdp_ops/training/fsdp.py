@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from mm_fsdp_ops.core.errors import InputError
@@ -20,7 +20,7 @@ from mm_fsdp_ops.distributed.collectives import reduce_scatter
 from mm_fsdp_ops.ops.attention.selective_checkpoint import keep_attention
 from mm_fsdp_ops.patches.transformers import checkpointing, sharded_weights
 from mm_fsdp_ops.patches.transformers.refusals import check_shardable
-from mm_fsdp_ops.training import expert_layers, gradient_hooks
+from mm_fsdp_ops.training import expert_layers, gradient_hooks, unfilled
 from mm_fsdp_ops.training.check import check_if_possible
 from mm_fsdp_ops.training.dtypes import (
     cast_again_when_recomputing,
@@ -28,6 +28,7 @@ from mm_fsdp_ops.training.dtypes import (
     replicate_odd_weights,
     warn_of_lost_updates,
 )
+from mm_fsdp_ops.training.offload import Offloader
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -43,8 +44,12 @@ def parallelize_model(
     reshard_after_forward: bool = True,
     check: bool = True,
     expert_parallel: bool = False,
+    offload_activations: bool = False,
+    offload_weights: bool = False,
 ) -> Model:
     """Shard a model with FSDP2 over all ranks. Every rank calls this, with the same weights.
+
+    A weight or a buffer that is on the meta device must get its values before the first forward call, or that raises.
 
     Args:
         model: A transformers model, a wrapper such as PEFT's, or any module. Make the optimiser afterwards.
@@ -58,6 +63,10 @@ def parallelize_model(
         check: Under context parallelism, run `check_model` once on the sharded model.
         expert_parallel: Split each layer's experts among as many ranks as the first of `extra_parallel_sizes`, and send
             tokens to them. Weights keep their names and shapes. Clip their gradients with `clip_grad_norm`.
+        offload_activations: Keep what `activation_checkpointing` saves in host memory: each layer's input, and
+            attention's results if those are kept.
+        offload_weights: Keep the sharded weights, their gradients and the optimiser's state in host memory. The
+            optimiser then runs on the CPU.
 
     Returns:
         The same model, changed in place.
@@ -73,6 +82,8 @@ def parallelize_model(
         raise InputError("There is no parallel state. Call init_parallel_state() before parallelize_model().")
     if isinstance(model, FSDPModule):
         raise InputError(f"This {type(model).__name__} is sharded already. Call parallelize_model() once.")
+    if offload_activations and not activation_checkpointing:
+        raise InputError("offload_activations moves what checkpointing saves. Pass activation_checkpointing=True too.")
     layers = _layers(model, basic_modules)
     if state.cp_size > 1 and not state.presharded:
         check_shardable(model)
@@ -84,8 +95,9 @@ def parallelize_model(
     replicated = replicate_odd_weights(model, units | {layer.module for layer in split}, state, whole)
     if skip_flash_attn_recompute:
         checkpointing.keep_attention_in(model)
-    if activation_checkpointing and not checkpointing.enable(model):
-        _checkpoint(layers, keep_attention if skip_flash_attn_recompute else noop_context_fn)
+    through = Offloader(state.device).checkpoint if offload_activations else None
+    if activation_checkpointing and not checkpointing.enable(model, through):
+        _checkpoint(layers, keep_attention if skip_flash_attn_recompute else noop_context_fn, through)
     sharded_weights.touch_unused_experts(model)
 
     reduced_in = reduce_dtype if param_dtype else None
@@ -93,8 +105,10 @@ def parallelize_model(
         reduced_in = torch.float64  # For this dtype, FSDP2 asks for a sum and divides it itself.
     policy = MixedPrecisionPolicy(param_dtype, reduced_in)
     options: dict[str, Any] = {"mesh": state.fsdp_mesh, "mp_policy": policy, "ignored_params": replicated}
+    if offload_weights:
+        options["offload_policy"] = CPUOffloadPolicy(pin_memory=state.device.type != "cpu")
     for layer in split:
-        expert_layers.shard(layer, state, policy, replicated, reshard_after_forward)
+        expert_layers.shard(layer, state, options | {"reshard_after_forward": reshard_after_forward})
     for module in reversed(list(model.modules())[1:]):  # Children before their parents.
         if module in units:
             fully_shard(module, reshard_after_forward=reshard_after_forward, **options)
@@ -103,17 +117,19 @@ def parallelize_model(
     fully_shard(model, **options)
     gradient_hooks.carry_over(model, hooks, replicated, state.world_group)
     sharded_weights.guard(model, state.dp_size)
+    unfilled.guard(model)
     if check and state.cp_size > 1 and not state.presharded:
         check_if_possible(model)
     return model
 
 
-def _checkpoint(layers: list[nn.Module], context: Callable[[], Any]) -> None:
+def _checkpoint(layers: list[nn.Module], context: Callable[[], Any], through: Callable[..., Any] | None) -> None:
     """torch's composable checkpoint would run a layer's pre-hooks twice."""
     if not layers:
         warn_once("activation_checkpointing finds no layer to recompute. Name the layers' classes in basic_modules.")
+    run = functools.partial(through, checkpoint) if through else checkpoint
     for layer in layers:
-        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, context_fn=context)
+        layer.forward = functools.partial(run, layer.forward, use_reentrant=False, context_fn=context)
 
 
 def _averages(group: dist.ProcessGroup) -> bool:

@@ -17,6 +17,7 @@ from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.ops.attention.context.mindspeed_ring import load_mindspeed_ring
 from mm_fsdp_ops.patches.transformers.structure import is_stock_tower
 from mm_fsdp_ops.sequence import origin
+from mm_fsdp_ops.training.storage import background
 
 
 def init_parallel_state(
@@ -107,8 +108,14 @@ def destroy_parallel_state() -> None:
     """Destroy the groups that `init_parallel_state` made, the default one too if it started it.
 
     Every rank calls this. Adopted groups stay. If there is no state, nothing happens.
+
+    Raises:
+        InputError: If a checkpoint that was being saved in the background, for which this waits, could not be written.
     """
-    state, parallel.current = parallel.current, None
-    if state is not None:
-        origin.forget()
-        destroy_groups(state)
+    try:
+        background.wait()
+    finally:
+        state, parallel.current = parallel.current, None
+        if state is not None:
+            origin.forget()
+            destroy_groups(state)

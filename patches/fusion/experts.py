@@ -22,7 +22,7 @@ from mm_fsdp_ops.ops import experts as operator
 from mm_fsdp_ops.ops.experts.kernels import LOOP
 from mm_fsdp_ops.ops.experts.mixture import Experts
 from mm_fsdp_ops.ops.tokenwise.kernel import first_able, leave_to_stock
-from mm_fsdp_ops.patches.fusion.probe import own_class
+from mm_fsdp_ops.patches.fusion.probe import ORDINARY, own_class
 from mm_fsdp_ops.patches.fusion.swap import Finding
 
 REGISTRY = "transformers.integrations.moe"
@@ -92,7 +92,7 @@ def _fused(module: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
     weights = [getattr(module, name) for name in weight_names(module)]  # PEFT adds LoRA to them for each call.
     if not has_stock_forward(module):
         leave_to_stock("experts", f"the forward of {own_class(module).__name__} has changed since fuse_model")
-    elif any(type(x) not in (Tensor, nn.Parameter) or x.is_meta or not x.is_floating_point() for x in weights):
+    elif any(type(x) not in ORDINARY or x.is_meta or not x.is_floating_point() for x in weights):
         leave_to_stock("experts", "their weights are split, offloaded or quantised by another library")
     elif (y := run(module, weights, None, *inputs_of(module, args, kwargs))) is not None:
         return y

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from mm_fsdp_ops.ops.loss.deferred import DeferredLogits, Tape
 from mm_fsdp_ops.ops.tokenwise.kernel import leave_to_stock
+from mm_fsdp_ops.patches.fusion.probe import ORDINARY
 from mm_fsdp_ops.patches.fusion.swap import UNITS, Finding, has_foreign_forward, swapped
 
 
@@ -75,7 +76,7 @@ def _deferred(tape: Tape, is_apart: bool, layer: nn.Linear, stock: Any, input: T
         leave_to_stock("loss", "the model's forward calls the head inside an autograd function")
         return stock(input)
     weights = layer.weight, layer.bias
-    if any(type(x) not in (Tensor, nn.Parameter, type(None)) or hasattr(x, "ds_id") for x in (input, *weights)):
+    if any(type(x) not in (*ORDINARY, type(None)) or hasattr(x, "ds_id") for x in (input, *weights)):
         leave_to_stock("loss", "the head's weights are split or quantised by another library")
         return stock(input)
     weight, bias = (x.clone() if is_apart and x is not None else x for x in weights)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves
 
 from mm_fsdp_ops.core.patching import names_used_by
@@ -24,6 +25,8 @@ _SCALARS = bool, int, float, str, type(None)
 _CONTAINERS = list, dict, set
 _WRAPPERS = "torch.distributed.", "mm_fsdp_ops.training."
 _names_used_by = functools.lru_cache(names_used_by)
+ORDINARY = Tensor, nn.Parameter, FakeTensor
+"""Any other class of tensor is sharded or quantised. Fake ones are those of `mm-fsdp-ops fit`."""
 SIDE_EFFECTS = "its forward keeps something beside its result"
 
 
@@ -114,4 +117,4 @@ def kind_of(module: nn.Module) -> Hashable:
 
 def is_plain(x: Any) -> bool:
     """Whether kernels take it. They do not take a sharded or quantised tensor, or an empty one."""
-    return type(x) in (Tensor, nn.Parameter) and x.dtype in DTYPES and x.numel() > 0 and x.dim() > 0 and not x.is_meta
+    return type(x) in ORDINARY and x.dtype in DTYPES and x.numel() > 0 and x.dim() > 0 and not x.is_meta

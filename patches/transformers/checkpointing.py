@@ -21,12 +21,15 @@ KEY = "skip_flash_attn_recompute"
 _FUNCTION = "_gradient_checkpointing_func"
 
 
-def enable(model: nn.Module) -> bool:
-    """Return False if this is no transformers model."""
+def enable(model: nn.Module, through: Callable[..., Any] | None = None) -> bool:
+    """Return False if this is no transformers model. `through` gets each call of `checkpoint`, with that in front."""
     outermost = next(submodels(model), None)
     if outermost is not None:
         switch = getattr(outermost, "activation_checkpointing_enable", None) or outermost.gradient_checkpointing_enable
         switch({"use_reentrant": False})
+        for own in map(vars, model.modules()):
+            if through and _FUNCTION in own:
+                own[_FUNCTION] = functools.partial(through, own[_FUNCTION], use_reentrant=False)
         for layer in (x for x in model.modules() if isinstance(x, GradientCheckpointingLayer)):
             layer.forward = functools.partial(_in_eval_mode_too, layer, vars(layer).get("forward"))
         model.register_forward_pre_hook(_without_unasked_cache, with_kwargs=True)

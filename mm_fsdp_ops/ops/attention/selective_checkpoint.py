@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -42,17 +44,57 @@ def keep_attention() -> tuple[Any, Any]:
     return modes
 
 
+Store = Callable[[Tensor], Callable[[], Tensor]]
+"""Takes a tensor to keep, and gives a function that returns it."""
+Attend = Callable[[], tuple[Tensor, Tape]]
+_keeper: ContextVar[Callable[[Attend], tuple[Tensor, Tape]] | None] = ContextVar("mm_fsdp_ops.keeper", default=None)
+
+
+def keep_attention_in(store: Store) -> tuple[Any, Any]:
+    """`keep_attention`, with the results in a store of the caller's. torch's own can only hold them where they are."""
+    calls: list[list[Callable[[], Tensor]]] = []
+
+    def first(number: int, attend: Attend) -> tuple[Tensor, Tape]:
+        out, tape = attend()
+        calls.append([store(x) for x in (out, *tape.tensors)])
+        return out, tape
+
+    def again(number: int, attend: Attend) -> tuple[Tensor, Tape]:
+        out, *tensors = (fetch() for fetch in calls[number])
+        return out.detach(), Tape(tensors, [])
+
+    return _Keeping(first), _Keeping(again)
+
+
+class _Keeping:
+    """A context in which `run` gets each attention call, with its number."""
+
+    def __init__(self, run: Callable[[int, Attend], tuple[Tensor, Tape]]) -> None:
+        self._run = run
+
+    def __enter__(self) -> None:
+        numbers = itertools.count()
+        self._token = _keeper.set(lambda attend: self._run(next(numbers), attend))
+
+    def __exit__(self, *exception: object) -> None:
+        _keeper.reset(self._token)
+
+
 def is_keeping() -> bool:
+    if _keeper.get() is not None:
+        return True
     if not torch._C._len_torch_dispatch_stack():
         return False
     return any(getattr(mode, "keeps_attention", False) for mode in _get_current_dispatch_mode_stack())
 
 
-def run_once(attend: Callable[[], tuple[Tensor, Tape]], query: Tensor) -> tuple[Tensor, Tape]:
+def run_once(attend: Attend, query: Tensor) -> tuple[Tensor, Tape]:
     """Run `attend` in the first pass, and return its kept tensors in the recomputation.
 
     The recomputed tape has no states. The autograd node of the first pass still holds those.
     """
+    if (keeper := _keeper.get()) is not None:
+        return keeper(attend)
     states: list[Any] = []
 
     def work() -> list[Tensor]:

@@ -1,0 +1,122 @@
+"""Tensors whose values are fetched only when they are read, a few rows at a time.
+
+transformers renames, stacks, splits and casts weights on their way to and from a file, by rules that differ for each
+family and release. Its own code does that to these tensors too, at no cost. Reading rows of a result then fetches just
+the rows that they come from.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from mm_fsdp_ops.core.errors import UnsupportedError
+
+aten = torch.ops.aten
+BLOCK_BYTES = 2**25
+
+
+class Source(NamedTuple):
+    shape: torch.Size
+    rows: Callable[[int, int], Tensor]
+    """Gives `[start:stop]` of the values, on the CPU. That range is not empty."""
+
+
+class Lazy(Tensor):
+    """A view of a source. Views, casts, `cat` and `stack` of it stay lazy, and any other operator reads it."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    source: Source
+    window: Tensor
+    """On the meta device: the same view of a contiguous tensor that is shaped like the source."""
+
+    def __new__(cls, source: Source, window: Tensor) -> Any:
+        layout = {"strides": window.stride(), "storage_offset": window.storage_offset(), "dtype": window.dtype}
+        self = Tensor._make_wrapper_subclass(cls, window.shape, device="cpu", **layout)  # type: ignore[arg-type]
+        self.source, self.window = source, window
+        return self
+
+    @classmethod
+    def of(cls, shape: Sequence[int], dtype: torch.dtype, rows: Callable[[int, int], Tensor]) -> Lazy:
+        """The shape has at least one dimension."""
+        return cls(Source(torch.Size(shape), rows), torch.empty(shape, dtype=dtype, device="meta"))
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"a {self.dtype} tensor of shape {tuple(self.shape)} that has not been read"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        """A copy is made to be changed, as by PEFT's `modules_to_save`, so it is real."""
+        values = self.read().clone()
+        return nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values
+
+    def read(self, start: int = 0, stop: int | None = None) -> Tensor:
+        """`self[start:stop]`, as a real tensor. It may share memory with a file, so do not write to it."""
+        window = self.window[start:stop] if self.dim() else self.window
+        if not window.numel():
+            return torch.empty(window.shape, dtype=self.dtype, device="cpu")
+        row, low = self.source.shape[1:].numel(), int(window.storage_offset())
+        high = low + sum((size - 1) * stride for size, stride in zip(window.shape, window.stride(), strict=True))
+        block = self.source.rows(low // row, high // row + 1).contiguous()
+        return block.as_strided(window.shape, window.stride(), block.storage_offset() + low % row)
+
+    def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, Tensor]]:
+        """Rows `[start:stop]` in parts of about `BLOCK_BYTES`, each with the number of its first row."""
+        stop = (len(self) if self.dim() else 1) if stop is None else stop
+        step = max(BLOCK_BYTES // max(self.shape[1:].numel() * self.itemsize, 1), 1)
+        return ((first, self.read(first, min(first + step, stop))) for first in range(start, stop, step))
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """torch's own setter would keep the old source."""
+        new = nn.Parameter(value.detach(), self.requires_grad) if isinstance(self, nn.Parameter) else value.detach()
+        torch.utils.swap_tensors(self, new)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, first = kwargs or {}, args[0]
+        given = dict(zip((x.name for x in func._schema.arguments), args, strict=False)) | kwargs
+        written = (x.name for x in func._schema.arguments if x.alias_info and x.alias_info.is_write)
+        if any(isinstance(given.get(name), Lazy) for name in written):
+            raise UnsupportedError(
+                f"{func.__name__} would change a weight in place before it has been read from its file. Change it "
+                "after load_model, or assign a new tensor to its .data."
+            )
+        if (func.is_view or func is aten._unsafe_view.default) and func is not aten.view.dtype:
+            return tree_map_only(Tensor, lambda x: Lazy(first.source, x), func(first.window, *args[1:], **kwargs))
+        stays = given.get("device") in (None, torch.device("cpu"))
+        if func in (aten._to_copy.default, aten.clone.default) and first.dim() and stays:
+            dtype, frozen = given.get("dtype") or first.dtype, Lazy(first.source, first.window)
+            return Lazy.of(first.shape, dtype, lambda start, stop: frozen.read(start, stop).to(dtype))
+        if func in (aten.cat.default, aten.stack.default) and _are_alike(first):
+            dim = given.get("dim", 0) % (first[0].dim() + (func is aten.stack.default))
+            windows = (x.window.unsqueeze(dim) if func is aten.stack.default else x.window for x in first)
+            return _joined([Lazy(x.source, window) for x, window in zip(first, windows, strict=True)], dim)
+        if func is aten.equal.default and _are_alike(args) and first.shape == args[1].shape:
+            return all(torch.equal(x, y) for (_, x), (_, y) in zip(first.blocks(), args[1].blocks(), strict=True))
+        args, kwargs = tree_map_only(Lazy, lambda x: x.read().clone(), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _are_alike(parts: Sequence[Tensor]) -> bool:
+    return all(isinstance(x, Lazy) and x.dtype == parts[0].dtype and x.dim() == parts[0].dim() > 0 for x in parts)
+
+
+def _joined(parts: list[Lazy], dim: int) -> Lazy:
+    shape = torch.cat([x.window for x in parts], dim).shape
+    firsts = list(itertools.accumulate(map(len, parts), initial=0)) if dim == 0 else [0] * len(parts)
+
+    def rows(start: int, stop: int) -> Tensor:
+        pairs = zip(parts, firsts, strict=False)
+        inside = [(x, first) for x, first in pairs if first < stop and start < first + len(x)]
+        return torch.cat([x.read(max(start - first, 0), stop - first) for x, first in inside], dim)
+
+    return Lazy.of(shape, parts[0].dtype, rows)

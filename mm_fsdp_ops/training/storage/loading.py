@@ -1,0 +1,110 @@
+"""Loads a model that no rank could hold."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from mm_fsdp_ops.core import settings
+from mm_fsdp_ops.core.errors import InputError
+from mm_fsdp_ops.distributed import state as parallel
+from mm_fsdp_ops.distributed.agreement import on_every_rank
+from mm_fsdp_ops.patches.transformers import pretrained
+from mm_fsdp_ops.training.check import check_if_possible
+from mm_fsdp_ops.training.fsdp import parallelize_model
+from mm_fsdp_ops.training.storage import shards, weight_files
+from mm_fsdp_ops.training.storage.lazy import Lazy
+
+
+def load_model(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype = torch.float32,
+    model_class: Any = None,
+    config: Any = None,
+    prepare: Callable[[Any], Any] | None = None,
+    revision: str | None = None,
+    **options: Any,
+) -> Any:
+    """Load a stock model on our attention, sharded, with each rank reading only its own rows. Every rank calls this.
+
+    Weights, ties, buffers and dtypes are those of `from_pretrained`. It needs the patch and a parallel state.
+
+    Args:
+        name_or_folder: A hub name, or a folder with a config and safetensors.
+        dtype: Of the stored weights. Keep fp32 for those that train, and compute in bf16 by `param_dtype`.
+        model_class: A model class or an `Auto` class. The default is the class that saved the checkpoint. A head that
+            does not generate may be new, and is then rank 0's on all ranks.
+        config: In place of the checkpoint's own, as from `AutoConfig.from_pretrained(name, num_labels=1)`.
+        prepare: Gets the model before it is sharded, to wrap it with PEFT, freeze weights or resize embeddings. It may
+            return another model. A weight is read when it is computed with, and cannot be changed in place.
+        revision: A branch, tag or commit on the hub.
+        **options: For `parallelize_model`.
+
+    Returns:
+        The sharded model, in training mode.
+
+    Raises:
+        InputError: On every rank, if a file is missing or damaged, or a weight is missing or has another shape. Also if
+            the patch or the parallel state is missing, or an option is unknown.
+        UnsupportedError: On every rank, if the checkpoint is quantised or has no safetensors, and as
+            `parallelize_model` does.
+    """
+    if (state := parallel.current) is None or settings.active is None:
+        raise InputError("Call apply_transformers_attention_patch() and init_parallel_state() before load_model().")
+    if unknown := options.keys() - list(inspect.signature(parallelize_model).parameters)[1:]:
+        raise InputError(
+            f"{min(unknown)} is no option of load_model or parallelize_model. Put the model's settings in config=."
+        )
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise InputError(f"dtype is {dtype!r}. Pass a floating-point torch dtype, such as torch.float32.")
+
+    def unread() -> tuple[nn.Module, list[int]]:
+        checkpoint = pretrained.Checkpoint(os.fspath(name_or_folder), revision, config)
+        model = checkpoint.build(model_class, weight_files.read(checkpoint.files()), dtype).train()
+        if prepare is not None and isinstance(prepared := prepare(model), nn.Module):
+            model = prepared
+        kinds = [(name, x.shape, x.dtype, isinstance(x, Lazy)) for name, x in model.named_parameters()]
+        return model, [zlib.crc32(repr(kinds).encode())]
+
+    model, (checksums,) = on_every_rank(unread, 1)
+    if len(set(checksums)) > 1:
+        raise InputError("The ranks have built different models. Give all of them the same files and arguments.")
+    sources = _set_aside(model, state)
+    check = options.pop("check", True)
+    parallelize_model(model, check=False, **options)
+    device = torch.device("cpu") if options.get("offload_weights") else state.device
+    model._apply(lambda x: torch.empty_like(x, device=device) if x.is_meta else x)  # `to_empty` would clear buffers.
+    for name, values in sources.items():
+        owner, _, attribute = name.rpartition(".")
+        shards.fill(model.get_submodule(owner)._parameters[attribute], values)  # type: ignore[arg-type]
+    if check and state.cp_size > 1 and not state.presharded:
+        check_if_possible(model)
+    return model
+
+
+def _set_aside(model: nn.Module, state: parallel.ParallelState) -> dict[str, Lazy]:
+    """Put meta weights in the place of lazy ones, and return those. New weights become those of rank 0."""
+    sources: dict[str, Lazy] = {}
+    stand_ins: dict[Any, nn.Parameter] = {}
+    for name, weight in model.named_parameters():
+        if isinstance(weight, Lazy):
+            sources[name] = weight
+            stand_ins[weight] = nn.Parameter(
+                torch.empty(weight.shape, dtype=weight.dtype, device="meta"), weight.requires_grad
+            )
+            stand_ins[weight]._backward_hooks = weight._backward_hooks
+        else:
+            dist.broadcast(first := weight.detach().to(state.device).contiguous(), 0, state.world_group)
+            weight.detach().copy_(first)
+    for module in model.modules():
+        module._parameters.update({name: stand_ins[x] for name, x in module._parameters.items() if x in stand_ins})
+        module._buffers.update({name: x.read().clone() for name, x in module._buffers.items() if isinstance(x, Lazy)})
+    return sources

@@ -1,0 +1,136 @@
+"""Finds a checkpoint's files, and has stock `from_pretrained` build its model from tensors that we supply."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import json
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.utils import cached_file
+
+from mm_fsdp_ops.core.errors import InputError, MMError, UnsupportedError
+from mm_fsdp_ops.core.patching import Editor
+
+WEIGHTS = "model.safetensors"
+ATTENTION = "flash_attention_2"
+_PICKLES = "pytorch_model.bin", "pytorch_model.bin.index.json"
+_ALLOCATORS = "_move_missing_keys_from_meta_to_device", "_move_missing_keys_from_meta_to_cpu"
+"""The step of `from_pretrained` that makes room for missing weights, in transformers 5 and in 4."""
+_CONVERT = "Load it once with from_pretrained, and save_pretrained it in bf16."
+
+
+class Checkpoint:
+    def __init__(self, name: str, revision: str | None = None, config: Any = None) -> None:
+        self.name, self._revision = name, revision
+        if config is not None and not isinstance(config, transformers.PretrainedConfig):
+            raise InputError(f"config is a {type(config).__name__}. Pass one from AutoConfig.from_pretrained.")
+        with self._reading():
+            if config is None and self._find("adapter_config.json") and not self._find("config.json"):
+                raise InputError(f"{name} is a PEFT adapter. Pass its base model, and load the adapter in prepare.")
+            self.config = copy.deepcopy(config) or transformers.AutoConfig.from_pretrained(
+                name, revision=revision, trust_remote_code=False
+            )
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except MMError:
+            raise
+        except Exception as error:  # For a missing or damaged file, the type depends on the file and on the release.
+            if isinstance(error.__context__, MMError):  # transformers' report on a failed loading raises too.
+                raise error.__context__ from None
+            cause = error if Path(self.name).exists() else f"There is no such folder, and the hub says: {error}"
+            raise InputError(f"Cannot load {self.name}. Pass a hub name or a model's folder. {cause}") from error
+
+    def _find(self, file: str) -> str | None:
+        return cached_file(self.name, file, revision=self._revision, _raise_exceptions_for_missing_entries=False)
+
+    def files(self) -> list[str]:
+        """The paths of the safetensors. Those on the hub are downloaded."""
+        if any(getattr(x, "quantization_config", None) for x in (self.config, self.config.get_text_config())):
+            raise UnsupportedError(f"{self.name} is quantised, so its weights cannot be cut into shards. {_CONVERT}")
+        with self._reading():
+            if single := self._find(WEIGHTS):
+                return [single]
+            if index := self._find(f"{WEIGHTS}.index.json"):
+                names = set(json.loads(Path(index).read_bytes())["weight_map"].values())
+                return [self._find(name) or self._lacks(name) for name in sorted(names)]
+            if any(map(self._find, _PICKLES)):
+                raise UnsupportedError(
+                    f"{self.name} has only pickled weights, which cannot be read in part. {_CONVERT}"
+                )
+        return [self._lacks(WEIGHTS)]
+
+    def _lacks(self, file: str) -> str:
+        raise InputError(f"{self.name} lacks the file {file}. Copy or download the checkpoint again.")
+
+    def on_meta(self, model_class: Any = None, dtype: torch.dtype = torch.float32) -> Any:
+        """The model with no weights. The default class is the one that saved the checkpoint."""
+        saved_by = getattr(transformers, (self.config.architectures or [""])[0], transformers.AutoModelForCausalLM)
+        model_class = model_class or saved_by
+        make = getattr(model_class, "_from_config", None) or getattr(model_class, "from_config", None)
+        if make is None:
+            raise InputError(f"model_class is {model_class!r}. Pass a model class of transformers, or an Auto class.")
+        with self._reading(), torch.device("meta"):
+            return make(copy.deepcopy(self.config), attn_implementation=ATTENTION, dtype=dtype)
+
+    def build(self, model_class: Any, weights: Mapping[str, Tensor], dtype: torch.dtype) -> Any:
+        """The stock model, with `weights` renamed, joined and cast as `from_pretrained` does it."""
+        empty = self.on_meta(model_class, dtype)
+        options = {"attn_implementation": ATTENTION, "ignore_mismatched_sizes": True, "output_loading_info": True}
+        with self._reading(), self._refusing_early(type(empty)):
+            model, report = type(empty).from_pretrained(
+                None, config=empty.config, state_dict=dict(weights), dtype=dtype, **options
+            )
+        misshapen = [x if isinstance(x, str) else x[0] for x in report["mismatched_keys"]]
+        self._require(model, [*report["missing_keys"], *misshapen], misshapen)
+        model.name_or_path = model.config.name_or_path = self.name
+        if model.can_generate():
+            with suppress(OSError):  # Many checkpoints have none.
+                model.generation_config = transformers.GenerationConfig.from_pretrained(
+                    self.name, revision=self._revision
+                )
+        return model
+
+    @contextmanager
+    def _refusing_early(self, model_class: type) -> Iterator[None]:
+        """`from_pretrained` makes up missing weights before it reports them, and they may be the whole model."""
+
+        def check_first(model: Any, stock: Any, keys: Collection[str], *args: Any, **kwargs: Any) -> Any:
+            tied, spared = getattr(model, "all_tied_weights_keys", {}), model._keys_to_ignore_on_load_missing or ()
+            lacking = {x for x in keys if not any(re.search(y, x) for y in spared)} - {*tied, *tied.values()}
+            # Stock loading has yet to decide on ties and heads, but those are in no numbered layer.
+            self._require(model, [x for x in lacking if re.search(r"\.\d+\.", x)], ())
+            return stock(model, keys, *args, **kwargs)
+
+        editor = Editor()
+        for name in (x for x in _ALLOCATORS if hasattr(model_class, x)):
+            editor.set(model_class, name, functools.partialmethod(check_first, getattr(model_class, name)))
+        try:
+            yield
+        finally:
+            editor.undo()
+
+    def _require(self, model: Any, lacking: Collection[str], misshapen: Collection[str]) -> None:
+        """Only the head of a model that does not generate may be new, and only if another class saved the rest."""
+        may_be_new = not model.can_generate() and type(model).__name__ not in (self.config.architectures or ())
+        backbone = f"{model.base_model_prefix}." if model.base_model is not model else ""
+        wrong = [
+            x for x in lacking if not may_be_new or x in misshapen or (x.startswith(backbone) and "pooler" not in x)
+        ]
+        if wrong:
+            first, more = min(wrong), f", and {len(set(wrong)) - 1} more" * (len(set(wrong)) > 1)
+            problem = "another shape for" if first in misshapen else "no weight of the right shape for"
+            raise InputError(
+                f"{self.name} has {problem} {first}{more}. {type(model).__name__} needs it as "
+                f"{tuple(model.state_dict()[first].shape)}. Check that the config and model_class are the checkpoint's."
+            )
