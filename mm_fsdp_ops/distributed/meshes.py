@@ -92,13 +92,17 @@ def make_state(
     )
 
 
+def let_gloo_rest() -> None:
+    """torch 2.7 joins a group's threads while it holds the GIL, which they need to free the last call's tensors."""
+    time.sleep(0.1)
+
+
 def destroy_groups(state: ParallelState) -> None:
     """Destroy the groups that `make_state` made, the default one too if it started it."""
     if not dist.is_initialized():
         return
     if state.device.type == "cpu":
-        # torch 2.7 joins gloo's threads while it holds the GIL, which they need to free the last call's tensors.
-        time.sleep(0.1)
+        let_gloo_rest()
     for group in reversed(state.owned_groups):
         dist.destroy_process_group(group)
     # DTensor caches its results' meshes by value, and would hand these dead groups to the next equal mesh.

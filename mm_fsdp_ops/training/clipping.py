@@ -14,6 +14,8 @@ from torch.distributed.tensor import DTensor
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 
+CPU_SUM = 4096
+"""The most terms in one sum. On a CPU, torch's fp32 norm of 80 million values is nearly 1% too small."""
 Spread = tuple[DeviceMesh | None, tuple[int, ...]]
 """A gradient's mesh, and the dimensions of that mesh along which ranks hold different parts of it."""
 
@@ -67,8 +69,17 @@ def _spread(name: str, grad: Tensor) -> Spread:
     return grad.device_mesh, tuple(dim for dim, x in enumerate(grad.placements) if not x.is_replicate())
 
 
+def _norm(grad: Tensor) -> Tensor:
+    dtype = torch.promote_types(grad.dtype, torch.float32)
+    if grad.device.type != "cpu" or grad.numel() <= CPU_SUM:
+        return torch.linalg.vector_norm(grad, dtype=dtype)
+    flat, whole = grad.reshape(-1), grad.numel() // CPU_SUM * CPU_SUM
+    parts = flat[:whole].view(-1, CPU_SUM), flat[None, whole:]
+    return torch.cat([torch.linalg.vector_norm(x, dim=1, dtype=dtype) for x in parts]).double().norm().to(dtype)
+
+
 def _sum_of_squares(grads: list[Tensor], mesh: DeviceMesh | None, dims: tuple[int, ...]) -> Tensor:
-    norms = [torch.linalg.vector_norm(x, dtype=torch.promote_types(x.dtype, torch.float32)) for x in grads]
+    norms = list(map(_norm, grads))
     total = torch.stack([x.to(norms[0].device) for x in norms]).square().sum()
     if mesh is not None:
         total = total.to(mesh.device_type)  # Offloaded gradients lie on the CPU.

@@ -113,7 +113,7 @@ def destroy_parallel_state() -> None:
         InputError: If a checkpoint that was being saved in the background, for which this waits, could not be written.
     """
     try:
-        background.wait()
+        background.close()
     finally:
         state, parallel.current = parallel.current, None
         if state is not None:

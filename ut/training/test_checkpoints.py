@@ -155,6 +155,10 @@ def _training_goes_on(folder):
     mm.load_checkpoint(folder, model, optimizer)
     assert model.weight.full_tensor().flatten().tolist() == pytest.approx([0.5, 0.5])
     assert optimizer.state[model.weight]["step"] == 1
+    groups = len(torch.distributed.distributed_c10d._world.pg_map)
+    for step in range(2, 12):  # On torch 2.7, destroying a group after each one hangs.
+        mm.save_checkpoint(folder, step, model, optimizer, keep=1, background=True)
+    assert len(torch.distributed.distributed_c10d._world.pg_map) == groups
 
 
 def test_a_background_save_has_the_state_of_its_call(tmp_path):

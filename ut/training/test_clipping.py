@@ -26,6 +26,12 @@ def test_the_norm_and_the_gradients(limit, dtype):
         assert_close(weight.grad, grad * min(1, limit / norm), 4 * torch.finfo(dtype).eps + 1e-5)
 
 
+def test_a_long_gradient_loses_no_precision():
+    model = torch.nn.ParameterList([torch.empty(2**24 + 5)])
+    model[0].grad = torch.randn_like(model[0])
+    assert_close(mm.clip_grad_norm(model, math.inf), model[0].grad.double().norm(), 1e-6)
+
+
 def test_no_gradients_and_bad_arguments():
     model = torch.nn.Linear(2, 2)
     assert mm.clip_grad_norm(model, 1) == 0

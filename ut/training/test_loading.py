@@ -110,7 +110,16 @@ def _other_dtypes(folder):
         patch.setattr(transformers.LlamaForCausalLM, "_keep_in_fp32_modules_strict", ["post_attention_layernorm"])
         stock = stock_from(source := saved(folder / "in", "llama"), dtype=torch.bfloat16)
         assert stock.model.layers[0].post_attention_layernorm.weight.dtype == torch.float32
-        assert_equal(mm.load_model(source, dtype=torch.bfloat16), stock)
+        seen = []
+
+        def watch(model):
+            for norm in (layer.post_attention_layernorm for layer in model.model.layers):
+                norm.register_forward_hook(lambda _, x, y: y.bfloat16())
+                norm.weight.register_hook(seen.append)
+
+        assert_equal(model := mm.load_model(source, dtype=torch.bfloat16, prepare=watch), stock)
+        model(**mm.shard_batch(models.packed(DOCS))).loss.backward()
+        assert len(seen) == 2
         mm.export_model(mm.load_model(source), folder / "out", dtype=torch.bfloat16)
         assert_equal(stock_from(folder / "out", dtype="auto"), stock)
 

@@ -3,11 +3,13 @@
 On a CPU the host's tensors are copies in the same memory, so this tests the order of events and not the streams.
 """
 
+import functools
 import gc
 import weakref
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.core.devices import default_device
@@ -87,3 +89,20 @@ def _lifetimes():
 
 def test_tensors_leave_the_device_and_come_back_a_layer_early():
     run_ranks(1, _lifetimes)
+
+
+@pytest.mark.parametrize("later_layers", [0, 2])
+def test_an_input_that_is_changed_in_place_is_refused(later_layers):
+    run = functools.partial(offload.Offloader(torch.device("cpu")).checkpoint, checkpoint, use_reentrant=False)
+    x = run(lambda x: x.add_(1).sin(), torch.randn(5, requires_grad=True) * 2)
+    for _ in range(later_layers):
+        x = run(torch.sin, x)
+    with pytest.raises(mm.UnsupportedError, match="in place"):
+        x.sum().backward()
+
+
+def test_pinned_memory_wastes_little():
+    for size in 1, 5120 * 64, 2**16 + 1, 2**16 - 1, 99_999:
+        sizes = [len(x) for x in offload.host_memory_for(torch.empty(size))]
+        assert sum(sizes) == size
+        assert sum(1 << (x - 1).bit_length() for x in sizes) <= size * 17 / 16

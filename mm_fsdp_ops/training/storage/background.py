@@ -7,7 +7,9 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
+from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.core.log import logger
+from mm_fsdp_ops.distributed.meshes import let_gloo_rest
 from mm_fsdp_ops.training.storage.folders import Ranks
 
 
@@ -18,9 +20,7 @@ class Saving:
         self._error: Exception | None = None
         self._thread: threading.Thread | None = None
         if work is not None:
-            # A group of its own, since its collectives and those of training come in no fixed order.
-            self._group = dist.new_group(backend="gloo") if dist.is_initialized() else None
-            self._thread = threading.Thread(target=self._run, args=(work, Ranks(self._group)))
+            self._thread = threading.Thread(target=self._run, args=(work, Ranks(_group())))
             self._thread.start()
             _running.append(self)
 
@@ -36,16 +36,46 @@ class Saving:
         if self in _running and self._thread is not None:
             self._thread.join()
             _running.remove(self)
-            if self._group is not None and dist.is_initialized():
-                dist.destroy_process_group(self._group)
         if self._error is not None:
             raise self._error
 
 
 _running: list[Saving] = []
+_groups: dict[dist.ProcessGroup, dist.ProcessGroup] = {}
+"""By the default group, which a script may destroy and make anew."""
+
+
+def _group() -> dist.ProcessGroup | None:
+    """The thread has a group of its own, since its collectives and those of training come in no fixed order."""
+    if (world := dist.group.WORLD) is None:
+        return None
+    if world not in _groups:
+        _groups.clear()
+        bound, world.bound_device_id = world.bound_device_id, None  # torch_npu would ask gloo to serve that device.
+        try:
+            _groups[world] = dist.new_group(backend="gloo")
+        except RuntimeError as error:
+            raise InputError(
+                "Saving in the background needs gloo, which cannot connect the ranks. Name their network interface in "
+                f"GLOO_SOCKET_IFNAME, or pass background=False. {error}"
+            ) from error
+        finally:
+            world.bound_device_id = bound
+    return _groups[world]
 
 
 def wait() -> None:
     """For the checkpoint that is being written, if there is one."""
     while _running:
         _running[0].wait()
+
+
+def close() -> None:
+    """Wait, and destroy the thread's group."""
+    try:
+        wait()
+    finally:
+        if dist.group.WORLD in _groups:
+            let_gloo_rest()
+            dist.destroy_process_group(_groups[dist.group.WORLD])
+        _groups.clear()

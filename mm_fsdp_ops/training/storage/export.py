@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.patches.transformers import saved
 from mm_fsdp_ops.training.storage import shards, weight_files
-from mm_fsdp_ops.training.storage.folders import Ranks, written_whole
+from mm_fsdp_ops.training.storage.folders import Ranks, sync, written_whole
 
 
 @torch.no_grad()
@@ -69,6 +69,7 @@ def _write_weights(folder: Path, stem: str, weights: Mapping[str, Tensor], may_s
         places |= dict.fromkeys(tensors, name)
         for block in weight_files.contents(tensors):  # All ranks gather each block.
             ranks.first(partial(_append, folder / name, block))
+        ranks.first(partial(sync, folder / name))  # All files at once could outlast a collective's timeout.
     if len(files) > 1:
         index = json.dumps({"metadata": {"total_size": sum(x.nbytes for x in weights.values())}, "weight_map": places})
         ranks.first(lambda: (folder / f"{stem}.safetensors.index.json").write_text(index, encoding="utf-8"))

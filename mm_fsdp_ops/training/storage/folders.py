@@ -66,9 +66,9 @@ def written_whole(folder: Path, ranks: Ranks) -> Iterator[Path]:
 
     def commit() -> None:
         for path in *partial.rglob("*"), partial:
-            _sync(path)
+            sync(path)
         partial.rename(target)
-        _sync(target.parent)
+        sync(target.parent)
 
     try:
         ranks.first(start)
@@ -83,7 +83,7 @@ def written_whole(folder: Path, ranks: Ranks) -> Iterator[Path]:
         raise InputError(f"Cannot write {folder}: {reason_of(error)}. {remedy}") from error
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from mm_fsdp_ops.core import settings
 from mm_fsdp_ops.core.errors import InputError
@@ -74,20 +75,34 @@ def load_model(
         kinds = [(name, x.shape, x.dtype, isinstance(x, Lazy)) for name, x in model.named_parameters()]
         return model, [zlib.crc32(repr(kinds).encode())]
 
+    on_every_rank(
+        lambda: (None, []), 0
+    )  # HCCL links ranks in their first collective, and would not wait for a download.
     model, (checksums,) = on_every_rank(unread, 1)
     if len(set(checksums)) > 1:
         raise InputError("The ranks have built different models. Give all of them the same files and arguments.")
     sources = _set_aside(model, state)
     check = options.pop("check", True)
     parallelize_model(model, check=False, **options)
-    device = torch.device("cpu") if options.get("offload_weights") else state.device
-    model._apply(lambda x: torch.empty_like(x, device=device) if x.is_meta else x)  # `to_empty` would clear buffers.
+    _allocate(model, state.device, options.get("offload_weights", False))
     for name, values in sources.items():
         owner, _, attribute = name.rpartition(".")
         shards.fill(model.get_submodule(owner)._parameters[attribute], values)  # type: ignore[arg-type]
     if check and state.cp_size > 1 and not state.presharded:
         check_if_possible(model)
     return model
+
+
+def _allocate(model: nn.Module, device: torch.device, offloaded: bool) -> None:
+    """`to_empty` would clear the buffers too."""
+
+    def allocated(x: Tensor) -> Tensor:
+        is_shard = isinstance(x, DTensor) and not all(placement.is_replicate() for placement in x.placements)
+        return torch.empty_like(x, device="cpu" if offloaded and is_shard else device) if x.is_meta else x
+
+    model._apply(allocated)
+    for weight in (x for x in model.parameters() if x._backward_hooks):
+        weight._backward_hooks = weight._backward_hooks  # `_apply` has swapped the tensor that they were attached to.
 
 
 def _set_aside(model: nn.Module, state: parallel.ParallelState) -> dict[str, Lazy]:

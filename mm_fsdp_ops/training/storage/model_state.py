@@ -64,7 +64,8 @@ def _plain_errors() -> Iterator[None]:
 
 def write(state: State, folder: Path, ranks: Ranks) -> None:
     with _plain_errors():
-        dcp.save(state, storage_writer=_Writer(folder), process_group=ranks.group)
+        # Copying ahead takes a stream of the thread's device, which in a new thread is device 0 on every rank.
+        dcp.save(state, storage_writer=_Writer(folder, per_thread_copy_ahead=0), process_group=ranks.group)
 
 
 def read(state: State, folder: Path, ranks: Ranks) -> None:
