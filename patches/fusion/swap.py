@@ -37,6 +37,7 @@ class Swap:
         self._module, self.active = weakref.ref(module), True  # A copy of the module must not keep it alive.
         self.earlier = earlier = vars(module).get("forward")
         unbound = earlier.__func__ if isinstance(earlier, MethodType) and earlier.__self__ is module else None
+        self.fused: Any = fused
         swap = self
 
         @functools.wraps(unbound or type(module).forward)
@@ -45,7 +46,7 @@ class Swap:
             stock = earlier if earlier and not unbound else functools.partial(unbound or type(self).forward, self)
             if not swap.active or (torch.compiler.is_compiling() and not when_compiling):
                 return stock(*args, **kwargs)
-            return fused(self, stock, *args, **kwargs)
+            return swap.fused(self, stock, *args, **kwargs)
 
         self.function = forward
         setattr(forward, _MARK, self)  # A wrapper that is made with functools.wraps carries it on.
@@ -54,6 +55,7 @@ class Swap:
     def undo(self) -> None:
         """If another library has wrapped the forward since, ours stays inside it and only passes calls on."""
         self.active, attributes = False, getattr(self._module(), "__dict__", {})
+        self.fused = None  # It may hold activations, which this object's cycle would keep until a collection.
         if getattr(attributes.get("forward"), "__func__", None) is self.function:
             del attributes["forward"]
             attributes.update({} if self.earlier is None else {"forward": self.earlier})

@@ -43,6 +43,14 @@ def test_the_cuda_form_of_the_norm_on_cpu_tensors(dtype):
         compare(norm_kernels.load_cuda()[0].run, norm_cases.formula, case(Draw(dtype, CPU)))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_norm_in_blocks_of_rows(dtype, monkeypatch):
+    monkeypatch.setattr(norm_kernels, "BLOCK_ELEMENTS", 40)
+    draw = Draw(dtype, CPU)
+    for x in draw(7, 3, 8).transpose(0, 1), draw(64), draw(3, 64):
+        compare(norm_kernels.load_cpu()[0].run, norm_cases.formula, (x, draw(x.shape[-1]), 1e-5))
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_random_shapes_and_layouts(backend, seed):
     rng, draw = random.Random(seed), Draw(random.Random(seed).choice([torch.float32, torch.bfloat16]), CPU)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,6 +23,8 @@ from mm_fsdp_ops.ops.tokenwise.kernel import (
 )
 
 ASCEND_DIMS = range(2, 9)
+BLOCK_ELEMENTS = 2**26
+"""The most that `_InFewPasses` copies to fp32 at once."""
 
 
 def load_npu() -> list[Kernel]:
@@ -71,17 +75,41 @@ class _InFewPasses(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
-        wide = x.float()
-        rstd = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+        def normalize(x: Tensor) -> tuple[Tensor, Tensor]:
+            wide = x.float()
+            squares = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_()
+            rstd = squares.div_(x.shape[-1]).add_(epsilon).rsqrt_()
+            return (wide * rstd).mul_(gamma), rstd
+
+        y, rstds = _in_blocks(normalize, x)
+        rstd = rstds[0] if len(rstds) == 1 else torch.cat(rstds).view(*x.shape[:-1], 1)
         ctx.save_for_backward(x, gamma, rstd)
-        return (wide * rstd).mul_(gamma).to(x.dtype)
+        return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> Any:
         x, gamma, rstd = ctx.saved_tensors
-        normal = x * rstd
-        terms = normal * dy
-        dgamma = terms.sum_to_size(gamma.shape).to(gamma.dtype, copy=True) if ctx.needs_input_grad[1] else None
-        mean = terms.mul_(gamma).mean(-1, keepdim=True)
-        return normal.mul_(-mean).addcmul_(dy, gamma).mul_(rstd).to(x.dtype), dgamma, None
+
+        def differentiate(x: Tensor, dy: Tensor, rstd: Tensor) -> tuple[Tensor, Tensor | None]:
+            normal = x * rstd
+            terms = normal * dy
+            dgamma = terms.sum_to_size(gamma.shape).clone() if ctx.needs_input_grad[1] else None
+            mean = terms.mul_(gamma).mean(-1, keepdim=True)
+            return normal.mul_(-mean).addcmul_(dy, gamma).mul_(rstd), dgamma
+
+        dx, dgammas = _in_blocks(differentiate, x, dy, rstd)
+        return dx, functools.reduce(torch.add, dgammas).to(gamma.dtype) if ctx.needs_input_grad[1] else None, None
+
+
+def _in_blocks(work: Callable[..., tuple[Tensor, Any]], x: Tensor, *others: Tensor) -> tuple[Tensor, list[Any]]:
+    """`work` takes some rows of each tensor. Its first results are joined, like `x`, and its second ones listed."""
+    if x.numel() <= BLOCK_ELEMENTS:
+        y, beside = work(x, *others)
+        return y.to(x.dtype), [beside]
+    y, besides, rows = x.new_empty(x.shape), [], max(BLOCK_ELEMENTS // x.shape[-1], 1)
+    for target, *inputs in zip(*(z.reshape(-1, z.shape[-1]).split(rows) for z in (y, x, *others)), strict=True):
+        result, beside = work(*inputs)
+        target.copy_(result)
+        besides.append(beside)
+    return y, besides

@@ -2,8 +2,10 @@
 
 import collections
 import copy
+import gc
 import inspect
 import io
+import weakref
 from unittest import mock
 
 import peft
@@ -236,3 +238,16 @@ def test_bad_arguments_change_nothing(arguments, message):
     with pytest.raises(mm.InputError, match=message):
         mm.fuse_model(model, **arguments)
     assert not any("forward" in vars(x) for x in model.modules())
+
+
+def test_the_heads_input_is_freed_before_the_layers_backward_pass(backend):
+    model, inputs, alive = build("llama"), [], []
+    mm.fuse_model(model)
+    model.model.norm.register_forward_hook(lambda _, x, y: inputs.append(weakref.ref(y.untyped_storage())))
+    model.model.layers[0].mlp.register_full_backward_hook(lambda *_: alive.append(inputs[0]() is not None))
+    gc.disable()
+    try:
+        step(model)
+    finally:
+        gc.enable()
+    assert alive == [False]
