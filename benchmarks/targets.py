@@ -25,7 +25,7 @@ class Target(NamedTuple):
 
 def conclude(hardware: str, targets: list[Target]) -> NoReturn:
     def cells(x: Target) -> tuple[str, ...]:
-        bound = f">= {x.least:g}" if x.least is not None else f"<= {x.most:g}" if x.most is not None else ""
+        bound = ", ".join(f"{sign} {y:g}" for sign, y in ((">=", x.least), ("<=", x.most)) if y is not None)
         return x.measure, f"{x.value:.4g}", bound, "" if not bound else "met" if x.met else "MISSED"
 
     say(f"{hardware}\n{table(map(cells, targets), ['measure', 'value', 'target', ''], ['value'])}")

@@ -7,6 +7,7 @@ import click
 from mm_fsdp_ops import __version__
 from mm_fsdp_ops.cli.bench import bench
 from mm_fsdp_ops.cli.doctor import doctor
+from mm_fsdp_ops.cli.fit import fit
 from mm_fsdp_ops.cli.output import is_first_rank
 from mm_fsdp_ops.cli.plan import plan
 from mm_fsdp_ops.cli.run import run
@@ -15,7 +16,7 @@ from mm_fsdp_ops.core.errors import InputError, MMError
 
 
 @click.group(
-    commands=[doctor, verify, run, bench, plan],
+    commands=[doctor, verify, run, bench, plan, fit],
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
 )

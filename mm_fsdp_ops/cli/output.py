@@ -26,17 +26,30 @@ SIZE = click.IntRange(1, 4096)
 """For ranks, heads and channels."""
 
 
-class _Number(click.FloatRange):
+class Number(click.FloatRange):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if math.isnan(number := super().convert(value, param, ctx)):  # It compares as within any range.
             self.fail(f"{param.opts[0] if param else 'The value'} is nan. Pass a number.", param, ctx)
         return number
 
 
-RATE, DELAY = _Number(1e-6, 1e9), _Number(0, 1e9)
+RATE, DELAY = Number(1e-6, 1e9), Number(0, 1e9)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON in place of the table.")
 backend_option = click.option("--backend", type=click.Choice([AUTO, *REGISTRY.backends()]), default=AUTO)
+
+
+def machine_options(command: Any) -> Any:
+    """The speeds that the cost model assumes."""
+    for option in (
+        click.option("--memory-gbs", type=RATE, default=1200.0, help="A rank's bandwidth to its memory."),
+        click.option("--ulysses-gbs", type=RATE, default=100.0, help="A rank's bandwidth inside a node."),
+        click.option("--ring-gbs", type=RATE, default=25.0, help="A rank's bandwidth between nodes."),
+        click.option("--tflops", type=RATE, default=150.0, help="A rank's speed in its kernels."),
+        click.option("--node-size", type=SIZE, default=8, help="Ranks in a node."),
+    ):
+        command = option(command)
+    return command
 
 
 def is_first_rank() -> bool:

@@ -9,7 +9,7 @@ import click
 
 from mm_fsdp_ops.cli import output
 from mm_fsdp_ops.cli.lengths import parse_lengths, read_lengths
-from mm_fsdp_ops.cli.output import DELAY, RATE, SIZE
+from mm_fsdp_ops.cli.output import DELAY, SIZE
 from mm_fsdp_ops.core.errors import InputError
 
 HEADERS = ("U x R", "work", "tokens", "keys sent", "ring MB", "Ulysses MB", "ms", "beside", "waits", "of ideal")
@@ -34,11 +34,7 @@ TOO_WIDE = "*: too many messages to replay, so one rank with even steps stands f
 @click.option("--kv-heads", type=SIZE, default=8)
 @click.option("--head-dim", type=SIZE, default=128)
 @click.option("--bidirectional", is_flag=True, help="Plan for attention that is not causal.")
-@click.option("--node-size", type=SIZE, default=8, help="Ranks in a node.")
-@click.option("--tflops", type=RATE, default=150.0, help="A rank's attention speed.")
-@click.option("--ring-gbs", type=RATE, default=25.0, help="A rank's bandwidth between nodes.")
-@click.option("--ulysses-gbs", type=RATE, default=100.0, help="A rank's bandwidth inside a node.")
-@click.option("--memory-gbs", type=RATE, default=1200.0, help="A rank's bandwidth to its memory.")
+@output.machine_options
 @click.option("--launch-us", type=DELAY, default=5.0, help="A device's least time for an operation.")
 @click.option("--latency-us", type=DELAY, default=40.0, help="The least time of a transfer.")
 @click.option("--max-fetched-keys", type=click.IntRange(2), help="As for init_parallel_state.")

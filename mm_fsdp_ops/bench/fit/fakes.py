@@ -1,0 +1,131 @@
+"""Runs one rank of a job with no device, no weights and no peers. All of it rests on private parts of torch.
+
+Floating-point tensors are fake: they have a shape and no values. Integers stay real, since the code plans by them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.distributed.tensor import DTensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from mm_fsdp_ops.bench.fit.memory import Memory
+from mm_fsdp_ops.ops.attention.kernels.interface import Gradients, Partial
+from mm_fsdp_ops.ops.attention.kernels.torch_cpu import CpuFlash
+from mm_fsdp_ops.patches.models import qwen_delta_net
+from mm_fsdp_ops.training.startup import apply_transformers_attention_patch
+
+aten = torch.ops.aten
+_FACTORIES = {f"aten::{name}" for name in ("empty", "empty_strided", "zeros", "ones", "full", "rand", "randn")}
+
+
+class _DeltaRule(torch.autograd.Function):
+    """It holds what a fused kernel does. transformers' own loop would hold far more, and take minutes."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        return torch.empty_like(inputs[2])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return tuple(map(torch.empty_like, ctx.saved_tensors))
+
+
+@contextmanager
+def patched() -> Iterator[None]:
+    """Apply our patch, over a stand-in for the recurrence of the Qwen families."""
+
+    def rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **_: Any) -> tuple[Tensor, None]:
+        return _DeltaRule.apply(q, k, v, g, beta), None
+
+    with ExitStack() as stack:
+        for family in qwen_delta_net.FAMILIES:
+            with suppress(ImportError, AttributeError):  # Not every release has each.
+                stack.enter_context(mock.patch(f"{family.module}.{qwen_delta_net.RULE}", rule))
+        stack.enter_context(mock.patch.object(qwen_delta_net, "_restarts_at_offsets", return_value=True))
+        with apply_transformers_attention_patch("torch"):
+            yield
+
+
+@contextmanager
+def alone_as(rank: int, ranks: int) -> Iterator[None]:
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+@contextmanager
+def faking(memory: Memory) -> Iterator[None]:
+    """Attention holds what a fused kernel does: its results, whatever the documents and windows."""
+
+    def forward(kernel: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Partial:
+        lse = q.new_empty(len(q), q.shape[2], q.shape[1], dtype=torch.float32)
+        return Partial(q.new_empty(*q.shape[:3], v.shape[3]), lse)
+
+    def backward(kernel: Any, dout: Tensor, *inputs: Any) -> Gradients:
+        return Gradients(*(x.new_empty(x.shape) for x in inputs[:3]))
+
+    kernel = {"forward": forward, "backward": backward, "gap": lambda *_: None, "shortcut": lambda *_: None}
+    with ExitStack() as stack:
+        for context in mock.patch.multiple(CpuFlash, **kernel), memory.following_resizes(), _Faking(memory):
+            stack.enter_context(context)  # type: ignore[arg-type]
+        yield
+
+
+class _Faking(TorchDispatchMode):
+    def __init__(self, memory: Memory) -> None:
+        super().__init__()
+        self._memory, self._fake = memory, FakeTensorMode(allow_non_fake_inputs=True)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented  # It calls again with its local tensors.
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):  # DTensor is inferring whole shapes.
+            return func(*args, **kwargs or {})
+        if func.namespace == "mm_fsdp_ops":  # Attention whose results are kept. Its operators must come here too.
+            with self:
+                return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args)
+        result = self._run(func, FakeTensor in types, args, kwargs or {})
+        if not func.is_view:
+            for x in [result] if isinstance(result, Tensor) else tree_leaves(result):
+                if isinstance(x, Tensor) and not x.is_meta:
+                    self._memory.note(x)
+        return result
+
+    def _run(self, func: Any, has_fakes: bool, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func.namespace == "c10d":
+            return _collective(func, args)
+        if not has_fakes:
+            makes_floats = func._schema.name in _FACTORIES and (kwargs.get("dtype") or torch.float32).is_floating_point
+            with self._fake if makes_floats else nullcontext():
+                return func(*args, **kwargs)
+        if func is aten._local_scalar_dense.default:
+            return False if args[0].dtype == torch.bool else 0
+        if func._schema.is_mutable and type(args[0]) is Tensor and "out" not in kwargs:
+            return args[0]
+        result = func(*args, **kwargs)
+        if func is aten.topk.default:  # Routing is taken to be even.
+            choices = args[0].shape[args[2] if len(args) > 2 else -1]
+            return result[0], torch.arange(result[1].numel()).remainder_(choices).view(result[1].shape)
+        return result
+
+
+def _collective(func: Any, args: Any) -> Any:
+    """Each peer is taken to have sent what this rank does."""
+    if func is torch.ops.c10d.alltoall_base_.default and type(args[0]) is Tensor:
+        args[0].copy_(args[1])
+    work = torch._C._distributed_c10d.FakeWork().boxed()  # type: ignore[attr-defined]
+    return work if len(func._schema.returns) == 1 else (args[0], work)

@@ -1,0 +1,97 @@
+"""What the user wants to train, and one way to run it."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from mm_fsdp_ops.bench.fit.shape import Layer, Shape
+from mm_fsdp_ops.patches.transformers.pretrained import Checkpoint
+from mm_fsdp_ops.sequence.plan import Plan, plan_sequence
+
+BF16, FP32 = 2, 4
+MLP_TILE_TOKENS = 16384
+
+
+class Savings(NamedTuple):
+    """Each saves device memory, and costs time."""
+
+    checkpointing: bool = False
+    recompute_attention: bool = False
+    mlp_tiles: bool = False
+    offload_activations: bool = False
+    offload_weights: bool = False
+
+
+class Setup(NamedTuple):
+    ulysses: int = 1
+    ring: int = 1
+    expert_ranks: int = 1
+    savings: Savings = Savings()
+
+    @property
+    def context_ranks(self) -> int:
+        return self.ulysses * self.ring
+
+    def __str__(self) -> str:
+        savings = (name.replace("_", " ").replace("mlp", "MLP") for name, on in self.savings._asdict().items() if on)
+        experts = [f"{self.expert_ranks} expert ranks"] * (self.expert_ranks > 1)
+        return ", ".join([f"U{self.ulysses} x R{self.ring}", *experts, *savings])
+
+    def state_options(self) -> dict[str, Any]:
+        """For `init_parallel_state`."""
+        extra = {"extra_parallel_sizes": [self.expert_ranks]} if self.expert_ranks > 1 else {}
+        return {"ulysses_size": self.ulysses, "ring_size": self.ring, **extra}
+
+    def model_options(self) -> dict[str, Any]:
+        """For `load_model` and `parallelize_model`."""
+        switches = {
+            "activation_checkpointing": self.savings.checkpointing,
+            "skip_flash_attn_recompute": self.savings.checkpointing and not self.savings.recompute_attention,
+            "offload_activations": self.savings.offload_activations,
+            "offload_weights": self.savings.offload_weights,
+            "expert_parallel": self.expert_ranks > 1,
+        }
+        return {"param_dtype": torch.bfloat16} | {name: True for name, on in switches.items() if on}
+
+    def fuse_options(self) -> dict[str, Any]:
+        return {"mlp_tile_tokens": MLP_TILE_TOKENS} if self.savings.mlp_tiles else {}
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """Full fine-tuning with fp32 weights, bf16 compute and fused AdamW, on one packed row for each replica."""
+
+    checkpoint: Checkpoint
+    lengths: tuple[int, ...]
+    ranks: int
+    accumulates: bool = False
+    """If so, gradients are in memory throughout."""
+
+    @functools.cached_property
+    def shape(self) -> Shape:
+        return Shape.of(self.checkpoint.on_meta())
+
+    @functools.cache  # noqa: B019
+    def plan(self, ulysses: int, ring: int) -> Plan:
+        return plan_sequence(self.lengths, ring, ulysses)
+
+    def tokens_on_a_rank(self, setup: Setup) -> int:
+        return max(self.plan(setup.ulysses, setup.ring).token_counts)
+
+    def saved_by(self, layer: Layer, setup: Setup) -> float:
+        """The least bytes that a rank keeps of a layer's forward pass."""
+        shape, savings = self.shape, setup.savings
+        queries, keys = (count * shape.heads.dim * (layer.window != 0) for count in (shape.heads.query, shape.heads.kv))
+        if not savings.checkpointing:
+            # Each weight of the MLP is in one of three matrices, and two of their results are kept.
+            mlp = max(shape.active(layer) / shape.hidden - 2 * (queries + keys), 0) * 2 / 3 * (layer.window != 0)
+            values = 2 * (shape.hidden + queries + keys) + mlp * (not savings.mlp_tiles)
+        elif savings.recompute_attention:
+            values = shape.hidden
+        else:
+            values = shape.hidden + queries + (queries + 2 * keys) * (setup.ulysses > 1)
+        return BF16 * values * self.tokens_on_a_rank(setup)

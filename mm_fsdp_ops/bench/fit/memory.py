@@ -1,0 +1,76 @@
+"""Counts the bytes of the tensors that are alive, by what they are for."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+GB = 2**30
+KINDS = WEIGHTS, OPTIMISER, ACTIVATIONS, EXCHANGE, HOST = "weights", "optimiser", "activations", "exchange", "host"
+"""All but the last are on the device."""
+_EXCHANGES = "torch.distributed.fsdp", "mm_fsdp_ops.distributed.collectives", "mm_fsdp_ops.ops.attention.context"
+_PASSED_OVER = "torch.", __package__
+
+
+class Memory:
+    def __init__(self) -> None:
+        self._storages: dict[int, tuple[str, int, Any]] = {}
+        self.bytes = dict.fromkeys(KINDS, 0)
+        self.history: list[tuple[int, ...]] = []
+        """The bytes of each kind, after each allocation."""
+
+    def note(self, x: Tensor, kind: str | None = None) -> None:
+        """With no `kind`, a known tensor keeps its own, and a new one gets that of the code which is making it."""
+        storage = (x._local_tensor if isinstance(x, DTensor) else x).untyped_storage()
+        key, known = storage._cdata, self._storages.get(storage._cdata)
+        if known is None or kind is not None:
+            watcher = known[2] if known else weakref.ref(storage, lambda _: self._forget(key))
+            self._put(key, kind or _kind_of_caller(), storage.nbytes(), watcher)
+
+    def note_all(self, tensors: Iterable[Tensor], kind: str) -> None:
+        for x in tensors:
+            self.note(x, kind)
+
+    def _put(self, key: int, kind: str, size: int, watcher: Any) -> None:
+        self._forget(key)
+        self._storages[key] = kind, size, watcher
+        self.bytes[kind] += size
+        self.history.append(tuple(self.bytes.values()))
+
+    def _forget(self, key: int) -> None:
+        if known := self._storages.pop(key, None):
+            self.bytes[known[0]] -= known[1]
+
+    @contextmanager
+    def following_resizes(self) -> Iterator[None]:
+        """FSDP2 frees and refills a gathered weight by resizing its storage, which is no operator."""
+        stock = torch.UntypedStorage.resize_
+
+        def resize(storage: Any, size: int) -> Any:
+            if known := self._storages.get(storage._cdata):
+                self._put(storage._cdata, known[0], size, known[2])
+            return stock(storage, size)
+
+        with mock.patch.object(torch.UntypedStorage, "resize_", resize):
+            yield
+
+
+def _kind_of_caller() -> str:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith(_EXCHANGES):
+            return EXCHANGE
+        if not module.startswith(_PASSED_OVER):
+            return HOST if frame.f_code.co_name == "host_memory_for" else ACTIVATIONS
+        frame = frame.f_back
+    return ACTIVATIONS

@@ -1,0 +1,157 @@
+"""Finds the fastest way to run a job that fits.
+
+A dry run of a whole model is slow. So a setup must first pass a count of what it keeps, and then a dry run of a few
+layers. What that run needed beside the count also rules out the setups that can only need more.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from mm_fsdp_ops.bench.fit.dry_run import NeedsValuesError, Usage, dry_run
+from mm_fsdp_ops.bench.fit.job import FP32, MLP_TILE_TOKENS, Job, Savings, Setup
+from mm_fsdp_ops.bench.fit.memory import HOST
+from mm_fsdp_ops.bench.fit.speed import Speed
+from mm_fsdp_ops.core.errors import InputError, MMError
+from mm_fsdp_ops.core.log import warn_once
+from mm_fsdp_ops.distributed.splits import factor_pairs
+
+FEW_LAYERS = 4
+
+
+class Limits(NamedTuple):
+    """Bytes, for a rank."""
+
+    device: float
+    host: float
+
+
+class Verdict(NamedTuple):
+    setup: Setup
+    tokens_per_second: float
+    device_bytes: float
+    host_bytes: float
+    """These two are the least that it needs, as far as it was examined."""
+    usage: Usage | None = None
+    """Only for a dry run of the whole model."""
+
+    def excess(self, limits: Limits) -> float:
+        """At most 1 if it fits."""
+        return max(self.device_bytes / limits.device, self.host_bytes / limits.host)
+
+
+class _Count(NamedTuple):
+    """The bytes that grow with the number of layers."""
+
+    state: float
+    gradients: float
+    """If they are freed after each step."""
+    saved: float
+    host: float
+
+    @classmethod
+    def of(cls, job: Job, setup: Setup, depth: int | None = None) -> _Count:
+        layers = job.shape.layers
+        shard = FP32 * (job.shape.weights - sum(x.weights for x in layers[depth or len(layers) :])) / job.ranks
+        saved = sum(job.saved_by(x, setup) for x in layers[:depth])
+        state, gradients = (4 * shard, 0.0) if job.accumulates else (3 * shard, shard)
+        device = (0.0, 0.0) if setup.savings.offload_weights else (state, gradients)
+        moved = saved * setup.savings.offload_activations
+        return cls(*device, saved - moved, moved + max(state - device[0], 0.0))
+
+
+class _Working(NamedTuple):
+    """What a dry run of a few layers needed beside the count."""
+
+    setup: Setup
+    at_the_turn: float
+    """From the forward pass of the last layer to the end of its backward pass."""
+    at_any_time: float
+    for_each_layer: float
+
+    @classmethod
+    def of(cls, job: Job, setup: Setup) -> _Working:
+        usage, count = dry_run(job, setup, FEW_LAYERS), _Count.of(job, setup, FEW_LAYERS)
+        more = max(usage.kept_by_a_layer - count.saved / FEW_LAYERS, 0)
+        at_the_turn = usage.history[usage.turn, :-1].sum(1).max() - count.state - count.saved - more * FEW_LAYERS
+        after = usage.history[usage.turn.stop :, :-1].sum(1).max() - count.state - count.gradients
+        return cls(setup, at_the_turn, after - count.saved - more * FEW_LAYERS, more)
+
+    def bounds(self, setup: Setup) -> bool:
+        """Whether `setup` needs at least as much."""
+        ours, theirs = self.setup.savings, setup.savings
+        holds_more = setup[:2] == self.setup[:2] or setup.context_ranks < self.setup.context_ranks
+        alike = setup.expert_ranks == self.setup.expert_ranks and ours.checkpointing == theirs.checkpointing
+        return holds_more and alike and ours.mlp_tiles >= theirs.mlp_tiles
+
+    def least(self, job: Job, setup: Setup) -> float:
+        count = _Count.of(job, setup)
+        saves_alike = self.setup.savings._replace(offload_weights=False) == setup.savings._replace(
+            offload_weights=False
+        )
+        saved = count.saved + saves_alike * self.for_each_layer * len(job.shape.layers)
+        return count.state + max(saved + self.at_the_turn, count.gradients + self.at_any_time)
+
+
+def setups(job: Job, speed: Speed, ulysses: int | None = None, ring: int | None = None) -> Iterator[Setup]:
+    """Each number of ranks to a row with its fastest split. As a last resort, the other splits of the most ranks."""
+    sizes = (size for size in range(1, min(job.ranks, sum(job.lengths)) + 1) if not job.ranks % size)
+    groups = ([(u, r) for u, r in factor_pairs(size) if ulysses in (None, u) and ring in (None, r)] for size in sizes)
+    splits = [sorted(group, key=lambda split: speed.attention_seconds(*split)) for group in groups if group]
+    if not splits:
+        raise InputError(f"--ulysses times --ring must divide the {job.ranks} ranks, and be at most --tokens.")
+    expert_sizes = [x for x in job.shape.expert_sizes if not job.ranks % x]
+    is_sparse = job.shape.layers[-1].expert_weights > 0  # Experts take no tiles.
+    for group in splits:
+        for switches in itertools.product([False, True], repeat=len(Savings._fields)):
+            savings = Savings(*switches)
+            if not savings.checkpointing and (savings.recompute_attention or savings.offload_activations):
+                continue
+            is_last = group is splits[-1] and savings.recompute_attention and savings.offload_activations
+            for split in group if is_last else group[:1]:
+                setup = Setup(*split, 1, savings)
+                if savings.mlp_tiles and (is_sparse or job.tokens_on_a_rank(setup) <= MLP_TILE_TOKENS):
+                    continue
+                yield setup
+                if expert_sizes:
+                    yield max((setup._replace(expert_ranks=x) for x in expert_sizes), key=speed.tokens_per_second)
+
+
+def search(job: Job, speed: Speed, candidates: list[Setup], limits: Limits) -> Iterator[Verdict]:
+    """The setups from the fastest down, until one fits. Those that the library refuses for this model are left out."""
+    known: list[_Working] = []
+    refused: dict[tuple[bool, int], MMError] = {}
+    for setup in sorted(candidates, key=speed.tokens_per_second, reverse=True):
+        if (kind := (setup.context_ranks > 1, setup.expert_ranks)) in refused:
+            continue
+        try:
+            verdict = _examine(job, setup, speed.tokens_per_second(setup), limits, known)
+        except NeedsValuesError:
+            raise
+        except MMError as error:
+            warn_once(f"Setups like {setup} are left out. {error}")
+            refused[kind] = error
+            continue
+        yield verdict
+        if verdict.excess(limits) <= 1:
+            return
+    if refused:  # Whether one of those would have fitted is unknown.
+        raise next(iter(refused.values()))
+
+
+def _examine(job: Job, setup: Setup, rate: float, limits: Limits, known: list[_Working]) -> Verdict:
+    plain = setup._replace(savings=setup.savings._replace(checkpointing=False))
+    recomputed = setup.savings.checkpointing * job.saved_by(job.shape.layers[-1], plain) / 2
+
+    def so_far() -> Verdict:
+        workings = [_Working(setup, recomputed, 0, 0), *(x for x in known if x.bounds(setup))]
+        return Verdict(setup, rate, max(x.least(job, setup) for x in workings), _Count.of(job, setup).host)
+
+    if so_far().excess(limits) <= 1 and len(job.shape.layers) > FEW_LAYERS:
+        known.append(_Working.of(job, setup))
+    if so_far().excess(limits) > 1:
+        return so_far()
+    usage = dry_run(job, setup)
+    return Verdict(setup, rate, usage.device_bytes, usage.peak[HOST], usage)

@@ -1,0 +1,83 @@
+"""The sizes of a model that decide its time and its memory."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from mm_fsdp_ops.core.errors import UnsupportedError
+from mm_fsdp_ops.ops.workloads import Heads
+from mm_fsdp_ops.patches.fusion import experts
+from mm_fsdp_ops.patches.models import qwen_delta_net
+
+
+class Layer(NamedTuple):
+    weights: int
+    expert_weights: int
+    """Those of `weights` that are in routed experts."""
+    window: int | None
+    """The keys that a query sees: None for all, and 0 in a recurrent layer."""
+
+
+class Shape(NamedTuple):
+    weights: int
+    layers: list[Layer]
+    hidden: int
+    vocabulary: int
+    heads: Heads
+    experts: int
+    picks: int
+    """The experts that a token goes to."""
+    expert_sizes: list[int]
+    """The numbers of ranks, above 1, among which the experts could be split."""
+
+    @classmethod
+    def of(cls, model: Any) -> Shape:
+        config, modules = model.config.get_text_config(), layers_of(model)
+
+        def setting(*names: str) -> Any:
+            return next(filter(None, (getattr(config, name, None) for name in names)), 0)
+
+        hidden, query = setting("hidden_size"), setting("num_attention_heads")
+        if not (modules and hidden and query) or config.is_encoder_decoder or not model.can_generate():
+            raise UnsupportedError(f"{type(model).__name__} is no decoder with attention layers. Pass a causal LM.")
+        is_known = config.model_type.removesuffix("_text") in (family.name for family in qwen_delta_net.FAMILIES)
+        is_recurrent = "linear_attention" in (setting("layer_types") or ())
+        if not is_known and (is_recurrent or any(isinstance(x, nn.Conv1d) for x in modules.modules())):
+            raise UnsupportedError(
+                f"The memory of {type(model).__name__} depends on kernels for its recurrent layers. Try a real step."
+            )
+        window = setting("sliding_window") or None
+        kinds = setting("layer_types") or ["sliding_attention"] * len(modules)
+        windows = {"sliding_attention": window, "linear_attention": 0}
+        layers = [
+            Layer(count_weights(x), _expert_weights(x), windows.get(kind))
+            for x, kind in zip(modules, kinds, strict=False)
+        ]
+        heads = Heads(
+            query, setting("num_key_value_heads") or query, setting("v_head_dim", "head_dim") or hidden // query
+        )
+        count, picks = setting("num_experts", "num_local_experts", "n_routed_experts"), setting("num_experts_per_tok")
+        stacks = [x for x in model.modules() if experts.is_experts(x)]
+        may_split = stacks and not any(map(experts.obstacle, stacks))
+        sizes = [x for x in range(2, count + 1) if not count % x] if may_split else []
+        return cls(count_weights(model), layers, hidden, config.vocab_size, heads, count, picks, sizes)
+
+    def active(self, layer: Layer) -> float:
+        """The weights that one token meets."""
+        return layer.weights - layer.expert_weights * (1 - self.picks / self.experts if self.experts else 0)
+
+
+def layers_of(model: nn.Module) -> nn.ModuleList:
+    """The decoder's layers: the list that has the most weights."""
+    lists = (x for x in model.modules() if isinstance(x, nn.ModuleList))
+    return max(lists, key=count_weights, default=nn.ModuleList())
+
+
+def count_weights(module: nn.Module) -> int:
+    return sum(x.numel() for x in module.parameters())
+
+
+def _expert_weights(layer: nn.Module) -> int:
+    return sum(x.numel() for name, x in layer.named_parameters() if "experts" in name.split("."))

@@ -1,0 +1,115 @@
+"""`fit`: its dry run against a real step, its search against trying everything, and the command."""
+
+import json
+import runpy
+import sys
+
+import pytest
+import torch
+import transformers
+
+import mm_fsdp_ops as mm
+from mm_fsdp_ops.bench.fit import fakes, search
+from mm_fsdp_ops.bench.fit.dry_run import dry_run
+from mm_fsdp_ops.bench.fit.job import Job, Savings, Setup
+from mm_fsdp_ops.bench.fit.speed import Speed
+from mm_fsdp_ops.bench.prices import Machine
+from mm_fsdp_ops.patches.transformers.pretrained import Checkpoint
+from ut import models
+from ut.commands import EXAMPLES, assert_refused, command
+from ut.ranks import run_ranks
+
+SIZES = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4, "head_dim": 64}
+CONFIG = transformers.Qwen3Config(**SIZES, num_key_value_heads=2, num_hidden_layers=6)
+
+
+def _against_a_real_step():
+    sys.path.insert(0, str(benchmarks := EXAMPLES.with_name("benchmarks")))
+    ratio = runpy.run_path(str(benchmarks / "fit_accuracy.py"))["ratio"]
+    assert 0.95 < ratio(CONFIG, Setup(ring=2, savings=Savings(checkpointing=True)), (3000, 1096)) <= 1
+
+
+@pytest.mark.slow
+def test_the_peak_is_that_of_a_real_step():
+    run_ranks(2, _against_a_real_step, fresh=True)
+
+
+def _no_faster_setup_fits():
+    with fakes.patched():
+        job = Job(Checkpoint("small", config=CONFIG), (8192,), 2)
+        speed = Speed(job, Machine())
+        setups = [x for x in search.setups(job, speed, ring=1) if not x.savings.offload_weights]
+        needs = {x: dry_run(job, x) for x in setups}
+        for limit in sorted(x.device_bytes for x in needs.values())[::4]:
+            verdicts = list(search.search(job, speed, setups, search.Limits(limit, 2**40)))
+            assert all(x.device_bytes <= needs[x.setup].device_bytes for x in verdicts)
+            assert verdicts[-1].setup == max(
+                (x for x in setups if needs[x].device_bytes <= limit), key=speed.tokens_per_second
+            )
+
+
+@pytest.mark.slow
+def test_the_search_finds_what_trying_everything_does():
+    run_ranks(1, _no_faster_setup_fits)
+
+
+def _kinds(family, setup):
+    config = models.build(family, "eager").config
+    config.architectures = [type(models.build(family, "eager")).__name__]
+    with fakes.patched():
+        job = Job(Checkpoint("small", config=config), (300, 212), 4, accumulates=True)
+        peak, shard = dry_run(job, setup).peak, job.shape.weights
+    # A rank has a quarter of the weights, in 4 bytes each: once as weights, once as gradients and twice as moments.
+    if setup.savings.offload_weights:
+        assert (peak["optimiser"], peak["host"] >= 4 * shard) == (0, True)
+    else:
+        assert [peak["weights"], peak["optimiser"]] == pytest.approx([2 * shard] * 2, rel=0.1)
+    assert min(peak["activations"], peak["exchange"]) > 0
+
+
+@pytest.mark.parametrize(
+    ("family", "setup"),
+    [
+        ("qwen3_moe", Setup(2, 2, 2 if models.VERSION >= (5, 17) else 1, Savings(checkpointing=True))),
+        ("qwen3_next", Setup(1, 2, 1, Savings(True, False, False, True, True))),
+    ],
+)
+def test_the_kinds(family, setup):
+    run_ranks(1, _kinds, family, setup)
+
+
+def _pasted(lines):
+    scope = {"mm": mm, "torch": torch}
+    exec("\n".join(lines), scope)
+    scope["model"](**mm.shard_batch(models.packed(models.documents([9, 4])))).loss.backward()
+    scope["optimizer"].step()
+
+
+def test_the_lines_that_it_recommends_run(tmp_path):
+    models.build("llama", "eager").save_pretrained(folder := tmp_path / 'a "b"\\')
+    arguments = "fit", folder, "--ranks", 2, "--tokens", 4096, "--memory", 0.012
+    report = json.loads(command(*arguments, "--json", "--output", "picture", folder=tmp_path).out)
+    assert len(report["setups"]) > 1
+    assert report["recommended"]["device_bytes"] <= 0.85 * 0.012 * 2**30 < report["setups"][0]["device_bytes"]
+    assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
+    run_ranks(2, _pasted, report["recommended"]["lines"])
+
+
+def test_a_job_that_cannot_fit(tmp_path):
+    CONFIG.save_pretrained(tmp_path)
+    outcome = command("fit", ".", "--ranks", 2, "--tokens", 10**6, "--memory", 0.01, folder=tmp_path)
+    assert (outcome.status, "Nothing fits" in outcome.out, "lower bound" in outcome.out) == (1, True, True)
+
+
+@pytest.mark.parametrize(
+    ("config", "arguments", "cause"),
+    [
+        (CONFIG, ["--ring", 3], "must divide the 2 ranks"),
+        (transformers.T5Config(architectures=["T5ForConditionalGeneration"]), [], "no decoder"),
+        (transformers.JambaConfig(num_hidden_layers=8), [], "recurrent layers"),
+    ],
+    ids=["sizes", "t5", "jamba"],
+)
+def test_bad_input(tmp_path, config, arguments, cause):
+    config.save_pretrained(tmp_path)
+    assert_refused(command("fit", ".", "--ranks", 2, "--tokens", 64, "--memory", 8, *arguments, folder=tmp_path), cause)
