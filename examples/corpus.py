@@ -8,7 +8,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
+import chat
 import formats
 import torch
 from torch import Tensor
@@ -16,8 +18,8 @@ from torch import Tensor
 from mm_fsdp_ops import InputError
 
 
-def read_documents(path: Path | None, field: str = "text", as_text: bool = False) -> list[str]:
-    """JSONL, under any name, has one document on each line. In text, blank lines separate the documents."""
+def read_documents(path: Path | None, field: str = "text", as_text: bool = False) -> list[Any]:
+    """JSONL, under any name, has a string or a conversation on each line. In text, blank lines separate documents."""
     if path is None:
         return [paragraph for topic in sorted(topics) for paragraph in _paragraphs(topics[topic])]
     try:
@@ -32,6 +34,10 @@ def read_documents(path: Path | None, field: str = "text", as_text: bool = False
     if found == "JSONL":
         lines = enumerate(text.split("\n"), 1)
         documents = [_field_of(line, field, f"{path}, line {number}") for number, line in lines if line.strip()]
+        if conversations := [x for x in documents if isinstance(x, chat.Conversation)]:
+            if len(conversations) < len(documents):
+                raise InputError(f"{conversations[0].where} has messages, but other lines have text. Keep to one kind.")
+            return conversations
     elif found == "text":
         documents = _paragraphs(text)
     else:
@@ -48,16 +54,20 @@ def _paragraphs(text: str) -> list[str]:
     return [part.strip("\n").rstrip() for part in re.split(r"\n(?:[^\S\n]*\n)+", text) if part.strip()]
 
 
-def _field_of(line: str, field: str, where: str) -> str:
+def _field_of(line: str, field: str, where: str) -> Any:
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
         raise InputError(f"{where}: {error.msg} (column {error.colno}). Put one JSON object on each line.") from error
-    if not isinstance(record, dict) or not isinstance(record.get(field), str):
-        raise InputError(f"{where}: no string under {field!r}. Name the field that holds the text with --field.")
-    if re.search("[\ud800-\udfff]", record[field]):
+    record = record if isinstance(record, dict) else {}
+    value = record.get(field, record.get("messages") if field == "text" else None)
+    if isinstance(value, list):
+        value = chat.checked(chat.Conversation(value, record.get("tools") or None, where))
+    elif not isinstance(record.get(field), str):
+        raise InputError(f"{where}: no string under {field!r}. Name the field of the text or messages with --field.")
+    if re.search("[\ud800-\udfff]", value if isinstance(value, str) else value.key()):
         raise InputError(f"{where}: the text holds half of a surrogate pair. Remove or complete that \\u escape.")
-    return record[field]
+    return value
 
 
 def pack(documents: Iterable[list[int]], tokens: int, seed: int) -> Tensor:

@@ -11,7 +11,7 @@ import corpus
 import torch
 import torch.distributed as dist
 from launch import errors_in_one_line, positive
-from training import loading, tokenizer_of
+from training import load, tokenizer_of
 from transformers import AutoModelForCausalLM
 
 import mm_fsdp_ops as mm
@@ -37,15 +37,10 @@ def scores(model: torch.nn.Module, local: dict, lengths: list[int]) -> torch.Ten
 def main(options: argparse.Namespace) -> None:
     mm.apply_transformers_attention_patch()
     state = mm.init_parallel_state(ring_size=options.ring)
-
-    def load() -> torch.nn.Module:
-        with loading(options.model):
-            keywords = {"attn_implementation": "flash_attention_2", "dtype": torch.float32}
-            model = AutoModelForCausalLM.from_pretrained(options.model, **keywords)
-        mm.fuse_model(model)
-        return mm.parallelize_model(model, param_dtype=None if state.device.type == "cpu" else torch.bfloat16)
-
-    policy, reference = load(), load()  # Both stay in eval mode, so that no dropout sets them apart.
+    dtype = None if state.device.type == "cpu" else torch.bfloat16
+    policy, reference = (load(options.model, AutoModelForCausalLM, param_dtype=dtype) for _ in range(2))
+    for model in policy, reference:
+        mm.fuse_model(model.eval())  # In eval mode, no dropout sets them apart.
     optimizer = torch.optim.AdamW(policy.parameters(), options.lr)
     texts = tokenizer_of(options.model)(corpus.read_documents(None), verbose=False)["input_ids"]
     pairs = [samples_of(torch.tensor(ids)) for ids in texts if len(ids) > PROMPT + 1]

@@ -1,57 +1,56 @@
-"""Fine-tune a causal language model on packed text with FSDP2. Run it directly, or under torchrun."""
+"""Fine-tune a causal language model on packed text or chat with FSDP2. Run it directly, or under torchrun."""
 
 import argparse
-import zlib
 from pathlib import Path
+from typing import Any
 
 import corpus
-import torch
+import flops
+import steps
 import training
-from launch import common_options, launch, positive
+from launch import common_options, launch, positive, positive_number
 from transformers import AutoModelForCausalLM
 
 import mm_fsdp_ops as mm
 
-HELD_OUT_BATCHES = 4
-
 
 def main(options: argparse.Namespace) -> None:
-    texts = corpus.read_documents(options.data, options.field, options.as_text)
+    documents: list[Any] = corpus.read_documents(options.data, options.field, options.as_text)
     if options.tokens < 2:
         raise mm.InputError("--tokens is 1, which leaves nothing to predict. Pass at least 2.")
     state = training.start(options)
-    if options.rows % state.dp_size:
-        raise mm.InputError(f"--rows is {options.rows}. Pass a multiple of the {state.dp_size} data-parallel replicas.")
-    with training.loading(options.model):
-        model = AutoModelForCausalLM.from_pretrained(
-            options.model, attn_implementation="flash_attention_2", dtype=torch.float32
+    if options.rows % (parts := state.dp_size * options.accumulate):
+        each = f", times --accumulate {options.accumulate}" * (options.accumulate > 1)
+        raise mm.InputError(
+            f"--rows is {options.rows}. Pass a multiple of the {state.dp_size} data-parallel replicas{each}."
         )
+    model = training.load(options.model, AutoModelForCausalLM, **training.sharding(options, state))
     tokenizer = training.tokenizer_of(options.model)
-    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    documents = [ids + end for ids in tokenizer(texts, verbose=False)["input_ids"]]
-    rows = corpus.pack(documents, options.tokens, options.seed)
-    if (highest := int(rows[:, 0].max())) >= (size := model.get_input_embeddings().num_embeddings):
-        raise mm.InputError(f"The tokenizer gives token {highest}, but the model has {size} embeddings. Resize them.")
+    if isinstance(documents[0], str):
+        data = steps.of_text(documents, tokenizer, options)
+    else:
+        data = steps.of_chat(documents, tokenizer, model.config, options)
+    if data.highest_token >= (size := model.get_input_embeddings().num_embeddings):
+        raise mm.InputError(
+            f"The tokenizer gives token {data.highest_token}, but the model has {size} embeddings. Resize them."
+        )
 
-    def batch_at(step: int, rows: torch.Tensor = rows) -> dict[str, torch.Tensor]:
-        chosen = torch.arange(step * options.rows, (step + 1) * options.rows) % len(rows)
-        return corpus.batch_of(rows[chosen[state.dp_rank :: state.dp_size]])
-
-    held_out = []
-    if unseen := corpus.unseen(documents, options.steps * options.rows * options.tokens, options.seed):
-        unseen_rows = corpus.pack(unseen, options.tokens, options.seed)
-        held_out = [batch_at(step, unseen_rows) for step in range(HELD_OUT_BATCHES)]
-    job = {"model": options.model, "tokens": options.tokens, "rows": options.rows}
-    job["data_checksum"] = zlib.crc32(rows.numpy())
-    training.train(model, batch_at, state, options, job, tokenizer, held_out)
+    own = [range(first, options.rows, parts) for first in range(state.dp_rank, parts, state.dp_size)]
+    held_out = [data.held_out(step, x) for step in range(steps.HELD_OUT_STEPS) for x in own] if data.held_out else []
+    job = {"model": options.model, "tokens": options.tokens, "rows": options.rows, "data_checksum": data.checksum}
+    peak = options.peak_tflops or flops.measured_peak(state.device)
+    training.train(model, lambda step: [data.batch(step, x) for x in own], options, job, tokenizer, held_out, peak)
 
 
 if __name__ == "__main__":
     parser = common_options(__doc__, steps=20, rate=1e-4)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a hub name or a folder (%(default)s)")
-    parser.add_argument("--data", type=Path, metavar="FILE", help="text or JSONL (Python's own help topics)")
-    parser.add_argument("--field", default="text", help="the JSONL field that holds the text (%(default)s)")
-    parser.add_argument("--as-text", action="store_true", help="read --data as text, whatever it looks like")
-    parser.add_argument("--tokens", type=positive, default=192, help="tokens in a row (%(default)s)")
-    parser.add_argument("--rows", type=positive, default=2, help="rows in a step, over all replicas (%(default)s)")
+    add = parser.add_argument
+    add("--model", default="HuggingFaceTB/SmolLM2-135M", help="a hub name or a folder (%(default)s)")
+    add("--data", type=Path, metavar="FILE", help="text, or JSONL with text or chat messages (Python's help topics)")
+    add("--field", default="text", help="the JSONL field that holds the text or the messages (text, or else messages)")
+    add("--as-text", action="store_true", help="read --data as text, whatever it looks like")
+    add("--tokens", type=positive, default=192, help="tokens in a row (%(default)s)")
+    add("--rows", type=positive, default=2, help="rows in a step, over all replicas (%(default)s)")
+    add("--accumulate", type=positive, default=1, metavar="N", help="split a step's rows into N micro-batches")
+    add("--peak-tflops", type=positive_number, metavar="X", help="of one device, for MFU (that of a measured matmul)")
     launch(main, parser.parse_args())

@@ -58,21 +58,21 @@ def main(options: argparse.Namespace) -> None:
     if options.samples < state.dp_size:
         raise mm.InputError(f"--samples is {options.samples}. Pass at least one for each of {state.dp_size} replicas.")
     if options.model:
-        with training.loading(options.model):
-            model = auto.from_pretrained(options.model, attn_implementation="flash_attention_2", dtype=torch.float32)
+        model = training.load(options.model, auto, **training.sharding(options, state))
         tokenizer = training.tokenizer_of(options.model)
     else:
         model = auto.from_config(small_config(options.family), attn_implementation="flash_attention_2")
+        mm.parallelize_model(model.train(), **training.sharding(options, state))
 
     def encode(text: str) -> list[int]:
         return tokenizer.encode(text, add_special_tokens=False) if tokenizer else list(text.encode())
 
-    def batch_at(step: int) -> dict[str, torch.Tensor]:
+    def batches_at(step: int) -> list[dict[str, torch.Tensor]]:
         seeds = range(step * options.samples, (step + 1) * options.samples)[state.dp_rank :: state.dp_size]
-        return mm.pack_samples([sample(options.seed + seed, model.config, encode) for seed in seeds], model.config)
+        return [mm.pack_samples([sample(options.seed + seed, model.config, encode) for seed in seeds], model.config)]
 
     job = {"model": options.model or options.family, "samples": options.samples}
-    training.train(model, batch_at, state, options, job, tokenizer)
+    training.train(model, batches_at, options, job, tokenizer)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -23,6 +24,16 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def natural(text: str) -> int:
+    return 0 if text == "0" else positive(text)
+
+
+def positive_number(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+    return float(text)
+
+
 def rank_options(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, usage=argparse.SUPPRESS, allow_abbrev=False)
     add = parser.add_argument
@@ -40,11 +51,14 @@ def common_options(description: str | None, steps: int, rate: float) -> argparse
     add = parser.add_argument
     add("--steps", type=positive, default=steps, help="optimiser steps in all (%(default)s)")
     add("--lr", type=float, default=rate, help="learning rate (%(default)s)")
+    add("--warmup", type=natural, default=0, metavar="STEPS", help="over which the rate rises to --lr (%(default)s)")
+    add("--schedule", choices=["constant", "linear", "cosine"], default="constant", help="how it then falls towards 0")
     add("--seed", type=int, default=0)
     add("--recompute", action="store_true", help="activation checkpointing of all but attention")
     add("--no-fuse", action="store_true", help="run the model's own norms, rotary embedding, MLPs and loss")
     add("--checkpoints", type=Path, metavar="DIR", help="save here, and resume from the newest checkpoint in it")
     add("--save-every", type=positive, default=10, metavar="STEPS", help="(%(default)s)")
+    add("--keep", type=positive, metavar="N", help="delete all but the newest N checkpoints")
     add("--export", type=Path, metavar="DIR", help="write the final weights here, for from_pretrained")
     add("--metrics", type=Path, metavar="FILE", help="append each step's figures, as JSON lines")
     return parser

@@ -66,6 +66,15 @@ def try_folder(folder: Path, flag: str) -> None:
             file.write(b"0")
 
 
+def try_all(options: argparse.Namespace, saving: bool) -> None:
+    if options.checkpoints and saving:
+        on_every_rank(lambda: try_folder(options.checkpoints, "--checkpoints"))
+    if options.export:
+        on_first_rank(lambda: try_folder(real(options.export).parent, "--export"))
+    if options.metrics:
+        on_first_rank(lambda: append(options.metrics, ""))
+
+
 def append(path: Path, text: str) -> None:
     with writing(path, "--metrics"), path.open("a", encoding="utf-8") as file:
         file.write(text)

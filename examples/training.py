@@ -1,27 +1,26 @@
 """The training loop. It is the same for one process, for data parallelism and for every U x R."""
 
 import argparse
-import contextlib
 import json
 import math
-import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
-import checkpoints
 import divergence
+import flops
 import outputs
 import torch
 import torch.distributed as dist
 import transformers
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import FSDPModule
 from tqdm import tqdm
 
 import mm_fsdp_ops as mm
+
+Batches = list[dict[str, Any]]
+DECAYS = {"constant": lambda x: 1, "linear": lambda x: 1 - x, "cosine": lambda x: (1 + math.cos(math.pi * x)) / 2}
 
 
 def start(options: argparse.Namespace) -> Any:
@@ -36,54 +35,83 @@ def start(options: argparse.Namespace) -> Any:
     return mm.init_parallel_state(**sizes, device_type=options.device)
 
 
-@contextlib.contextmanager
-def loading(name: str, remedy: str = "Pass a hub name or a model's folder as --model.") -> Iterator[None]:
+def sharding(options: argparse.Namespace, state: Any) -> dict[str, Any]:
+    """The options for `parallelize_model`."""
+    on_cpu = state.device.type == "cpu"
+    return {
+        "param_dtype": None if on_cpu else torch.bfloat16,
+        "activation_checkpointing": options.recompute,
+        "skip_flash_attn_recompute": options.recompute,
+        "reshard_after_forward": not on_cpu,
+        "expert_parallel": options.expert_ranks > 1,
+    }
+
+
+def load(name: str, model_class: Any, **options: Any) -> Any:
+    """Pickled weights cannot be read in part, so every rank loads those whole."""
     try:
-        yield
-    except mm.MMError:
-        raise
-    except Exception as error:  # For a missing or damaged file, the type depends on the file and on the release.
-        cause = str(error) if Path(name).exists() else f"There is no such folder, and the hub says: {error}"
-        raise mm.InputError(f"Cannot load {name}. {remedy} {cause}") from error
+        return mm.load_model(name, model_class=model_class, **options)
+    except mm.UnsupportedError:
+        if not any(transformers.utils.has_file(name, f"pytorch_model.bin{x}") for x in ("", ".index.json")):
+            raise
+    model = model_class.from_pretrained(name, attn_implementation="flash_attention_2", dtype=torch.float32)
+    return mm.parallelize_model(model.train(), **options)
 
 
 def tokenizer_of(name: str) -> Any:
-    with loading(name, "Save the model's own tokenizer beside its weights."):
+    try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         if not tokenizer.encode("text", add_special_tokens=False):  # With no files, some releases make an empty one.
             raise ValueError("It has none.")
+    except Exception as error:  # For a missing or damaged file, the type depends on the file and on the release.
+        raise mm.InputError(
+            f"Cannot load {name}. Save the model's own tokenizer beside its weights. {error}"
+        ) from error
     return tokenizer
+
+
+class Job(dict[str, Any]):
+    """The settings that a resumed run must share."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self)
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        if changed := [f"{name}={saved[name]}" for name in saved if saved[name] != self.get(name)]:
+            raise mm.InputError(
+                f"The checkpoint belongs to a run with {changed[0]}. Use its settings and data, or another folder."
+            )
+
+
+def rate_at(step: int, options: argparse.Namespace) -> float:
+    if step < options.warmup:
+        return options.lr * (step + 1) / (options.warmup + 1)
+    return options.lr * DECAYS[options.schedule]((step - options.warmup) / (options.steps - options.warmup))
 
 
 def train(
     model: Any,
-    batch_at: Callable[[int], dict[str, Any]],
-    state: Any,
+    batches_at: Callable[[int], Batches],
     options: argparse.Namespace,
     job: dict[str, Any],
     preprocessor: Any = None,
-    held_out: list[dict[str, Any]] | None = None,
+    held_out: Batches | None = None,
+    peak_tflops: float | None = None,
 ) -> None:
-    """`batch_at(step)` is this replica's batch. It depends on the step alone, so resuming needs no loader state.
-
-    `held_out` has batches of text that no step trains on.
-    """
-    on_cpu = state.device.type == "cpu"
-    model = mm.parallelize_model(
-        model.train(),
-        param_dtype=None if on_cpu else torch.bfloat16,
-        activation_checkpointing=options.recompute,
-        skip_flash_attn_recompute=options.recompute,
-        reshard_after_forward=not on_cpu,
-        expert_parallel=options.expert_ranks > 1,
-    )
-    optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], options.lr, fused=on_cpu or None)
-    job = job | {"seed": options.seed, "lr": options.lr}
-    done = checkpoints.resume(options.checkpoints, model, optimizer, job) if options.checkpoints else 0
-    _try_outputs(options, saving=done < options.steps)
+    """`batches_at(step)` gives this replica's micro-batches. `held_out` has batches that no step trains on."""
+    ranks, device, context_ranks = dist.get_world_size(), model.device, options.ring * options.ulysses
+    weights = [x for x in model.parameters() if x.requires_grad]
+    optimizer = torch.optim.AdamW(weights, options.lr, fused=device.type == "cpu" or None)
+    extra = {"job": Job(job, seed=options.seed, lr=options.lr, warmup=options.warmup, schedule=options.schedule)}
+    if options.schedule != "constant":
+        extra["job"]["steps"] = options.steps
+    done = mm.load_checkpoint(options.checkpoints, model, optimizer, extra=extra) if options.checkpoints else 0
+    outputs.try_all(options, saving=done < options.steps)
     if not options.no_fuse:
         _say(str(mm.fuse_model(model)))
-    _say(f"{state.dp_size} data parallel x {options.ulysses} Ulysses x {options.ring} ring, on {state.device.type}")
+    _say(f"{ranks // context_ranks} data parallel x {options.ulysses} Ulysses x {options.ring} ring, on {device.type}")
+    if peak_tflops:
+        _say(f"MFU is a share of {peak_tflops:.3g} TFLOP/s for each rank")
     if done:
         _say(f"resumed after step {done}")
     if held_out == []:
@@ -95,54 +123,49 @@ def train(
     taken: Counter[str] = Counter()
     quiet = True if dist.get_rank() else None
     for step in tqdm(range(done, options.steps), initial=done, total=options.steps, disable=quiet, leave=False):
-        began = time.perf_counter()
-        torch.manual_seed(options.seed + step * dist.get_world_size() + dist.get_rank())  # For dropout.
-        local = mm.shard_batch(batch := batch_at(step))
-        with mm.record_routes() as routes:
-            loss = model(**local).loss
-        loss.backward()
+        began, batches, totals = time.perf_counter(), batches_at(step), torch.zeros(4)
+        torch.manual_seed(options.seed + step * ranks + dist.get_rank())  # For dropout.
+        count = mm.count_targets(batches) if len(batches) > 1 else None
+        for batch in batches:
+            local = mm.shard_batch(batch, num_items_in_batch=count)
+            with mm.record_routes() as routes:
+                loss = model(**local).loss
+            loss.backward()
+            taken.update(f"{x.backend}, {x.kernel_layout}, {x.parallel} ({x.reason})" for x in routes)
+            sent = sum(route.bytes_sent + route.backward_bytes_sent for route in routes)
+            work = flops.of_batch(model, batch) / context_ranks / (ranks * peak_tflops * 1e12) if peak_tflops else 0
+            totals += torch.tensor([loss.item() / ranks, local["input_ids"].numel(), sent, work])
         norm = mm.clip_grad_norm(model, 1.0)
+        optimizer.param_groups[0]["lr"] = rate_at(step, options)
         optimizer.step()
         optimizer.zero_grad()
 
-        sent = sum(route.bytes_sent + route.backward_bytes_sent for route in routes)
-        totals = torch.tensor([loss.item() / dist.get_world_size(), local["input_ids"].numel(), sent])
-        dist.all_reduce(totals := totals.to(state.device))
+        dist.all_reduce(totals := totals.to(device))
         divergence.require_finite(step + 1, {"loss": totals[0].item(), "gradients' norm": norm.item()})
-        _report(step + 1, *totals.tolist(), time.perf_counter() - began, options)
-        taken.update(f"{x.backend}, {x.kernel_layout}, {x.parallel} ({x.reason})" for x in routes)
+        _report(step, totals.tolist(), time.perf_counter() - began, options)
         if options.checkpoints and ((step + 1) % options.save_every == 0 or step + 1 == options.steps):
-            _check_weights(model, batch, step + 1)
-            checkpoints.save(options.checkpoints, step + 1, model, optimizer, job)
+            _check_weights(model, batches, step + 1)
+            mm.save_checkpoint(options.checkpoints, step + 1, model, optimizer, extra=extra, keep=options.keep)
     if not options.checkpoints or done >= options.steps:
-        _check_weights(model, batch_at(options.steps - 1), max(done, options.steps))
+        _check_weights(model, batches_at(options.steps - 1), max(done, options.steps))
     if held_out:
         divergence.require_finite(options.steps, {"held-out loss": (after := _loss_on(model, held_out))})
         _say(f"held-out loss after: {after:.4f} (before: {before:.4f})")
     for route, calls in taken.most_common():
         _say(f"route: {route}: {calls} calls")
     if options.export:
-        export(model, preprocessor, options.export)
+        mm.export_model(model, options.export, processor=preprocessor)
         _say(f"exported to {options.export}")
 
 
-def _try_outputs(options: argparse.Namespace, saving: bool) -> None:
-    if options.checkpoints and saving:
-        outputs.on_every_rank(lambda: outputs.try_folder(options.checkpoints, "--checkpoints"))
-    if options.export:
-        outputs.on_first_rank(lambda: outputs.try_folder(outputs.real(options.export).parent, "--export"))
-    if options.metrics:
-        outputs.on_first_rank(lambda: outputs.append(options.metrics, ""))
-
-
-def _check_weights(model: Any, batch: dict[str, Any], step: int) -> None:
+def _check_weights(model: Any, batches: Batches, step: int) -> None:
     """A step's loss is from before its update, so it says nothing of the weights that would be saved."""
-    loss = _loss_on(model, [batch])
+    loss = _loss_on(model, batches[-1:])
     divergence.require_finite(step, {"weights' norm": divergence.weight_norm(model), "loss after the update": loss})
 
 
 @torch.no_grad()
-def _loss_on(model: Any, batches: list[dict[str, Any]]) -> float:
+def _loss_on(model: Any, batches: Batches) -> float:
     """The mean over all targets of these batches, on all replicas."""
     count = mm.count_targets(batches)
     total = sum(model.eval()(**mm.shard_batch(batch, num_items_in_batch=count)).loss for batch in batches)
@@ -153,34 +176,19 @@ def _loss_on(model: Any, batches: list[dict[str, Any]]) -> float:
     return total.item() / dist.get_world_size()
 
 
-def _report(step: int, loss: float, tokens: float, sent: float, seconds: float, options: argparse.Namespace) -> None:
-    traffic = f"  attention sent {sent / 1e6:.2f} MB" if options.ring * options.ulysses > 1 else ""
-    _say(f"step {step:3}/{options.steps}  loss {loss:.4f}  {tokens / seconds:.0f} tokens/s{traffic}")
+def _report(step: int, totals: list[float], seconds: float, options: argparse.Namespace) -> None:
+    loss, tokens, sent, seconds_at_peak = totals
+    figures = {"step": step + 1, "loss": loss, "tokens": tokens, "seconds": seconds, "lr": rate_at(step, options)}
+    line = f"step {step + 1:3}/{options.steps}  loss {loss:.4f}  {tokens / seconds:.0f} tokens/s"
+    if seconds_at_peak:
+        figures["mfu"] = seconds_at_peak / seconds
+        line += f"  MFU {figures['mfu']:.1%}"
+    _say(line + f"  attention sent {sent / 1e6:.2f} MB" * (options.ring * options.ulysses > 1))
     if options.metrics:
-        line = json.dumps({"step": step, "loss": loss, "tokens": tokens, "seconds": seconds})
-        outputs.on_first_rank(lambda: outputs.append(options.metrics, line + "\n"))
+        outputs.on_first_rank(lambda: outputs.append(options.metrics, json.dumps(figures) + "\n"))
 
 
 def _say(line: str) -> None:
     if dist.get_rank() == 0:
         with tqdm.external_write_mode():
             print(line, flush=True)
-
-
-def export(model: Any, preprocessor: Any, folder: Path) -> None:
-    """Write weights that stock transformers loads. The folder appears only when it is whole."""
-    weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
-
-    def write() -> None:
-        with torch.device("meta"):  # FSDP2 has changed the model's class, and the class's name is saved.
-            plain = getattr(transformers, type(model).__name__.removeprefix("FSDP"))(model.config)
-        plain.load_state_dict(weights, assign=True)
-        plain.tie_weights()
-        plain.generation_config = model.generation_config
-        target = outputs.real(folder)
-        with outputs.writing(folder, "--export"), tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-            for part in filter(None, (plain, preprocessor)):
-                part.save_pretrained(Path(scratch, "model"))
-            Path(scratch, "model").replace(target)
-
-    outputs.on_first_rank(write)

@@ -38,7 +38,7 @@ def test_a_checkpoint_with_no_space(finetune, tmp_path, rank):
 def test_another_output_with_no_space(finetune, tmp_path, flag, size):
     outcome = finetune(flag, "out", "--steps", 1, ranks=2, prepare=functools.partial(fill_the_disk, 0, size))
     assert_refused(outcome, "File too large")
-    assert f"another {flag}" in outcome.err
+    assert "has space, or " in outcome.err
     assert [path.name for path, data in contents(tmp_path).items() if data != b""] == ["data.txt"]
 
 
@@ -51,7 +51,7 @@ def test_another_output_with_no_space(finetune, tmp_path, flag, size):
         ("--export x/step-6 --checkpoints x", "clashes"),
         ("--metrics x --checkpoints ./x", "clashes"),
         ("--export data.txt/out", "another --export"),
-        slow("--checkpoints data.txt", "another --checkpoints"),
+        slow("--checkpoints data.txt", "another folder for checkpoints"),
         slow("--metrics .", "another --metrics"),
         ("--model copy --metrics copy/config.json", "a file of the model"),
     ],

@@ -31,10 +31,10 @@ def test_every_mesh_and_backend_follows_one_process(finetune, tmp_path):
     outcome = finetune("--metrics", "alone")
     expected = losses(tmp_path / "alone")
     assert expected[6] < expected[1] - 0.5
-    assert "tokens/s" in outcome.out
+    assert re.search(r"tokens/s  MFU [\d.]+%", outcome.out)
     assert "route: torch, TND, local" in outcome.out
     for index, arguments in enumerate(
-        [[], ["--backend", "npu-emulated"], ["--ring", 2, "--recompute"], ["--ulysses", 2]]
+        [[], ["--backend", "npu-emulated"], ["--ring", 2, "--recompute"], ["--ulysses", 2, "--accumulate", 2]]
     ):
         assert finetune(*arguments, "--metrics", index, ranks=2).status == 0
         assert losses(tmp_path / str(index)) == pytest.approx(expected, abs=1e-4)
@@ -43,10 +43,10 @@ def test_every_mesh_and_backend_follows_one_process(finetune, tmp_path):
 def die_in_the_second_save():
     save = dcp.save
 
-    def dying(state, checkpoint_id, **options):
-        save(state, checkpoint_id=checkpoint_id, **options)
-        if checkpoint_id.name.startswith("step-4"):
-            (checkpoint_id / f"__{os.environ['RANK']}_0.distcp").write_bytes(b"half")
+    def dying(state, storage_writer, **options):
+        save(state, storage_writer=storage_writer, **options)
+        if storage_writer.path.name.startswith("step-4"):
+            (storage_writer.path / f"__{os.environ['RANK']}_0.distcp").write_bytes(b"half")
             os._exit(KILLED_ON_PURPOSE)
 
     dcp.save = dying
@@ -113,10 +113,18 @@ def test_a_tokenizer_that_is_missing_or_too_large_gets_one_line(finetune, tmp_pa
     assert_refused(finetune("--model", save_with_tokenizer(model, tmp_path / "small")), "has 20 embeddings")
 
 
+def test_a_model_with_pickled_weights_trains_alike(finetune, small_model, tmp_path):
+    folder = shutil.copytree(small_model, tmp_path / "old", ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(transformers.LlamaForCausalLM.from_pretrained(small_model).state_dict(), folder / "pytorch_model.bin")
+    finetune("--metrics", "new.log", "--steps", 2)
+    finetune("--metrics", "old.log", "--steps", 2, "--model", folder)
+    assert losses(tmp_path / "old.log") == losses(tmp_path / "new.log")
+
+
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
 def test_a_model_with_a_truncated_file_gets_one_line(finetune, small_model, tmp_path, name):
     os.truncate(shutil.copytree(small_model, tmp_path / "cut") / name, 100)
-    assert_refused(finetune("--model", "cut"), "Cannot load cut")
+    assert_refused(finetune("--model", "cut"), "Cannot read cut/model" if "model" in name else "Cannot load cut")
 
 
 @pytest.mark.parametrize("name", ["data.txt", "data.jsonl"])

@@ -234,6 +234,6 @@ def _export(folder, killed):
 
 def test_a_killed_export_leaves_no_folder(tmp_path):
     run_ranks(1, _export, tmp_path / "out", True, fresh=True)
-    assert os.listdir(tmp_path) == ["out.partial"]
+    assert os.listdir(tmp_path) == ["out.mm-partial"]
     _export(tmp_path / "out", False)
     assert os.listdir(tmp_path) == ["out"]

@@ -46,7 +46,7 @@ def export_model(
     ranks.first(lambda: _require_free(folder))
     weights: Any = get_model_state_dict(owner)
     parts = saved.parts_of(owner, {name: shards.whole(x) for name, x in weights.items()}, dtype)
-    with written_whole(folder, ranks) as scratch:
+    with written_whole(folder, ranks, ".mm-partial") as scratch:  # A user may have a folder that ends in .partial.
         for part in parts:
             ranks.first(partial(part.describe, scratch / part.folder))
             _write_weights(scratch / part.folder, part.stem, part.weights, part.may_split, ranks)

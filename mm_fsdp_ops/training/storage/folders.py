@@ -55,10 +55,10 @@ def reason_of(error: BaseException) -> str:
 
 
 @contextmanager
-def written_whole(folder: Path, ranks: Ranks) -> Iterator[Path]:
+def written_whole(folder: Path, ranks: Ranks, suffix: str = PARTIAL) -> Iterator[Path]:
     """Yields a new folder that takes the name of `folder` at the end. A failure inside must raise on all ranks."""
     target = Path(os.path.realpath(folder))
-    partial = target.with_name(target.name + PARTIAL)
+    partial = target.with_name(target.name + suffix)
 
     def start() -> None:
         shutil.rmtree(partial, ignore_errors=True)  # What a kill has left.
