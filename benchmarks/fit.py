@@ -33,7 +33,9 @@ def fit(config: Any, arguments: str) -> tuple[dict[str, Any] | None, float]:
         began, command = time.perf_counter(), [sys.executable, "-m", "mm_fsdp_ops", "fit", ".", "--json"]
         text = subprocess.run([*command, *arguments.split()], cwd=folder, stdout=subprocess.PIPE, check=False).stdout
     advice = json.loads(text)["recommended"]
-    print(arguments, advice, sep="\n", flush=True)
+    print(arguments, *(advice["lines"][1:4] if advice else ["Nothing fits."]), sep="\n    ", flush=True)
+    if advice:
+        print("   ", ", ".join(f"{kind} {size / GB:.1f}" for kind, size in advice["peak"].items()), flush=True)
     return advice, time.perf_counter() - began
 
 

@@ -44,7 +44,7 @@ def sampled(name: str, peaks: dict[str, int]) -> Iterator[None]:
         print(f"{name} took {time.perf_counter() - began:.0f} s")
 
 
-def save_random(folder: Path) -> None:
+def save_random(_: int, folder: Path) -> None:
     with torch.device("meta"):
         model = LlamaForCausalLM(CONFIG).bfloat16()
     for weight in model.to_empty(device="cpu").parameters():
@@ -59,10 +59,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as own:
         dist.broadcast_object_list(names := [own])
         if dist.get_rank() == 0:
-            (
-                maker := torch.multiprocessing.get_context("spawn").Process(target=save_random, args=[Path(own, "in")])
-            ).start()
-            maker.join()
+            torch.multiprocessing.spawn(save_random, (Path(own, "in"),))  # Its memory is then no rank's.
         dist.barrier()
         with sampled("loading", peaks):
             model = mm.load_model(Path(names[0], "in"))

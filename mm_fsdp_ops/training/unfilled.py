@@ -45,13 +45,9 @@ def _local(x: Tensor) -> Tensor:
 
 
 def _mark_of(dtype: torch.dtype) -> float | None:
-    return (
-        torch.nan
-        if dtype.is_floating_point
-        else torch.iinfo(dtype).min
-        if dtype in (torch.int32, torch.int64)
-        else None
-    )
+    if dtype.is_floating_point:
+        return torch.nan
+    return torch.iinfo(dtype).min if dtype in (torch.int32, torch.int64) else None
 
 
 def _apply_marking(module: nn.Module, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:

@@ -105,10 +105,10 @@ def test_a_job_that_cannot_fit(tmp_path):
     ("config", "arguments", "cause"),
     [
         (CONFIG, ["--ring", 3], "must divide the 2 ranks"),
-        (transformers.T5Config(architectures=["T5ForConditionalGeneration"]), [], "no decoder"),
+        (transformers.BartConfig(architectures=["BartForConditionalGeneration"]), [], "no decoder"),
         (transformers.JambaConfig(num_hidden_layers=8), [], "recurrent layers"),
     ],
-    ids=["sizes", "t5", "jamba"],
+    ids=["sizes", "bart", "jamba"],
 )
 def test_bad_input(tmp_path, config, arguments, cause):
     config.save_pretrained(tmp_path)

@@ -105,6 +105,7 @@ def _step(model: Any, local: dict[str, Any], job: Job, setup: Setup, memory: Mem
     marks: list[int] = []
 
     def mark(layer: nn.Module, args: Any, kwargs: Any) -> None:
+        memory.end_layer()
         marks.append(len(memory.history) - 1)
         if len(marks) == len(hooks):
             hidden = args[0] if args else kwargs["hidden_states"]
@@ -116,6 +117,7 @@ def _step(model: Any, local: dict[str, Any], job: Job, setup: Setup, memory: Mem
     loss = model(**local).loss
     for hook in hooks:
         hook.remove()
+    memory.end_layer()
     loss.backward()
     clip_grad_norm(model, 1.0)
     optimizer.step()

@@ -5,6 +5,7 @@ Floating-point tensors are fake: they have a shape and no values. Integers stay 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
@@ -22,6 +23,7 @@ from torch.utils._pytree import tree_leaves
 from mm_fsdp_ops.bench.fit.memory import Memory
 from mm_fsdp_ops.ops.attention.kernels.interface import Gradients, Partial
 from mm_fsdp_ops.ops.attention.kernels.torch_cpu import CpuFlash
+from mm_fsdp_ops.ops.loss import tiles
 from mm_fsdp_ops.patches.models import qwen_delta_net
 from mm_fsdp_ops.training.startup import apply_transformers_attention_patch
 
@@ -78,10 +80,15 @@ def faking(memory: Memory) -> Iterator[None]:
     def backward(kernel: Any, dout: Tensor, *inputs: Any) -> Gradients:
         return Gradients(*(x.new_empty(x.shape) for x in inputs[:3]))
 
-    kernel = {"forward": forward, "backward": backward, "gap": lambda *_: None, "shortcut": lambda *_: None}
+    def first_parts(*sizes: int, parts: Any = tiles._parts) -> Iterator[slice]:
+        """The loss has thousands of tiles, and each needs what the one before did."""
+        return itertools.islice(parts(*sizes), 3)
+
+    kernel: Any = {"forward": forward, "backward": backward, "gap": lambda *_: None, "shortcut": lambda *_: None}
     with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(tiles, "_parts", first_parts))
         for context in mock.patch.multiple(CpuFlash, **kernel), memory.following_resizes(), _Faking(memory):
-            stack.enter_context(context)  # type: ignore[arg-type]
+            stack.enter_context(context)
         yield
 
 
@@ -127,5 +134,5 @@ def _collective(func: Any, args: Any) -> Any:
     """Each peer is taken to have sent what this rank does."""
     if func is torch.ops.c10d.alltoall_base_.default and type(args[0]) is Tensor:
         args[0].copy_(args[1])
-    work = torch._C._distributed_c10d.FakeWork().boxed()  # type: ignore[attr-defined]
+    work = torch._C._distributed_c10d.FakeWork().boxed()
     return work if len(func._schema.returns) == 1 else (args[0], work)

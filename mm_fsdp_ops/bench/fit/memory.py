@@ -17,13 +17,16 @@ from torch.distributed.tensor import DTensor
 GB = 2**30
 KINDS = WEIGHTS, OPTIMISER, ACTIVATIONS, EXCHANGE, HOST = "weights", "optimiser", "activations", "exchange", "host"
 """All but the last are on the device."""
-_EXCHANGES = "torch.distributed.fsdp", "mm_fsdp_ops.distributed.collectives", "mm_fsdp_ops.ops.attention.context"
+_EXCHANGES = "mm_fsdp_ops.distributed.collectives", "mm_fsdp_ops.ops.attention.context"
+_TRAVELLING = "travelling"
+"""Counts as an exchange, unless a layer keeps it for its backward pass."""
 _PASSED_OVER = "torch.", __package__
 
 
 class Memory:
     def __init__(self) -> None:
         self._storages: dict[int, tuple[str, int, Any]] = {}
+        self._travelling: set[int] = set()
         self.bytes = dict.fromkeys(KINDS, 0)
         self.history: list[tuple[int, ...]] = []
         """The bytes of each kind, after each allocation."""
@@ -40,13 +43,22 @@ class Memory:
         for x in tensors:
             self.note(x, kind)
 
+    def end_layer(self) -> None:
+        for key in list(self._travelling):
+            if known := self._storages.get(key):
+                self._put(key, ACTIVATIONS, *known[1:])
+
     def _put(self, key: int, kind: str, size: int, watcher: Any) -> None:
         self._forget(key)
+        if kind == _TRAVELLING:
+            self._travelling.add(key)
+            kind = EXCHANGE
         self._storages[key] = kind, size, watcher
         self.bytes[kind] += size
         self.history.append(tuple(self.bytes.values()))
 
     def _forget(self, key: int) -> None:
+        self._travelling.discard(key)
         if known := self._storages.pop(key, None):
             self.bytes[known[0]] -= known[1]
 
@@ -68,8 +80,10 @@ def _kind_of_caller() -> str:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
-        if module.startswith(_EXCHANGES):
+        if module.startswith("torch.distributed.fsdp"):
             return EXCHANGE
+        if module.startswith(_EXCHANGES):
+            return _TRAVELLING
         if not module.startswith(_PASSED_OVER):
             return HOST if frame.f_code.co_name == "host_memory_for" else ACTIVATIONS
         frame = frame.f_back

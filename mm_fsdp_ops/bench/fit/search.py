@@ -84,7 +84,10 @@ class _Working(NamedTuple):
         ours, theirs = self.setup.savings, setup.savings
         holds_more = setup[:2] == self.setup[:2] or setup.context_ranks < self.setup.context_ranks
         alike = setup.expert_ranks == self.setup.expert_ranks and ours.checkpointing == theirs.checkpointing
-        return holds_more and alike and ours.mlp_tiles >= theirs.mlp_tiles
+        if ours.offload_activations:  # What is on its way to the host is beside the count, and may be in another's.
+            alike &= theirs.offload_activations and ours.recompute_attention == theirs.recompute_attention
+        is_leaner = ours.mlp_tiles >= theirs.mlp_tiles and ours.recompute_attention <= theirs.recompute_attention
+        return holds_more and alike and is_leaner
 
     def least(self, job: Job, setup: Setup) -> float:
         count = _Count.of(job, setup)

@@ -46,7 +46,7 @@ class Lazy(Tensor):
         """The shape has at least one dimension."""
         return cls(Source(torch.Size(shape), rows), torch.empty(shape, dtype=dtype, device="meta"))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"a {self.dtype} tensor of shape {tuple(self.shape)} that has not been read"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
