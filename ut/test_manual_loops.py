@@ -37,20 +37,20 @@ def eager_from(name, auto=transformers.AutoModelForCausalLM, **options):
 
 def _own_loop(name):
     os.chdir(name)
-    given = {"name": name, "batches": lambda rank, size: [models.packed(DOCS)]}
-    exec(block("README.md", "shard_batch"), readme := dict(given))
-    expected = models.reference(eager_from(name), DOCS)[1]
-    models.assert_same_gradients(models.gradients(readme["model"]), expected, 0.1)  # It computes in bf16.
-    mm.destroy_parallel_state()
-
     with mm.record_routes() as routes:
-        exec(block("docs/training.md", "in batches("), given)
+        exec(block("docs/training.md", "in batches("), {"name": name, "batches": lambda *_: [models.packed(DOCS)]})
     assert [route.parallel for route in routes[-4:]] == ["hybrid"] * 4  # Two layers, and both again.
-    first = dist.get_rank() == 0
-    exec(block("docs/training.md", "save_pretrained"), given)
-    if first:
-        step = eager_from("tuned").lm_head.weight - eager_from(name).lm_head.weight
-        assert step.abs().median().item() == pytest.approx(1e-5, 0.02)  # In bf16 weights, this would be lost.
+
+    code, given = block("README.md", "shard_batch").replace("% 100", "% 1"), {"name": name}
+    exec(code, given := given | {"data": [{"input_ids": x} for x in DOCS]})
+    exec(code.replace('"tuned"', '"resumed"'), given)  # The epoch is over, so it only loads and exports.
+    models.reference(eager := eager_from(name), DOCS)
+    step = eager_from("resumed").lm_head.weight - eager.lm_head.weight
+    assert (step * -eager.lm_head.weight.grad.sign()).median().item() == pytest.approx(1e-5, 0.02)  # Adam's first.
+
+    given["state"] = mm.init_parallel_state()
+    exec(block("docs/large-jobs.md", "get_peft_model"), given)
+    assert {x.dtype for x in given["model"].parameters() if x.requires_grad} == {torch.float32}
 
 
 def _on_one_process_group(function, *args):
@@ -65,6 +65,7 @@ def test_your_own_loop(name):
 
 def _reward_loop(name):
     batch = {key: x for key, x in models.packed(DOCS).items() if key != "labels"}
+    torch.manual_seed(0)
     exec(block("docs/training.md", "logsigmoid"), given := {"name": name, "pairs": lambda rank, size: [batch] * 3})
     eager = eager_from(name, transformers.AutoModelForSequenceClassification, num_labels=1)
     optimizer = torch.optim.AdamW(eager.parameters(), lr=1e-5)
