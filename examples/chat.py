@@ -1,5 +1,6 @@
 """Turns conversations into samples in which only the assistant's tokens have labels."""
 
+import functools
 import json
 import re
 from typing import Any, NamedTuple
@@ -7,6 +8,8 @@ from typing import Any, NamedTuple
 from mm_fsdp_ops import InputError
 
 ROLES = "system", "developer", "user", "assistant", "tool"
+SWITCHES = "weight", "loss", "train", "training"
+"""Other trainers' ways to leave a message out of the loss."""
 Spans = list[tuple[int, int]]
 
 
@@ -26,12 +29,18 @@ def checked(conversation: Conversation) -> Conversation:
     for message in messages:
         if not isinstance(message, dict) or message.get("role") not in ROLES:
             raise InputError(f'{where}: a message has no known "role". Use {", ".join(ROLES)}.')
-        if not isinstance(content := message.get("content"), str) and not (
-            content is None and message.get("tool_calls")
-        ):
+        if not message.get("tool_calls"):
+            message.pop("tool_calls", None)  # Some templates take the key for a call.
+        if not isinstance(message.get("content"), str | None if "tool_calls" in message else str):
             raise InputError(f'{where}: a message has no string under "content". Put its text there.')
-        if message.get("weight", 1) not in (1, None):
-            raise InputError(f'{where}: a message has a "weight", which the loss would not see. Remove it.')
+        if switch := next((name for name in SWITCHES if message.get(name) not in (1, None)), None):
+            raise InputError(f'{where}: a message has "{switch}", which the loss would not see. Remove it.')
+        try:
+            for function in (call.get("function", call) for call in message.get("tool_calls", ())):
+                if isinstance(function.get("arguments"), str):  # A template would encode them a second time.
+                    function["arguments"] = json.loads(function["arguments"])
+        except (AttributeError, TypeError, ValueError) as error:
+            raise InputError(f"{where}: a tool call is malformed ({error}). Give it JSON arguments.") from error
     if not any(message["role"] == "assistant" for message in messages[1:]):
         raise InputError(f"{where}: the assistant answers nothing, so there is nothing to learn. Remove that line.")
     return conversation
@@ -50,6 +59,8 @@ def samples_of(conversation: Conversation, tokenizer: Any) -> list[dict[str, lis
         if re.search(r"\{%-?\s*generation\s*-?%\}", template):
             options = {"tools": tools, "return_dict": True, "return_assistant_tokens_mask": True}
             samples = [dict(tokenizer.apply_chat_template(messages, **options))]
+            text = tokenizer.apply_chat_template(messages, tools, tokenize=False)
+            _require_shown([x for x in messages if x["role"] != "assistant"] + messages[-1:], text, where)
         else:
             samples = [_tokenized(text, spans, tokenizer) for text, spans in _answers(conversation, tokenizer)]
     except InputError:
@@ -69,17 +80,39 @@ def _answers(conversation: Conversation, tokenizer: Any) -> list[tuple[str, Span
     """
     messages, tools, where = conversation
     texts: list[tuple[str, Spans]] = []
+    render = functools.partial(tokenizer.apply_chat_template, tools=tools, tokenize=False)
+    is_endless = _is_endless(render)
     for turn in (x for x in range(1, len(messages)) if messages[x]["role"] == "assistant"):
-        prompt = tokenizer.apply_chat_template(messages[:turn], tools, tokenize=False, add_generation_prompt=True)
-        text = tokenizer.apply_chat_template(messages[: turn + 1], tools, tokenize=False)
-        if not text.startswith(prompt):
+        prompt, text = render(messages[:turn], add_generation_prompt=True), render(messages[: turn + 1])
+        if not text.startswith(prompt) or is_endless:
             raise InputError(
-                f"{where}: the chat template writes an answer that does not go on from its own prompt. Mark the "
+                f"{where}: the chat template does not show where an answer starts and ends. Mark the "
                 "answers in the template with {% generation %} and {% endgeneration %}."
             )
+        _require_shown([x for x in messages[:turn] if x["role"] != "assistant"], prompt, where)
+        _require_shown([messages[turn]], text[len(prompt) :], where)
         earlier = texts.pop()[1] if texts and prompt.startswith(texts[-1][0]) else []
         texts.append((text, [*earlier, (len(prompt), len(text))]))
     return texts
+
+
+def _is_endless(render: Any) -> bool:
+    """GLM's template ends an answer with nothing, and an early one of Llama 3 with the prompt for another."""
+    turns = [{"role": "user", "content": "\ue000"}, {"role": "assistant", "content": "\ue001"}]
+    after_question = render(turns[:1], add_generation_prompt=True).rpartition("\ue000")[2]
+    after_answer = render(turns).rpartition("\ue001")[2]
+    return not after_answer.strip() or ("assistant" in after_question and after_answer.endswith(after_question))
+
+
+def _require_shown(messages: list[dict[str, Any]], text: str, where: str) -> None:
+    for message in messages:
+        said = (message.get(name) or "" for name in ("content", "reasoning_content", "thinking"))
+        for part in (x.strip() for whole in said for x in re.split("</?think>", whole)):
+            if not any(x in text for x in (part, json.dumps(part, ensure_ascii=False)[1:-1])):
+                raise InputError(
+                    f"{where}: the chat template leaves out {part[:40]!r}, of the role {message['role']}. Remove that, "
+                    "or use a template that shows it."
+                )
 
 
 def _tokenized(text: str, spans: Spans, tokenizer: Any) -> dict[str, list[int]]:

@@ -8,23 +8,36 @@ import torch
 
 
 def of_batch(model: Any, batch: dict[str, torch.Tensor]) -> float:
-    """Forward and backward. Recomputation, masked pairs, recurrent layers' states and vision towers do not count."""
+    """Forward and backward. Recomputation, masked pairs, recurrent layers' states and vision towers do not count.
+
+    It is 0 for a model whose sizes it cannot read.
+    """
     config, head = model.config.get_text_config(), model.get_output_embeddings()
-    experts = max(getattr(config, name, 0) or 0 for name in ("num_experts", "num_local_experts", "n_routed_experts"))
-    share = config.num_experts_per_tok / experts if experts else 1
+
+    def setting(*names: str) -> int:
+        return next((x for name in names if isinstance(x := getattr(config, name, None), int) and x), 0)
+
+    experts = setting("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+    picks = setting("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+    layers, heads = setting("num_hidden_layers"), setting("num_attention_heads")
+    if head is None or not (layers and heads) or bool(experts) != bool(picks):
+        return 0
     decoder = model.get_decoder() if hasattr(model, "get_decoder") else model
     unused = {head.weight, *(x.weight for x in decoder.modules() if isinstance(x, torch.nn.Embedding))}
     matrices = ((name, x) for name, x in decoder.named_parameters() if x.ndim > 1 and x not in unused)
-    weights = head.weight.numel() + sum(x.numel() * (share if ".experts." in name else 1) for name, x in matrices)
+    weights = head.weight.numel()
+    for name, x in matrices:
+        is_routed = experts and (".experts." in name or (x.ndim == 3 and len(x) == experts))
+        weights += x.numel() * (picks / experts if is_routed else 1)
 
     positions = batch["position_ids"][0] if batch["position_ids"].ndim == 3 else batch["position_ids"]
     keys = positions - positions.min() + 1  # That each query sees, if there is no window.
-    window = getattr(config, "sliding_window", None) or int(keys.max())
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    window = setting("sliding_window") or int(keys.max())
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * layers
     seen = {"sliding_attention": int(keys.clamp(max=window).sum()), "linear_attention": 0}
     pairs = sum(seen.get(kind, int(keys.sum())) for kind in kinds)
-    width = config.num_attention_heads * (getattr(config, "head_dim", 0) or 0) or config.hidden_size
-    return 6 * weights * keys.numel() + 12 * width * pairs
+    widths = (heads * setting(name, "head_dim") or setting("hidden_size") for name in ("qk_head_dim", "v_head_dim"))
+    return 6 * (weights * keys.numel() + sum(widths) * pairs)
 
 
 def measured_peak(device: torch.device) -> float:

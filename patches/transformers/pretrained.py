@@ -59,16 +59,17 @@ class Checkpoint:
         if any(getattr(x, "quantization_config", None) for x in (self.config, self.config.get_text_config())):
             raise UnsupportedError(f"{self.name} is quantised, so its weights cannot be cut into shards. {_CONVERT}")
         with self._reading():
-            if single := self._find(WEIGHTS):
+            named = getattr(self.config, "transformers_weights", None)  # A config may say which file is meant.
+            if not (named or "").endswith(".json") and (single := self._find(named or WEIGHTS)):
                 return [single]
-            if index := self._find(f"{WEIGHTS}.index.json"):
+            if index := self._find(named or f"{WEIGHTS}.index.json"):
                 names = set(json.loads(Path(index).read_bytes())["weight_map"].values())
                 return [self._find(name) or self._lacks(name) for name in sorted(names)]
             if any(map(self._find, _PICKLES)):
                 raise UnsupportedError(
                     f"{self.name} has only pickled weights, which cannot be read in part. {_CONVERT}"
                 )
-        return [self._lacks(WEIGHTS)]
+        return [self._lacks(named or WEIGHTS)]
 
     def _lacks(self, file: str) -> str:
         raise InputError(f"{self.name} lacks the file {file}. Copy or download the checkpoint again.")

@@ -89,7 +89,8 @@ def _describe_model(model: Any, dtype: torch.dtype, folder: Path) -> None:
         transformers.dynamic_module_utils.custom_object_save(object.__new__(stock), folder, config=config)
     config.save_pretrained(folder)
     if model.can_generate():
-        model.generation_config.save_pretrained(folder)
+        # `save_pretrained` refuses settings that loading allows, such as a temperature with no sampling.
+        model.generation_config.to_json_file(folder / transformers.utils.GENERATION_CONFIG_NAME)
 
 
 def _adapter(model: Any, name: str, weights: dict[str, Tensor]) -> Part:

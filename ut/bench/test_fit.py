@@ -1,5 +1,6 @@
 """`fit`: its dry run against a real step, its search against trying everything, and the command."""
 
+import functools
 import json
 import runpy
 import sys
@@ -26,7 +27,7 @@ CONFIG = transformers.Qwen3Config(**SIZES, num_key_value_heads=2, num_hidden_lay
 def _against_a_real_step():
     sys.path.insert(0, str(benchmarks := EXAMPLES.with_name("benchmarks")))
     ratio = runpy.run_path(str(benchmarks / "fit_accuracy.py"))["ratio"]
-    assert 0.95 < ratio(CONFIG, Setup(ring=2, savings=Savings(checkpointing=True)), (3000, 1096)) <= 1
+    assert 0.95 < ratio(CONFIG, Setup(ring=2, savings=Savings(checkpointing=True)), (2000, *[500] * 12)) <= 1
 
 
 @pytest.mark.slow
@@ -35,12 +36,13 @@ def test_the_peak_is_that_of_a_real_step():
 
 
 def _no_faster_setup_fits():
-    with fakes.patched():
+    with fakes.patched(), pytest.MonkeyPatch.context() as patch:
         job = Job(Checkpoint("small", config=CONFIG), (8192,), 2)
         speed = Speed(job, Machine())
         setups = [x for x in search.setups(job, speed, ring=1) if not x.savings.offload_weights]
-        needs = {x: dry_run(job, x) for x in setups}
-        for limit in sorted(x.device_bytes for x in needs.values())[::4]:
+        patch.setattr(search, "dry_run", functools.cache(dry_run))
+        needs = {x: search.dry_run(job, x) for x in setups}
+        for limit in sorted(x.device_bytes for x in needs.values())[::2]:
             verdicts = list(search.search(job, speed, setups, search.Limits(limit, 2**40)))
             assert all(x.device_bytes <= needs[x.setup].device_bytes for x in verdicts)
             assert verdicts[-1].setup == max(
@@ -106,9 +108,9 @@ def test_a_job_that_cannot_fit(tmp_path):
     [
         (CONFIG, ["--ring", 3], "must divide the 2 ranks"),
         (transformers.BartConfig(architectures=["BartForConditionalGeneration"]), [], "no decoder"),
-        (transformers.JambaConfig(num_hidden_layers=8), [], "recurrent layers"),
+        (transformers.Lfm2Config(layer_types=["conv", "full_attention"], num_hidden_layers=2), [], "recurrent layers"),
     ],
-    ids=["sizes", "bart", "jamba"],
+    ids=["sizes", "bart", "lfm2"],
 )
 def test_bad_input(tmp_path, config, arguments, cause):
     config.save_pretrained(tmp_path)

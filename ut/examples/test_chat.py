@@ -53,15 +53,23 @@ def test_only_answers_have_labels(small_model, template, expected):
     ("template", "more", "cause"),
     [
         (None, {}, "no chat template"),
-        (PLAIN.replace("[a]", "[a]think"), {}, "line 1: .* does not go on from its own prompt"),
+        (PLAIN.replace("[a]", "[a]think"), {}, "line 1: .* where an answer starts"),
+        (PLAIN.replace("<eos>", ""), {}, "and ends"),
+        (
+            PLAIN.replace("add_generation_prompt", "true").replace("[a]", "[assistant]").replace("[0]", ""),
+            {},
+            "and ends",
+        ),
+        (PLAIN, {"reasoning_content": "hm"}, "leaves out 'hm'"),
+        (MARKED.replace("else %}{{ m.content }}", "else %}"), {}, "leaves out 'ask', of the role user"),
         ("{{ raise_exception('no') }}", {}, r"line 1: the chat template fails \(no\)"),
         (PLAIN, {"tool_calls": [{}]}, "would leave out the tool_calls"),
     ],
-    ids=["none", "prompt", "raises", "tools"],
+    ids=["none", "prompt", "no end", "always prompts", "reasoning", "role", "raises", "tools"],
 )
 def test_a_template_that_cannot_serve(small_model, template, more, cause):
     with pytest.raises(mm.InputError, match=cause):
-        samples(small_model, template, [x | more for x in messages("a", "b")])
+        samples(small_model, template, [x | more for x in messages("ask", "b")])
 
 
 @pytest.mark.parametrize(
@@ -79,6 +87,14 @@ def test_bad_conversations(tmp_path, turns, cause):
     (tmp_path / "x").write_text(f'{{"text": "a"}}\n{json.dumps({"messages": turns})}')
     with pytest.raises(mm.InputError, match=cause):
         read_documents(tmp_path / "x")
+
+
+def test_tool_calls_as_apis_save_them(tmp_path):
+    question, answer = messages("a", None)
+    turns = [question | {"tool_calls": []}, answer | {"tool_calls": [{"function": {"arguments": '{"x": 1}'}}]}]
+    (tmp_path / "x").write_text(json.dumps({"messages": turns}))
+    (conversation,) = read_documents(tmp_path / "x")
+    assert conversation.messages == [question, answer | {"tool_calls": [{"function": {"arguments": {"x": 1}}}]}]
 
 
 def test_the_loss_is_that_of_the_answers_on_any_mesh_and_across_a_resume(finetune, small_model, tmp_path):
@@ -110,7 +126,7 @@ def test_the_loss_is_that_of_the_answers_on_any_mesh_and_across_a_resume(finetun
     assert_refused(finetune(*common, "--tokens", 8), "chat, line 7: the conversation has 23 tokens")
 
 
-@pytest.mark.parametrize(("family", "window"), [("llama", math.inf), ("mistral", 4), ("qwen3_moe", math.inf)])
+@pytest.mark.parametrize(("family", "window"), [("llama", math.inf), ("mistral", 4), ("deepseek_v3", math.inf)])
 def test_the_flops_are_those_that_torch_counts(family, window):
     """Eager attention computes all pairs, where the count has only those that a query sees."""
     model = models.build(family, "eager", **({"sliding_window": window} if family == "mistral" else {}))
@@ -119,6 +135,7 @@ def test_the_flops_are_those_that_torch_counts(family, window):
         model(ids).logits.sum().backward()
     attention = model.model.layers[0].self_attn
     hidden = 12**2 - sum(min(x + 1, window) for x in range(12))
-    masked = 12 * config.num_attention_heads * attention.head_dim * config.num_hidden_layers * hidden
+    widths = config.qk_head_dim + config.v_head_dim if family == "deepseek_v3" else 2 * attention.head_dim
+    masked = 6 * config.num_attention_heads * widths * config.num_hidden_layers * hidden
     counted = example("flops.py")["of_batch"](model, {"position_ids": ids})
     assert counted == pytest.approx(counter.get_total_flops() - masked, rel=1e-3)

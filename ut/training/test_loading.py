@@ -104,6 +104,24 @@ def test_loading_and_exporting_equal_stock(tmp_path, world, families, sizes, opt
     run_ranks(world, _there_and_back, tmp_path, models.available(*families.split()), sizes, options)
 
 
+def _unusual_configs(folder):
+    start()
+    source = saved(folder / "in", "llama")
+    (source / "model.safetensors.index.json").rename(source / "tuned.safetensors.index.json")
+    (source / "model.safetensors").write_bytes(b"not meant")
+    config = json.loads((source / "config.json").read_text()) | {"transformers_weights": "tuned.safetensors.index.json"}
+    (source / "config.json").write_text(json.dumps(config))
+    (source / "generation_config.json").write_text('{"temperature": 0.5}')
+    assert_equal(model := mm.load_model(source), stock := stock_from(source))
+    mm.export_model(model, folder / "out")
+    assert_equal(again := stock_from(folder / "out"), stock)
+    assert again.generation_config.temperature == 0.5
+
+
+def test_named_weights_and_a_sloppy_generation_config(tmp_path):
+    run_ranks(1, _unusual_configs, tmp_path)
+
+
 def _other_dtypes(folder):
     start()
     with pytest.MonkeyPatch.context() as patch:
