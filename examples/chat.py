@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from mm_fsdp_ops import InputError
 
 ROLES = "system", "developer", "user", "assistant", "tool"
-SWITCHES = "weight", "loss", "train", "training"
+SWITCHES = "weight", "loss", "loss_mask", "train", "training"
 """Other trainers' ways to leave a message out of the loss."""
 Spans = list[tuple[int, int]]
 
@@ -35,6 +35,8 @@ def checked(conversation: Conversation) -> Conversation:
             raise InputError(f'{where}: a message has no string under "content". Put its text there.')
         if switch := next((name for name in SWITCHES if message.get(name) not in (1, None)), None):
             raise InputError(f'{where}: a message has "{switch}", which the loss would not see. Remove it.')
+        if message.get("function_call"):
+            raise InputError(f'{where}: no chat template shows a "function_call". Put it in a list, as "tool_calls".')
         try:
             for function in (call.get("function", call) for call in message.get("tool_calls", ())):
                 if isinstance(function.get("arguments"), str):  # A template would encode them a second time.

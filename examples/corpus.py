@@ -62,6 +62,8 @@ def _field_of(line: str, field: str, where: str) -> Any:
     record = record if isinstance(record, dict) else {}
     value = record.get(field, record.get("messages") if field == "text" else None)
     if isinstance(value, list):
+        if unused := next((name for name in ("system", "chat_template_kwargs") if record.get(name)), None):
+            raise InputError(f'{where}: "{unused}" would be ignored. Put it in the messages, or in the chat template.')
         value = chat.checked(chat.Conversation(value, record.get("tools") or None, where))
     elif not isinstance(record.get(field), str):
         raise InputError(f"{where}: no string under {field!r}. Name the field of the text or messages with --field.")

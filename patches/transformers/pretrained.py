@@ -30,6 +30,8 @@ _CONVERT = "Load it once with from_pretrained, and save_pretrained it in bf16."
 class Checkpoint:
     def __init__(self, name: str, revision: str | None = None, config: Any = None) -> None:
         self.name, self._revision = name, revision
+        self.new_weights: list[str] = []
+        """Those that `build` has made up, for a new head."""
         if config is not None and not isinstance(config, transformers.PretrainedConfig):
             raise InputError(f"config is a {type(config).__name__}. Pass one from AutoConfig.from_pretrained.")
         with self._reading():
@@ -59,6 +61,8 @@ class Checkpoint:
         if any(getattr(x, "quantization_config", None) for x in (self.config, self.config.get_text_config())):
             raise UnsupportedError(f"{self.name} is quantised, so its weights cannot be cut into shards. {_CONVERT}")
         with self._reading():
+            if self._find("adapter_config.json"):
+                raise InputError(f"{self.name} holds a PEFT adapter too. Move that away, and load it in prepare.")
             named = getattr(self.config, "transformers_weights", None)  # A config may say which file is meant.
             if not (named or "").endswith(".json") and (single := self._find(named or WEIGHTS)):
                 return [single]
@@ -94,6 +98,7 @@ class Checkpoint:
             )
         misshapen = [x if isinstance(x, str) else x[0] for x in report["mismatched_keys"]]
         self._require(model, [*report["missing_keys"], *misshapen], misshapen)
+        self.new_weights = sorted(report["missing_keys"])
         model.name_or_path = model.config.name_or_path = self.name
         if model.can_generate():
             with suppress(OSError):  # Many checkpoints have none.

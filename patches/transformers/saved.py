@@ -54,12 +54,37 @@ def parts_of(owner: Any, weights: dict[str, Tensor], dtype: torch.dtype | None) 
         in_fp32 += (host._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
         weights |= {name: weights[name].to(dtype) for name in _castable(owner, weights, in_fp32)}
     if _is_peft(owner):
-        return [_adapter(owner, name, weights) for name in owner.peft_config]
+        parts = [_adapter(owner, name, weights) for name in owner.peft_config]
+        _require_trained_in(parts, owner, weights)
+        return parts
     dropped = {*_tied_copies(owner), *(owner._keys_to_ignore_on_save or ())}
     weights = {name: x for name, x in weights.items() if name not in dropped}
     if revert := getattr(transformers.modeling_utils, "revert_weight_conversion", None):  # It came with transformers 5.
         weights = revert(owner, weights)
     return [Part("", "model", weights, True, functools.partial(_describe_model, owner, dtype or owner.dtype))]
+
+
+def _require_trained_in(parts: list[Part], owner: Any, weights: dict[str, Tensor]) -> None:
+    """PEFT saves only what it has made trainable itself."""
+    written = {id(x) for part in parts for x in part.weights.values()}
+    named = list(owner.named_parameters(remove_duplicate=False))
+    kept = {x for name, x in named if id(weights.get(name)) in written or owner.peft_config.keys() & name.split(".")}
+    if lost := next((name for name, x in named if x.requires_grad and x not in kept), None):
+        raise UnsupportedError(
+            f"{lost} trains, but an adapter would not hold it. Keep this run with save_checkpoint, and name that "
+            "module in PEFT's modules_to_save."
+        )
+
+
+def require_new_weights_saved(model: nn.Module, names: list[str]) -> None:
+    """An adapter that was trained with a random head is worthless without it."""
+    if not _is_peft(model):
+        return
+    copies = [re.sub(r"modules_to_save\.[^.]+\.", "", x) for x, _ in model.named_parameters() if "modules_to_save" in x]
+    if lost := next((name for name in names if not any(x.endswith(f".{name}") for x in copies)), None):
+        raise UnsupportedError(
+            f"{lost} is new, and an adapter would not hold it. Pass PEFT a task_type or modules_to_save."
+        )
 
 
 def _castable(owner: nn.Module, weights: dict[str, Tensor], in_fp32: list[str]) -> list[str]:

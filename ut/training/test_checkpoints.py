@@ -31,7 +31,7 @@ def _run(folder, sizes, stop, family="llama", dropout=0.0, background=False):
     state, is_split = mm.init_parallel_state(**sizes), "extra_parallel_sizes" in sizes
     model = models.build(family, attention_dropout=dropout).train()
     mm.parallelize_model(model, expert_parallel=is_split, check=False)
-    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    optimizer = torch.optim.AdamW([{"params": x} for x in ([], [], model.parameters())], 0.01)  # Groups may be empty.
     packs = mm.PackingSampler([len(x["input_ids"]) for x in DATA], 20, dp_rank=state.dp_rank, dp_size=state.dp_size)
     extra = {"scheduler": torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 6), "sampler": packs}
     collate, losses = functools.partial(mm.pack_samples, config=model.config), {}
@@ -124,13 +124,18 @@ def _own_states(folder):
     assert not optimizer.state
     for seed in random.seed, np.random.seed, torch.manual_seed:
         seed(dist.get_rank())
-    extra = {"own": Note(dist.get_rank()), "average": trainee()[0]}
+    mixed = Note([trainee()[0].weight.detach(), {"seen": dist.get_rank()}])
+    extra = {"own": Note(dist.get_rank()), "average": trainee()[0], "mixed": mixed}
     mm.save_checkpoint(folder, 1, *stepped(model, optimizer), extra=extra)
     draws = random.random(), np.random.rand(), torch.rand(()).item()
-    extra = {"own": Note(), "average": stepped(*trainee())[0]}
+    with pytest.raises(mm.InputError, match=r"extra\['mixed'\] lacks the saved"):
+        mm.load_checkpoint(folder, *trainee(), extra={"mixed": Note([])})
+    extra = {"own": Note(), "average": stepped(*trainee())[0], "mixed": Note([model.weight.detach().clone()])}
     assert mm.load_checkpoint(folder, *trainee(), extra=extra) == 1
     assert (random.random(), np.random.rand(), torch.rand(()).item()) == draws
     assert (extra["own"].value, extra["average"].weight.full_tensor().tolist()) == (dist.get_rank(), [[1], [1]])
+    weight, plain = extra["mixed"].value
+    assert (weight.full_tensor().tolist(), plain) == ([[1], [1]], {"seen": dist.get_rank()})
 
 
 def _on_another_mesh(folder):
@@ -195,6 +200,8 @@ def _refusals(folder):
         (lambda: mm.load_checkpoint(sound, model, torch.optim.SGD(model.parameters())), "its optimiser keeps"),
         (lambda: mm.load_checkpoint(sound, model, optimizer, extra={"x": Note()}), "no state for extra"),
         (lambda: mm.load_checkpoint(sound, model, trainee()[1]), "weights that the model lacks"),
+        (lambda: mm.load_checkpoint(sound / "step-1", model, optimizer), "is one checkpoint"),
+        (lambda: mm.load_checkpoint(sound, model, None), "optimizer is a NoneType"),
         (lambda: mm.save_checkpoint(sound, 1, model, optimizer), "step 1 already"),
         (lambda: mm.save_checkpoint(sound, 2 + dist.get_rank(), model, optimizer), "different steps"),
         (lambda: mm.save_checkpoint(sound, 2, model, optimizer, keep=0), "keep is 0"),

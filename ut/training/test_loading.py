@@ -232,6 +232,7 @@ DAMAGE = {
     "quantised, as F8": lambda x: _edit(x, lambda weights: weights | {"x": torch.ones(2).to(torch.float8_e4m3fn)}),
     "only pickled": _pickled,
     "is quantised": _quantised,
+    "adapter too": lambda folder: (folder / "adapter_config.json").write_text("{}"),
 }
 
 
@@ -250,6 +251,15 @@ def _bad_input(folder):
         mm.load_model(sound, num_labels=1)
     with pytest.raises(mm.UnsupportedError, match="in place"):
         mm.load_model(sound, prepare=lambda model: model.lm_head.weight.data[0].zero_())
+    headless = functools.partial(peft.get_peft_model, peft_config=peft.LoraConfig(target_modules=["q_proj"]))
+    with pytest.raises(mm.UnsupportedError, match=r"score\.weight is new"):
+        mm.load_model(sound, model_class=transformers.AutoModelForSequenceClassification, prepare=headless)
+    with_head = functools.partial(headless, peft_config=peft.LoraConfig("SEQ_CLS", target_modules=["q_proj"]))
+    model = mm.load_model(sound, model_class=transformers.AutoModelForSequenceClassification, prepare=with_head)
+    mm.export_model(model, folder / "adapter")
+    model.get_base_model().model.norm.requires_grad_()
+    with pytest.raises(mm.UnsupportedError, match=r"norm\.weight trains"):
+        mm.export_model(model, folder / "out")
     model = mm.load_model(sound)
     with pytest.raises(mm.InputError, match="not an empty folder"):
         mm.export_model(model, sound)

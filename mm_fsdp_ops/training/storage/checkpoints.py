@@ -61,8 +61,8 @@ def save_checkpoint(
 
     def gather() -> tuple[Any, ...]:
         _check_numbers(step, keep)
-        states.update({name: x.state_dict() for name, x in _checked(extra).items()})
-        own.update({name: rank_state.frozen(name, x) for name, x in states.items() if not rank_state.is_sharded(x)})
+        states.update({name: x.state_dict() for name, x in _checked(optimizer, extra).items()})
+        own.update({name: rank_state.frozen(name, x) for name, x in states.items()})
         return step, *rank_state.summary(own)
 
     states: dict[str, Any] = {}
@@ -78,7 +78,7 @@ def save_checkpoint(
     state = model_state.state_of(model, optimizer)
     if not optimizer.state:
         state["optimizer"]["state"] = {}
-    state["extra"] = {name: x for name, x in states.items() if name not in own}
+    state["extra"] = {name: tensors for name, x in states.items() if (tensors := rank_state.sharded_in(x))}
     manifest = {"format": FORMAT, "step": step, "replicas": replicas, "sharded": list(state["extra"])}
     manifest["per_rank"] = [name for name in own if len({x.get(name) for x in digests}) > 1]
     if background:
@@ -139,8 +139,10 @@ def load_checkpoint(
             optimiser, lacks one of `extra`, or has a later release's format.
     """
     threads.wait()
-    folder, ranks, extra = Path(folder), Ranks.of_job(), _checked(extra)
+    folder, ranks, extra = Path(folder), Ranks.of_job(), _checked(optimizer, extra)
     if not (steps := ranks.first(lambda: _steps_in(folder))):
+        if ranks.first((folder / MANIFEST).exists):
+            raise InputError(f"{folder} is one checkpoint. Pass the folder that holds it, whose newest is loaded.")
         return 0
     newest = folder / f"step-{max(steps)}"
     manifest = ranks.first(lambda: _manifest_of(newest, max(steps)))
@@ -148,22 +150,22 @@ def load_checkpoint(
     if damaged := [name for name, x in checksums(newest, list(files), ranks).items() if x is None or x != files[name]]:
         raise InputError(f"The checkpoint {newest} is corrupt: {damaged[0]} is missing or altered. {_MOVE_IT}")
     own = _own_state(newest, manifest, extra, ranks)
-    if lacking := extra.keys() - {*own["extra"], *manifest["sharded"]}:
+    if lacking := extra.keys() - own["extra"].keys():
         raise InputError(f"{newest} has no state for extra[{min(lacking)!r}]. Leave that out, or use another folder.")
     restoration = model_state.Restoration(newest, model, optimizer, ranks)
-    ranks.each(partial(_restore, extra, own["extra"]))  # These may refuse, so they come before the weights.
+    sharded = {name: rank_state.sharded_in(x.state_dict()) for name, x in extra.items() if name in manifest["sharded"]}
+    restoration.read_extra(sharded)
+    states = {name: rank_state.with_sharded(own["extra"][name], sharded.get(name, {})) for name in extra}
+    ranks.each(partial(_restore, extra, states))  # These may refuse, so they come before the weights.
     restoration.run()
-    if sharded := {name: x.state_dict() for name, x in extra.items() if name in manifest["sharded"]}:
-        model_state.read({"extra": sharded}, newest, ranks)
-        _restore(extra, sharded)
     if own["random"]:
         rank_state.restore_random(own["random"])
     return max(steps)
 
 
 def _restore(objects: Mapping[str, Any], states: Mapping[str, Any]) -> None:
-    for name in (x for x in objects if x in states):
-        objects[name].load_state_dict(states[name])
+    for name, x in objects.items():
+        x.load_state_dict(states[name])
 
 
 def _manifest_of(folder: Path, step: int) -> dict[str, Any]:
@@ -213,7 +215,9 @@ def _check_numbers(step: int, keep: int | None) -> None:
         raise InputError(f"keep is {keep!r}. Pass None, or a positive number of checkpoints.")
 
 
-def _checked(extra: Mapping[str, Any] | None) -> Mapping[str, Any]:
+def _checked(optimizer: Optimizer, extra: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    if not isinstance(optimizer, Optimizer):
+        raise InputError(f"optimizer is a {type(optimizer).__name__}. Pass the model's torch.optim.Optimizer.")
     for name, x in (extra or {}).items():
         if not (isinstance(name, str) and hasattr(x, "state_dict") and hasattr(x, "load_state_dict")):
             raise InputError(

@@ -88,7 +88,7 @@ class Lazy(Tensor):
         if any(isinstance(given.get(name), Lazy) for name in written):
             raise UnsupportedError(
                 f"{func.__name__} would change a weight in place before it has been read from its file. Change it "
-                "after load_model, or assign a new tensor to its .data."
+                "after load_model, or assign a new tensor to its .data. Merge PEFT adapters in a stock model."
             )
         if (func.is_view or func is aten._unsafe_view.default) and func is not aten.view.dtype:
             return tree_map_only(Tensor, lambda x: Lazy(first.source, x), func(first.window, *args[1:], **kwargs))

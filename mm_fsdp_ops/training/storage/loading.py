@@ -17,7 +17,7 @@ from mm_fsdp_ops.core import settings
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.distributed.agreement import on_every_rank
-from mm_fsdp_ops.patches.transformers import pretrained
+from mm_fsdp_ops.patches.transformers import pretrained, saved
 from mm_fsdp_ops.training.check import check_if_possible
 from mm_fsdp_ops.training.fsdp import parallelize_model
 from mm_fsdp_ops.training.storage import shards, weight_files
@@ -72,12 +72,12 @@ def load_model(
         model = checkpoint.build(model_class, weight_files.read(checkpoint.files()), dtype).train()
         if prepare is not None and isinstance(prepared := prepare(model), nn.Module):
             model = prepared
+        saved.require_new_weights_saved(model, checkpoint.new_weights)
         kinds = [(name, x.shape, x.dtype, isinstance(x, Lazy)) for name, x in model.named_parameters()]
         return model, [zlib.crc32(repr(kinds).encode())]
 
-    on_every_rank(
-        lambda: (None, []), 0
-    )  # HCCL links ranks in their first collective, and would not wait for a download.
+    # HCCL links ranks in their first collective, and would not wait for a download.
+    on_every_rank(lambda: (None, []), 0)
     model, (checksums,) = on_every_rank(unread, 1)
     if len(set(checksums)) > 1:
         raise InputError("The ranks have built different models. Give all of them the same files and arguments.")

@@ -15,7 +15,6 @@ from torch.distributed.checkpoint.state_dict import (
     get_model_state_dict,
     get_optimizer_state_dict,
     set_model_state_dict,
-    set_optimizer_state_dict,
 )
 from torch.optim import Optimizer
 
@@ -86,7 +85,7 @@ class Restoration:
         optimizer.state, earlier = defaultdict(dict), optimizer.state
         try:
             self._state = state_of(model, optimizer)
-            self._require_same_weights(self._state["model"])
+            self._require_same(self._state["model"], "the model", "model")
             self._read_groups(self._state["optimizer"]["param_groups"])
             self._moments = self._stored_moments(self._state["optimizer"]["state"])
         finally:
@@ -96,20 +95,24 @@ class Restoration:
         weights, optimizer = self._state["model"], self._state["optimizer"]
         read({"model": weights, "optimizer": {"state": self._moments}}, self._folder, self._ranks)
         set_model_state_dict(self._model, weights)
-        set_optimizer_state_dict(self._model, self._optimizer, optimizer)
-        for group, saved in zip(self._optimizer.param_groups, optimizer["param_groups"], strict=True):
-            for weight, name in zip(group["params"], saved["params"], strict=True):
-                if name not in self._moments:  # It has had no gradient yet, as an unused tower.
-                    self._optimizer.state.pop(weight, None)
+        # Names serve as torch's indices. A weight that has had no gradient yet, as in an unused tower, has no moments.
+        self._optimizer.load_state_dict({"state": self._moments, "param_groups": optimizer["param_groups"]})
+
+    def read_extra(self, sharded: Mapping[str, Mapping[str, Tensor]]) -> None:
+        """torch would fill the tensors that it is given, and pass over any others."""
+        for name, tensors in sharded.items():
+            self._require_same(tensors, f"extra[{name!r}]", "extra", name)
+        if sharded:
+            read({"extra": sharded}, self._folder, self._ranks)
 
     def _below(self, *path: Any) -> set[Any]:
         return {key[len(path)] for key in self._stored if key[: len(path)] == path and len(key) > len(path)}
 
-    def _require_same_weights(self, weights: Mapping[str, Any]) -> None:
-        if odd := self._below("model") ^ weights.keys():
-            self._refuse(f"only {'the model' if min(odd) in weights else 'it'} has {min(odd)}")
+    def _require_same(self, weights: Mapping[str, Any], owner: str, *path: str) -> None:
+        if odd := self._below(*path) ^ weights.keys():
+            self._refuse(f"{owner} {'has an unsaved' if min(odd) in weights else 'lacks the saved'} {min(odd)}")
         for name, x in weights.items():
-            if isinstance(x, Tensor) and (size := self._stored["model", name].size) != x.shape:
+            if isinstance(x, Tensor) and (size := self._stored[(*path, name)].size) != x.shape:
                 self._refuse(f"its {name} is {tuple(size)}, not {tuple(x.shape)}")
 
     def _read_groups(self, groups: list[dict[str, Any]]) -> None:

@@ -15,21 +15,28 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only, tree_map_with_path
 
 from mm_fsdp_ops.core.devices import default_device
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.distributed import state as parallel
 
 
-def is_sharded(state: Any) -> bool:
-    return any(isinstance(x, DTensor) for x in tree_leaves(state))
+def sharded_in(state: Any) -> dict[str, DTensor]:
+    """These are saved with the weights, by their paths in `state`."""
+    return {keystr(path): x for path, x in tree_leaves_with_path(state) if isinstance(x, DTensor)}
+
+
+def with_sharded(state: Any, sharded: Mapping[str, DTensor]) -> Any:
+    return tree_map_with_path(lambda path, x: sharded.get(keystr(path), x), state) if sharded else state
 
 
 def frozen(name: str, state: Any) -> bytes:
     """It is loaded again at once, so that a checkpoint which could not be resumed is not written."""
     try:
-        torch.save(tree_map_only(Tensor, Tensor.cpu, state), buffer := io.BytesIO())
+        torch.save(
+            tree_map_only(Tensor, lambda x: None if isinstance(x, DTensor) else x.cpu(), state), buffer := io.BytesIO()
+        )
         thawed(buffer.getvalue())
     except (pickle.PickleError, AttributeError, TypeError) as error:
         raise InputError(
