@@ -61,7 +61,7 @@ def install_loading(editor: Editor) -> None:
 
 
 def require_registry_use(model: type) -> None:
-    remedy = "Load it with attn_implementation='sdpa' or 'eager'."
+    remedy = "Load it by from_pretrained, with attn_implementation='sdpa' or 'eager'."
     if not (getattr(model, "_supports_flash_attn", False) or getattr(model, "_supports_flash_attn_2", False)):
         raise UnsupportedError(f"{model.__name__} does not support flash attention in this transformers. {remedy}")
     for base in model.__mro__:
