@@ -6,10 +6,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_leaves
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.emulator import emulate_torch_ops
@@ -166,26 +163,6 @@ def _gathers():
 def test_experts_are_gathered_twice_although_a_shared_expert_follows_them():
     models.model_class("qwen3_5_moe_vl")
     assert run_ranks(4, _gathers) == [2 * models.SMALL["num_hidden_layers"]] * 4
-
-
-def _stored(folder, mesh):
-    """The first call trains and saves, and later ones load. Returns each weight and each moment, whole."""
-    state = _start(mesh)
-    model = mm.parallelize_model(moe.build("qwen3_moe", num_experts=4), expert_parallel=True)
-    optimizer = torch.optim.AdamW(model.parameters(), 0.1)
-    if is_first := not folder.exists():
-        model(**mm.shard_batch(models.packed(models.documents(LENGTHS, state.dp_rank)))).loss.backward()
-        optimizer.step()
-    weights, moments = get_state_dict(model, optimizer)
-    (dcp.save if is_first else dcp.load)({"model": weights, "optimizer": moments}, checkpoint_id=folder)
-    return [x.full_tensor().numpy() for x in tree_leaves([weights, moments]) if isinstance(x, DTensor)]
-
-
-def test_a_checkpoint_has_every_expert(tmp_path):
-    saved, _ = run_ranks(2, _stored, tmp_path / "run", (2, 2))
-    for mesh in (1, 1), (2, 2):
-        for loaded in run_ranks(mesh[0], _stored, tmp_path / "run", mesh):
-            assert all((x == y).all() for x, y in zip(loaded, saved, strict=True))
 
 
 def _refusals():

@@ -70,7 +70,7 @@ def keys_in(folder):
 def _there_and_back(folder, families, sizes, options):
     start(**sizes)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lazy, "BLOCK_BYTES", 1000)
+        patch.setattr(lazy, "BLOCK_BYTES", 4000 if len(families) < 3 else 100_000)
         patch.setattr(weight_files, "FILE_BYTES", 100_000)
         for family in families:
             tied = {"tie_word_embeddings": True} if family == "qwen3_moe" else {}

@@ -11,8 +11,9 @@ from mm_fsdp_ops.ops.experts import OPERATOR
 from mm_fsdp_ops.ops.experts.mixture import Experts
 from mm_fsdp_ops.ops.swiglu.cases import formula as swiglu
 from mm_fsdp_ops.ops.tokenwise.suite import Draw, Suite
+from mm_fsdp_ops.ops.workloads import Workload
 
-RACED_EXPERTS, RACED_PICKS, NARROWING = 64, 8, 4
+RACED_EXPERTS, RACED_PICKS, RACED_TOKENS, NARROWING = 64, 8, 16384, 4
 """In `bench`. An expert is this many times narrower than the hidden states."""
 
 
@@ -51,6 +52,13 @@ def layer(
     return draw(tokens, hidden), chosen, draw(tokens, picks, scale=1 / picks, dtype=score_dtype), weights
 
 
+def _raced(draw: Draw, job: Workload) -> Any:
+    """The sizes are capped, since the weights grow with the square of the width, and each token goes to 8 experts."""
+    width = min(job.heads.query * job.heads.dim, 1024 if job.device.type == "cpu" else 4096)
+    tokens = min(sum(job.lengths), RACED_TOKENS)
+    return layer(draw, tokens, RACED_EXPERTS, RACED_PICKS, (width, max(width // NARROWING, 1)))
+
+
 SUITE = Suite(
     OPERATOR,
     formula,
@@ -64,11 +72,5 @@ SUITE = Suite(
         "widths that are no multiples of 32 bytes": lambda draw: layer(draw, widths=(20, 7)),
         "a single row": lambda draw: layer(draw, tokens=1, picks=1),
     },
-    raced=lambda draw, job: layer(
-        draw,
-        sum(job.lengths),
-        RACED_EXPERTS,
-        RACED_PICKS,
-        (job.heads.query * job.heads.dim, max(job.heads.query * job.heads.dim // NARROWING, 1)),
-    ),
+    raced=_raced,
 )

@@ -19,9 +19,10 @@ from mm_fsdp_ops.training.fuse import OPS
 from ut import models
 from ut.patches.fusion.fused import DOCUMENTS, assert_same, build, rows, step
 
-ALL = set(OPS)
+ALL = set(OPS) - {"experts"}
+EXPERTS = {"experts"} if models.VERSION >= (5, 0) else set()
 SWAPPED = dict.fromkeys(["llama", "qwen3", "deepseek_v3", "qwen3_5"], ALL)
-SWAPPED |= dict.fromkeys(["gemma2", "gpt_oss"], ALL - {"swiglu"}) | {"stablelm": ALL - {"rms_norm"}}
+SWAPPED |= {"gemma2": ALL - {"swiglu"}, "gpt_oss": ALL - {"swiglu"} | EXPERTS, "stablelm": ALL - {"rms_norm"}}
 SWAPPED |= {"gpt2": {"loss"}, "bart_decoder": {"loss"}}
 
 
@@ -47,7 +48,7 @@ def test_loss_and_gradients(family, backend, caplog):
 def test_vision_models(family, emulated, caplog):
     samples = [models.sample(family, 3, (4, 4), 2), models.sample(family, 2, (2, 4, 2), 5, seed=1)]
     model = build(family)
-    assert rows(mm.fuse_model(model), "swapped") == ALL
+    assert rows(mm.fuse_model(model), "swapped") == ALL | (EXPERTS if "moe" in family else set())
     with emulator.emulate_torch_ops():
         actual = step(model, mm.pack_samples(samples, model.config))
     assert_same(actual, models.reference(build(family, "eager"), samples))
