@@ -133,6 +133,8 @@ def _train_a_mixture(kind, folder, sizes):
     # The stock Trainer adds the balancing loss for each micro-batch, where TRL takes their mean.
     steps = {"gradient_accumulation_steps": 1 + ("trl" in kind), "max_steps": 3, "save_strategy": "no"}
     trainer = _trainer(kind, folder, sizes is None, **steps)
+    if models.VERSION < (5, 0):  # It skips an expert that gets no tokens.
+        trainer.args.ddp_find_unused_parameters = True
     if sizes:
         mm.parallelize_trainer(trainer, *sizes)
     trainer.train()
