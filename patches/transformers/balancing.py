@@ -124,11 +124,12 @@ class _Returned(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, is_shard: bool) -> Tensor:
         ctx.is_shard = is_shard
+        ctx.set_materialize_grads(False)  # When DDP looks for unused weights, it visits every output.
         return logits.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        if ctx.is_shard:
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if ctx.is_shard and grad is not None:
             _refuse_own_loss()
         return grad, None
 

@@ -37,6 +37,7 @@ def _trainer(kind, folder, stock, replicas=1, **changes):
     if "moe" in kind:  # TRL turns the balancing loss on by itself.
         model = moe.build("qwen3_moe", implementation, output_router_logits=kind == "moe")
         options |= {"gradient_checkpointing_kwargs": {"use_reentrant": False}}
+        options |= {"ddp_find_unused_parameters": True}  # transformers 4 skips an expert that gets no tokens.
     if "trl" in kind:
         import datasets
         import trl
@@ -133,8 +134,6 @@ def _train_a_mixture(kind, folder, sizes):
     # The stock Trainer adds the balancing loss for each micro-batch, where TRL takes their mean.
     steps = {"gradient_accumulation_steps": 1 + ("trl" in kind), "max_steps": 3, "save_strategy": "no"}
     trainer = _trainer(kind, folder, sizes is None, **steps)
-    if models.VERSION < (5, 0):  # It skips an expert that gets no tokens.
-        trainer.args.ddp_find_unused_parameters = True
     if sizes:
         mm.parallelize_trainer(trainer, *sizes)
     trainer.train()
