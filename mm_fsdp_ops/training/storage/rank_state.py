@@ -34,9 +34,8 @@ def with_sharded(state: Any, sharded: Mapping[str, DTensor]) -> Any:
 def frozen(name: str, state: Any) -> bytes:
     """It is loaded again at once, so that a checkpoint which could not be resumed is not written."""
     try:
-        torch.save(
-            tree_map_only(Tensor, lambda x: None if isinstance(x, DTensor) else x.cpu(), state), buffer := io.BytesIO()
-        )
+        unsharded = tree_map_only(Tensor, lambda x: None if isinstance(x, DTensor) else x.cpu(), state)
+        torch.save(unsharded, buffer := io.BytesIO())
         thawed(buffer.getvalue())
     except (pickle.PickleError, AttributeError, TypeError) as error:
         raise InputError(
