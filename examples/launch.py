@@ -54,6 +54,7 @@ def common_options(description: str | None, steps: int, rate: float) -> argparse
     add("--warmup", type=natural, default=0, metavar="STEPS", help="over which the rate rises to --lr (%(default)s)")
     add("--schedule", choices=["constant", "linear", "cosine"], default="constant", help="how it then falls towards 0")
     add("--seed", type=int, default=0)
+    add("--precision", choices=["fp32", "bf16"], help="of the computation; weights stay fp32 (bf16, but fp32 on a CPU)")
     add("--recompute", action="store_true", help="activation checkpointing of all but attention")
     add("--no-fuse", action="store_true", help="run the model's own norms, rotary embedding, MLPs and loss")
     add("--checkpoints", type=Path, metavar="DIR", help="save here, and resume from the newest checkpoint in it")

@@ -38,8 +38,9 @@ def start(options: argparse.Namespace) -> Any:
 def sharding(options: argparse.Namespace, state: Any) -> dict[str, Any]:
     """The options for `parallelize_model`."""
     on_cpu = state.device.type == "cpu"
+    precision = options.precision or ("fp32" if on_cpu else "bf16")
     return {
-        "param_dtype": None if on_cpu else torch.bfloat16,
+        "param_dtype": torch.bfloat16 if precision == "bf16" else None,
         "activation_checkpointing": options.recompute,
         "skip_flash_attn_recompute": options.recompute,
         "reshard_after_forward": not on_cpu,
@@ -101,7 +102,7 @@ def train(
     """`batches_at(step)` gives this replica's micro-batches. `held_out` has batches that no step trains on."""
     ranks, device, context_ranks = dist.get_world_size(), model.device, options.ring * options.ulysses
     weights = [x for x in model.parameters() if x.requires_grad]
-    optimizer = torch.optim.AdamW(weights, options.lr, fused=device.type == "cpu" or None)
+    optimizer = torch.optim.AdamW(weights, options.lr, fused=True)
     extra = {"job": Job(job, seed=options.seed, lr=options.lr, warmup=options.warmup, schedule=options.schedule)}
     if options.schedule != "constant":
         extra["job"]["steps"] = options.steps

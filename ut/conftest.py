@@ -10,6 +10,7 @@ from mm_fsdp_ops.core.devices import default_device
 from mm_fsdp_ops.core.log import log_once
 from mm_fsdp_ops.ops.attention import prepare
 from ut.ranks import REFERENCES
+from ut.rig import findings
 
 torch.set_num_threads(1)
 
@@ -48,6 +49,13 @@ def _isolated():
     yield
     assert mm.patch_status() == [], "the test leaked a patch"
     assert not dist.is_initialized(), "the test leaked a process group"
+
+
+@pytest.fixture(autouse=findings.is_on_the_rig())
+def _no_findings_on_the_rig():
+    before = len(findings.read())
+    yield
+    assert [x for x in findings.read()[before:] if x.kind != findings.SYNC] == []
 
 
 @pytest.fixture(params=["torch", "npu-emulated"])

@@ -18,7 +18,7 @@ from mm_fsdp_ops.sequence.selection import among_zeros
 
 
 def checks(state: ParallelState, dtypes: list[torch.dtype]) -> dict[str, Callable[[], None]]:
-    found: dict[str, Callable[[], None]] = {"all_reduce of int64": _counts}
+    found: dict[str, Callable[[], None]] = {"all_gather of int64": _counts}
     found["all_to_all and indexing with nothing to move"] = functools.partial(_nothing, state)
     for dtype in dtypes:
         for name, check in ("uneven all_to_all with empty splits", _all_to_all), ("one-sided send and receive", _send):

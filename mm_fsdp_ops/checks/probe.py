@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.checks.environment import describe_device
+from mm_fsdp_ops.core import allocator
 from mm_fsdp_ops.core.devices import COLLECTIVE_BACKENDS, default_device
 from mm_fsdp_ops.ops import REGISTRY
 from mm_fsdp_ops.ops.attention.context.mindspeed_ring import load_mindspeed_ring
@@ -38,6 +39,13 @@ def features_of(backend: str, device: torch.device) -> list[dict[str, Any]]:
     ]
 
 
+def allocator_on(device: torch.device) -> str | None:
+    if device.type == "cpu":
+        return None
+    ours = f"unset, so init_parallel_state chooses {allocator.EXPANDABLE} unless vLLM or SGLang is imported"
+    return allocator.users_setting(device.type) or ours
+
+
 def probe(requested: str) -> dict[str, Any]:
     obstacles = {name: obstacle(REGISTRY.require_backend, name) for name in REGISTRY.backends()}
     device = default_device() if obstacles.get(requested) else REGISTRY.device_for(requested)
@@ -48,6 +56,7 @@ def probe(requested: str) -> dict[str, Any]:
     return {
         "device": describe_device(device),
         "device_count": torch.get_device_module(device).device_count(),
+        "allocator": allocator_on(device),
         "backends": [
             {"name": x, "requested": x == requested, "available": not why, "effective": x == effective, "note": why}
             for x, why in obstacles.items()

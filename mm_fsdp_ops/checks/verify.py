@@ -10,6 +10,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.checks import collectives, models, tiny_models
+from mm_fsdp_ops.checks import collectives, models, tiny_models, whole_job
 from mm_fsdp_ops.checks.environment import describe_device, versions
 from mm_fsdp_ops.core.log import logger
 from mm_fsdp_ops.distributed.meshes import every_split
@@ -26,7 +27,8 @@ from mm_fsdp_ops.ops import REGISTRY
 from mm_fsdp_ops.ops.verification import Check, group_of
 
 
-def run(backend: str, model: str | None = None) -> dict[str, Any]:
+def run(backend: str, model: str | None = None, folder: Path = Path()) -> dict[str, Any]:
+    """The files of the whole job are written in `folder`, and removed."""
     device, ranks = REGISTRY.device_for(backend), int(os.environ.get("WORLD_SIZE", "1"))
     loaders = {} if model is None else {model: models.pretrained(model)}
     with ExitStack() as stack:
@@ -35,7 +37,7 @@ def run(backend: str, model: str | None = None) -> dict[str, Any]:
         logger.setLevel(logging.ERROR)  # The report has the fallbacks.
         states = stack.enter_context(every_split(device.type, timeout=120)) if ranks > 1 else []
         device = states[0].device if states else device
-        checks = list(_checks(backend, device, states, loaders))
+        checks = list(_checks(backend, device, states, loaders, folder))
         quiet = True if states and dist.get_rank() else None
         results = [_result(check) for check in tqdm(checks, "verify", leave=False, disable=quiet)]
         results = _worst_of_the_ranks(results) if states else results
@@ -44,9 +46,13 @@ def run(backend: str, model: str | None = None) -> dict[str, Any]:
 
 
 def _checks(
-    backend: str, device: torch.device, states: list[ParallelState], loaders: dict[str, tiny_models.Subject]
+    backend: str,
+    device: torch.device,
+    states: list[ParallelState],
+    loaders: dict[str, tiny_models.Subject],
+    folder: Path,
 ) -> Iterator[Check]:
-    """The collectives come first and whole models last, so that the first failure is nearest to its cause."""
+    """The collectives come first and a whole job last, so that the first failure is nearest to its cause."""
     for state in (state for state in states if state.ulysses_size == 1):
         for name, check in collectives.checks(state, [torch.bfloat16, torch.float16, torch.float32]).items():
             yield Check("collectives", name, check, state)
@@ -64,6 +70,7 @@ def _checks(
         for where in None, *states:
             check_model = functools.partial(models.check_as_it_stands, subject, device, where is not None)
             yield Check(group_of(where) if where else "check_model", f"check_model({name})", check_model, where)
+    yield from whole_job.checks(device, folder)
 
 
 def _result(check: Check) -> dict[str, Any]:
@@ -75,7 +82,7 @@ def _result(check: Check) -> dict[str, Any]:
         except Exception as error:  # Whatever a kernel raises is a finding, and the other checks still run.
             problem = str(error) if isinstance(error, AssertionError) else f"{type(error).__name__}: {error}"
             result.update(passed=False, problem=problem, traceback=traceback.format_exc())
-            if check.state and not isinstance(error, AssertionError):
+            if dist.is_initialized() and not isinstance(error, AssertionError):
                 # The others are left waiting, and NCCL's or HCCL's watchdog may end the job before there is a report.
                 tqdm.write(f"rank {dist.get_rank()}: {check.group}: {check.name}: {problem}", sys.stderr)
     return result | {"routes": sorted({f"{route.kernel} {route.kernel_layout}" for route in routes})}

@@ -74,6 +74,8 @@ def _text(report: dict[str, Any]) -> str:
             output.table(rows, ["operator", "feature, in bf16", "fused", "effective", ""]),
             f"MindSpeed's ring (optional): {report['mindspeed_ring'] or 'available'}",
         ]
+    if report.get("allocator"):
+        parts.append(f"Allocator setting: {report['allocator']}")
     parts += [report["ascend"]["note"]] if report["ascend"] and report["ascend"]["matching"] is not False else []
     if report["ascend"]:
         rows = ([x["name"], x["value"] or f"unset ({x['default']})", x["note"]] for x in report["ascend"]["hccl"])

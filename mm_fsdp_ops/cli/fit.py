@@ -12,12 +12,18 @@ from mm_fsdp_ops.cli import output
 from mm_fsdp_ops.cli.output import SIZE, Number
 
 GB = 2**30
+USABLE_GB = {24: 22.0, 32: 29.4, 40: 39.4, 48: 44.3, 64: 60.9, 80: 79.1, 96: 94.9, 141: 139.7}
+"""By the size under which cards are sold, the least that torch's out-of-memory errors report as their capacity.
+
+32 and 64 are Ascend's 910B and A3. The others are NVIDIA's, such as the L4, A100, L40S, H100, H20 and H200.
+"""
 MAX_TOKENS, MAX_ROWS = 2**24, 10
 HEADERS = ("setup", "tokens a rank", "device GB", "host GB", "speed", "")
 LOWER_BOUND = """\
 This is a lower bound. It counts live tensors, and leaves out fragmentation, kernel workspaces, communicators' buffers,
 the runtime's own memory, any vision tower's activations and uneven routing to experts. --spare is the room for those.
 It assumes that all weights train, in fp32, with bf16 compute and fused AdamW. A GB is 2^30 bytes.
+It needs the allocator's expandable segments, which init_parallel_state turns on unless you have chosen a setting.
 Speed is modelled, as a share of the fastest setup's, at {tflops:g} TFLOP/s, {ulysses_gbs:g} GB/s inside a node and \
 {ring_gbs:g} between nodes."""
 
@@ -26,8 +32,10 @@ Speed is modelled, as a share of the fastest setup's, at {tflops:g} TFLOP/s, {ul
 @click.argument("model")
 @click.option("--ranks", type=SIZE, required=True, help="In the whole job.")
 @click.option("--tokens", type=click.IntRange(2, MAX_TOKENS), required=True, help="In a row, which U x R ranks share.")
-@click.option("--memory", type=Number(1e-3, 1e6), required=True, metavar="GB", help="Of one device.")
-@click.option("--spare", type=Number(0, 99), default=15.0, metavar="PERCENT", help="Of that memory, to leave free.")
+@click.option("--memory", type=Number(1e-3, 1e6), required=True, metavar="GB", help="Of one device, as sold.")
+@click.option(
+    "--spare", type=Number(0, 99), default=15.0, metavar="PERCENT", help="Of its usable memory, to leave free."
+)
 @click.option("--host-memory", type=Number(1e-3, 1e9), default=2048.0, metavar="GB", help="Of one node.")
 @click.option("--mix", type=click.Choice(["short", "mixed", "long"]), help="Pack log-normal lengths, not one document.")
 @click.option("--accumulate", is_flag=True, help="Keep the gradients in memory, as accumulation does.")
@@ -52,7 +60,8 @@ def fit(model: str, ranks: int, tokens: int, mix: str | None, as_json: bool, **o
 
     lengths = workloads.sample_lengths(*workloads.MIXES[mix], tokens, seed=0) if mix else [tokens]
     machine = Machine(**{name: options[name] for name in Machine._fields if name in options})
-    device, node = options["memory"] * GB * (1 - options["spare"] / 100), options["host_memory"] * GB
+    usable = USABLE_GB.get(options["memory"], options["memory"])
+    device, node = usable * GB * (1 - options["spare"] / 100), options["host_memory"] * GB
     limits = search.Limits(device, node / min(ranks, machine.node_size))
     with fakes.patched():
         job = Job(Checkpoint(model), tuple(lengths), ranks, options["accumulate"])
@@ -69,11 +78,10 @@ def fit(model: str, ranks: int, tokens: int, mix: str | None, as_json: bool, **o
     else:
         rows = f"rows of {tokens} tokens, the longest document {max(lengths)}"
         output.say(f"{job.shape.weights / 1e9:.3g}B weights on {ranks} ranks; {rows}")
-        output.say(
-            f"Limits for a rank: {limits.device / GB:.3g} GB on its device, {limits.host / GB:.4g} on the host\n"
-        )
+        on_device = f"{limits.device / GB:.3g} GB of the {usable:g} that its device can use"
+        output.say(f"Limits for a rank: {on_device}, and {limits.host / GB:.4g} on the host\n")
         output.say(output.table((_cells(x, job, shown[0], limits) for x in shown), HEADERS, HEADERS[1:-1]) + "\n")
-        output.say(_advice(model, best, options["memory"]) if fits else _refusal(best))
+        output.say(_advice(model, best, usable) if fits else _refusal(best))
         output.say("\n" + LOWER_BOUND.format(**options))
     if output.is_first_rank():
         paths: list[Path] = options["output"]

@@ -20,12 +20,12 @@ SHOWN_FAILURES = 20
 def verify(backend: str, model: str | None, as_json: bool, **options: list[Path]) -> int:
     """Check every route and feature, forward and backward, against a float64 oracle.
 
-    On an NPU it first tries each assumption about the vendor's operators. Under torchrun it adds the collectives and
-    every U x R.
+    On an NPU it first tries each assumption about the vendor's operators. Last it takes a tiny MoE through
+    a whole job, with its files beside the report. Under torchrun it adds the collectives and every U x R.
     """
     from mm_fsdp_ops.checks.verify import run
 
-    report = output.report_of("verify", **run(backend, model))
+    report = output.report_of("verify", **run(backend, model, options["output"][0].parent))
     output.say(output.as_text(report) if as_json else _text(report))
     if output.is_first_rank():
         with output.writing(options["output"]):

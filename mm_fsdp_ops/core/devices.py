@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+import numpy as np
 import torch
 
 from mm_fsdp_ops.core.errors import UnsupportedError
@@ -37,3 +38,21 @@ def default_device() -> torch.device:
         log_once(logging.DEBUG if absent else logging.WARNING, f"No NPU is used. {error}")
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     return torch.device("npu")
+
+
+def sent_to(device: torch.device, values: np.ndarray) -> torch.Tensor:
+    """A small array on the device. A plain `to` would make the host wait for all the work that is queued there."""
+    if device.type == "cpu":
+        return torch.from_numpy(values)
+    return torch.from_numpy(values).pin_memory().to(device, non_blocking=True)
+
+
+def avoid_compiled_convolutions(device: torch.device) -> None:
+    """While a 910B may use its internal formats, CANN compiles a convolution anew for each length of a row.
+
+    Releases of torch_npu before 26.0.0 allow them by default. This forbids them, unless the user has chosen.
+    """
+    if device.type == "npu":
+        torch_npu = import_torch_npu()
+        if not torch_npu._C._npu_getOption("ALLOW_INTERNAL_FORMAT"):
+            torch_npu.npu.config.allow_internal_format = False

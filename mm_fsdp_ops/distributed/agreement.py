@@ -9,9 +9,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from mm_fsdp_ops.core.devices import COLLECTIVE_BACKENDS
+from mm_fsdp_ops.core.devices import COLLECTIVE_BACKENDS, sent_to
 from mm_fsdp_ops.core.errors import MMError
 from mm_fsdp_ops.distributed import state as parallel
+from mm_fsdp_ops.distributed.collectives import all_gather
 
 T = TypeVar("T")
 
@@ -31,10 +32,10 @@ def on_every_rank(work: Callable[[], tuple[T, Sequence[int]]], width: int) -> tu
         failure = error
     state, world = parallel.current, dist.get_world_size()
     group, device = (state.world_group, state.device) if state else (None, _collective_device())
-    table = torch.zeros(world, width + 1, dtype=torch.int64)
-    table[dist.get_rank()] = torch.tensor([failure is not None, *numbers])
-    dist.all_reduce(table := table.to(device), group=group)
-    shared = table.cpu().numpy().T
+    # An all-gather, since HCCL reduces int64 slowly on an Atlas A2, and by its documents perhaps not at all on an A3.
+    mine = sent_to(device, np.array([failure is not None, *numbers], np.int64))
+    all_gather(table := mine.repeat(world), mine, group)
+    shared = table.cpu().numpy().reshape(world, -1).T
     if shared[0].any():
         failures: list[Any] = [None] * world
         dist.all_gather_object(failures, failure, group=group)

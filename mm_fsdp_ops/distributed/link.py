@@ -9,6 +9,8 @@ from typing import NamedTuple, Protocol
 import torch.distributed as dist
 from torch import Tensor
 
+from mm_fsdp_ops.distributed import hccl
+
 BLOCKS = {"npu": 8}
 """On these devices, a batch sends to one block of so many ranks, and receives from one.
 
@@ -49,7 +51,7 @@ class GroupLink:
                 for place, x in enumerate(tensors):
                     hop = self._hop(*((me, peer) if operation is dist.isend else (peer, me)), x.device.type)
                     batches[lane, place, hop].append(dist.P2POp(operation, x, self._ranks[peer], self._group))
-        requests = [request for key in sorted(batches) for request in dist.batch_isend_irecv(batches[key])]
+        requests = [request for key in sorted(batches) for request in _start(batches[key])]
 
         def wait() -> None:
             for request in requests:
@@ -62,3 +64,7 @@ class GroupLink:
         """How many blocks a message goes round the ring."""
         size = BLOCKS.get(device_type, len(self._ranks))
         return (receiver // size - sender // size) % -(-len(self._ranks) // size)
+
+
+def _start(batch: list[dist.P2POp]) -> list[dist.Work]:
+    return hccl.batch_isend_irecv(batch) if batch[0].tensor.device.type == "npu" else dist.batch_isend_irecv(batch)

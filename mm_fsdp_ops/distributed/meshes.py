@@ -17,8 +17,10 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from mm_fsdp_ops.core.devices import COLLECTIVE_BACKENDS, default_device
+from mm_fsdp_ops.core.allocator import expandable_segments
+from mm_fsdp_ops.core.devices import COLLECTIVE_BACKENDS, avoid_compiled_convolutions, default_device
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
+from mm_fsdp_ops.distributed import hccl
 from mm_fsdp_ops.distributed.splits import factor_pairs
 from mm_fsdp_ops.distributed.state import ParallelState
 
@@ -52,7 +54,9 @@ def make_state(
     world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
     _check_sizes(world, ulysses_size, ring_size, dp_replicate_size, extra_parallel_sizes)
 
-    groups = _Groups(_device(device_type or (mesh.device_type if mesh is not None else None)), timeout)
+    device = _open_device(device_type or (mesh.device_type if mesh is not None else None))
+    timeout = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
+    groups = _Groups(device, timeout)
     ranks = torch.arange(world, device="cpu")
     if adopted:
         grid = _adopted_grid(ring_group, ulysses_group)
@@ -87,6 +91,7 @@ def make_state(
         presharded=presharded,
         ring_engine=ring_engine,
         max_fetched_keys=max_fetched_keys,
+        timeout=timeout,
         is_replicated=is_replicated,
         owned_groups=groups.owned + weights.owned,
     )
@@ -139,20 +144,23 @@ def _meeting(timeout: timedelta) -> dict[str, Any]:
 class _Groups:
     """Makes groups itself, because those that a DeviceMesh makes ignore the default group's timeout."""
 
-    def __init__(self, device: torch.device, timeout: timedelta | float) -> None:
+    def __init__(self, device: torch.device, timeout: timedelta) -> None:
         self.device = device
-        self._timeout = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
+        self._timeout = hccl.watchdog_timeout(timeout) if device.type == "npu" else timeout
         self.owned: list[ProcessGroup | None] = []
         self._made: dict[str, ProcessGroup] = {}
         if not dist.is_initialized():
-            dist.init_process_group(COLLECTIVE_BACKENDS[device.type], timeout=self._timeout, **_meeting(self._timeout))
+            dist.init_process_group(COLLECTIVE_BACKENDS[device.type], **self._options(), **_meeting(self._timeout))
             self.owned.append(None)
+
+    def _options(self) -> dict[str, Any]:
+        return {"timeout": self._timeout, "pg_options": hccl.group_options() if self.device.type == "npu" else None}
 
     def along(self, grid: torch.Tensor, dim: int) -> ProcessGroup:
         """The same ranks get the same group, since each one in use holds device memory."""
         members = sorted(grid.movedim(dim, -1).reshape(-1, grid.shape[dim]).tolist())
         if (key := str(members)) not in self._made:
-            self._made[key], _ = dist.new_subgroups_by_enumeration(members, timeout=self._timeout)
+            self._made[key], _ = dist.new_subgroups_by_enumeration(members, **self._options())
             self.owned.append(self._made[key])
         return self._made[key]
 
@@ -165,7 +173,7 @@ class _Groups:
         return DeviceMesh.from_group(groups, self.device.type, mesh=grid.contiguous(), mesh_dim_names=names)
 
 
-def _device(device_type: str | None) -> torch.device:
+def _open_device(device_type: str | None) -> torch.device:
     if device_type is None:
         on_gloo = dist.is_initialized() and dist.get_backend() == "gloo"
         device_type = "cpu" if on_gloo else default_device().type
@@ -176,10 +184,13 @@ def _device(device_type: str | None) -> torch.device:
     module = getattr(torch, device_type, None)
     if module is None or not module.is_available():
         raise UnsupportedError(f"device_type is {device_type!r}, but torch finds none. See `mm-fsdp-ops doctor`.")
-    # A launcher such as Ray shows each rank one device, and may still set LOCAL_RANK.
-    if "LOCAL_RANK" in os.environ and module.device_count() > 1:
-        module.set_device(int(os.environ["LOCAL_RANK"]))
-    return torch.device(device_type, module.current_device())
+    with expandable_segments(device_type, module):
+        # A launcher such as Ray shows each rank one device, and may still set LOCAL_RANK.
+        if "LOCAL_RANK" in os.environ and module.device_count() > 1:
+            module.set_device(int(os.environ["LOCAL_RANK"]))
+        device = torch.device(device_type, module.current_device())
+    avoid_compiled_convolutions(device)
+    return device
 
 
 def _check_sizes(world: int, ulysses: int, ring: int, replicas: int, extras: Sequence[int]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import timedelta
 
 import torch
 from torch.distributed import ProcessGroup
@@ -37,6 +38,7 @@ class ParallelState:
     presharded: bool
     ring_engine: str
     max_fetched_keys: int | None
+    timeout: timedelta
     is_replicated: Callable[[object], bool] = field(repr=False)
     """Tells whether an attention layer gets whole sequences even though its caller shards others."""
     owned_groups: Sequence[ProcessGroup | None] = field(default=(), repr=False)

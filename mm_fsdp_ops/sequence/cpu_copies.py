@@ -142,6 +142,14 @@ def cpu_copies(*sources: Tensor | Sequence[int] | None) -> list[CpuCopy | None]:
     return [fresh.get(id(x), copy) for x, copy in zip(sources, copies, strict=True)]
 
 
+def values_on_cpu(x: Tensor) -> np.ndarray:
+    """This waits for the device, unless the forward pass has copied `x` already, or a tensor of which it is a reshape."""
+    whole = x if x._base is None else x._base
+    is_reshape = x.is_contiguous() and whole.is_contiguous() and (x.numel(), x.dtype) == (whole.numel(), whole.dtype)
+    copy = _copies.get(whole) if is_reshape and not x.is_cpu and _forward_pass.get() else None
+    return x.cpu().numpy() if copy is None else copy.values.reshape(tuple(x.shape))
+
+
 def _still_equal(x: Tensor) -> CpuCopy | None:
     """A tensor that is on the CPU already is compared where it lies."""
     last = _copies.last(x)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mm_fsdp_ops.core.devices import avoid_compiled_convolutions
 from mm_fsdp_ops.distributed.collectives import all_to_all
 from mm_fsdp_ops.distributed.splits import split_heads
 from mm_fsdp_ops.sequence.fetch import Fetch
@@ -23,6 +24,7 @@ class Recurrence:
 
     def __init__(self, shard: Shard, device: torch.device, reach: int) -> None:
         """`reach` is the number of earlier tokens that a convolution reads."""
+        avoid_compiled_convolutions(device)
         self._shard, self._counts = shard, [len(tokens) for tokens in shard.held]
         self.calls = 0
         self.lengths: list[int] = list(shard.plan.lengths)

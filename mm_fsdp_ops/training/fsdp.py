@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
@@ -31,6 +32,8 @@ from mm_fsdp_ops.training.dtypes import (
 from mm_fsdp_ops.training.offload import Offloader
 
 Model = TypeVar("Model", bound=nn.Module)
+SUMMED = torch.float64
+"""If gradients are reduced in this dtype, FSDP2 asks the backend for a sum, and takes the mean itself."""
 
 
 def parallelize_model(
@@ -101,14 +104,21 @@ def parallelize_model(
     sharded_weights.touch_unused_experts(model)
 
     reduced_in = reduce_dtype if param_dtype else None
-    if state.device.type == "cpu" and not _averages(state.world_group):
-        reduced_in = torch.float64  # For this dtype, FSDP2 asks for a sum and divides it itself.
-    policy = MixedPrecisionPolicy(param_dtype, reduced_in)
-    options: dict[str, Any] = {"mesh": state.fsdp_mesh, "mp_policy": policy, "ignored_params": replicated}
+    if state.device.type == "cpu" and not _gloo_averages(state.world_group):
+        reduced_in = SUMMED
+
+    def policy_on(mesh: DeviceMesh) -> MixedPrecisionPolicy:
+        return MixedPrecisionPolicy(param_dtype, SUMMED if _nccl_drops_elements(mesh) else reduced_in)
+
+    options: dict[str, Any] = {"mesh": state.fsdp_mesh, "ignored_params": replicated}
+    options["mp_policy"] = policy_on(state.fsdp_mesh)
     if offload_weights:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=state.device.type != "cpu")
     for layer in split:
-        expert_layers.shard(layer, state, options | {"reshard_after_forward": reshard_after_forward})
+        policy = policy_on(state.extra_meshes[0]["extra_shard"])
+        expert_layers.shard(
+            layer, state, options | {"reshard_after_forward": reshard_after_forward, "mp_policy": policy}
+        )
     for module in reversed(list(model.modules())[1:]):  # Children before their parents.
         if module in units:
             fully_shard(module, reshard_after_forward=reshard_after_forward, **options)
@@ -132,13 +142,22 @@ def _checkpoint(layers: list[nn.Module], context: Callable[[], Any], through: Ca
         layer.forward = functools.partial(run, layer.forward, use_reentrant=False, context_fn=context)
 
 
-def _averages(group: dist.ProcessGroup) -> bool:
+def _gloo_averages(group: dist.ProcessGroup) -> bool:
     """In torch 2.7, gloo's reduce-scatter sums in silence when it is asked for the mean."""
     try:
         reduce_scatter(mean := torch.zeros(1), torch.ones(group.size()), dist.ReduceOp.AVG, group)
     except RuntimeError:
         return False
     return mean.item() < 1.5
+
+
+def _nccl_drops_elements(mesh: DeviceMesh) -> bool:
+    """On a group of one rank, NCCL before 2.29.7 leaves the end of some means unwritten (NVIDIA/nccl issue 1950).
+
+    torch 2.11 does not call it for such a group.
+    """
+    is_alone = mesh.device_type == "cuda" and mesh.shape[-1] == 1
+    return is_alone and torch.__version__ < "2.11" and torch.cuda.nccl.version() < (2, 29, 7)
 
 
 def _layers(model: nn.Module, basic_modules: Iterable[str | type[nn.Module]]) -> list[nn.Module]:

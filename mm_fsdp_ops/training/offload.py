@@ -17,26 +17,18 @@ from torch.distributed.tensor import DTensor
 
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.ops.attention.selective_checkpoint import keep_attention, keep_attention_in
+from mm_fsdp_ops.training.host_memory import HostMemory
 
 Fetch = Callable[[], Tensor]
-
-
-def host_memory_for(flat: Tensor) -> list[Tensor]:
-    """In pieces, since pinned memory comes in powers of two. That wastes at most a sixteenth, and not a half."""
-    pieces, left = [], len(flat)
-    while left:
-        size = 1 << left.bit_length() - 1 if 16 * left > len(flat) else left
-        pieces.append(torch.empty(size, dtype=flat.dtype, device="cpu", pin_memory=flat.device.type != "cpu"))
-        left -= size
-    return pieces
 
 
 class _Block:
     """One storage, so that tensors which share it travel once and keep their strides."""
 
-    def __init__(self, flat: Tensor, side: Any) -> None:
+    def __init__(self, flat: Tensor, side: Any, host: HostMemory) -> None:
         self._device, self._side, self._runtime = flat.device, side, torch.get_device_module(flat.device)
-        self._on_host, self._size, self._is_spoilt = host_memory_for(flat), len(flat), False
+        self._pieces = host.pieces_for(flat)
+        self._on_host, self._size, self._is_spoilt = [piece.values for piece in self._pieces], len(flat), False
         self._copy(flat, to_host=True)
 
     def _copy(self, flat: Tensor, to_host: bool) -> None:
@@ -82,8 +74,11 @@ class _Block:
 class _Layer:
     """What one call of a layer has saved."""
 
-    def __init__(self, device: torch.device, side: Any, previous: Callable[[], _Layer | None]) -> None:
-        self._device, self._side, self.previous, self.blocks = device, side, previous, dict[Any, _Block]()
+    def __init__(
+        self, device: torch.device, side: Any, host: HostMemory, previous: Callable[[], _Layer | None]
+    ) -> None:
+        self._device, self._side, self._host, self.previous = device, side, host, previous
+        self.blocks: dict[Any, _Block] = {}
 
     def store(self, x: Tensor) -> Fetch:
         x = x.detach()
@@ -91,7 +86,8 @@ class _Layer:
             return lambda: x
         storage, view = x.untyped_storage(), (x.shape, x.stride(), x.storage_offset())
         if (key := (storage._cdata, x.dtype)) not in self.blocks:
-            self.blocks[key] = _Block(x.as_strided([storage.nbytes() // x.itemsize], [1], 0).detach(), self._side)
+            flat = x.as_strided([storage.nbytes() // x.itemsize], [1], 0).detach()
+            self.blocks[key] = _Block(flat, self._side, self._host)
         return functools.partial(self._fetch, self.blocks[key], view)
 
     def _fetch(self, block: _Block, view: Any) -> Tensor:
@@ -104,10 +100,10 @@ class _Layer:
 
 
 class Offloader:
-    """One for a model. It holds no tensor: a layer's are freed with the graph."""
+    """One for a model. A layer's tensors are freed with the graph, and the next step reuses their host memory."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._side = device, torch.get_device_module(device).Stream()
+        self._device, self._side, self._host = device, torch.get_device_module(device).Stream(), HostMemory()
         self._last: Callable[[], _Layer | None] = lambda: None
 
     @torch.compiler.disable(recursive=False)
@@ -115,7 +111,7 @@ class Offloader:
         """Calls a non-reentrant `checkpoint`, which saves nothing but its inputs through the hooks around it."""
         if not torch.is_grad_enabled():
             return checkpoint(function, *args, **options)
-        layer = _Layer(self._device, self._side, self._last)
+        layer = _Layer(self._device, self._side, self._host, self._last)
         if options.get("context_fn") is keep_attention:
             options["context_fn"] = functools.partial(keep_attention_in, layer.store)
         with torch.autograd.graph.saved_tensors_hooks(layer.store, lambda fetch: fetch()):

@@ -15,6 +15,7 @@ from mm_fsdp_ops.ops.loss.deferred import DeferredLogits, Tape
 from mm_fsdp_ops.ops.tokenwise.kernel import leave_to_stock
 from mm_fsdp_ops.patches.fusion.probe import ORDINARY
 from mm_fsdp_ops.patches.fusion.swap import UNITS, Finding, has_foreign_forward, swapped
+from mm_fsdp_ops.sequence.cpu_copies import cpu_copies, one_forward_pass
 
 
 def examine(model: Any) -> Finding | None:
@@ -39,7 +40,7 @@ def _last_layers(model: Any) -> list[nn.Linear]:
 def _fused(model: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
     if not model.training or not _has_labels(model, args, kwargs):
         return stock(*args, **kwargs)
-    with deferring(model):
+    with deferring(model, kwargs.get("shift_labels")):
         return _without_logits(stock(*args, **kwargs))
 
 
@@ -50,15 +51,19 @@ def _has_labels(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bo
 
 
 @contextmanager
-def deferring(model: Any) -> Iterator[None]:
+def deferring(model: Any, targets: Tensor | None = None) -> Iterator[None]:
     """PEFT and sharding may have changed the head since `fuse_model`, so it is looked at in each call."""
-    with _swaps(model):
+    with _swaps(model, targets):
         yield
 
 
 @torch.compiler.disable
-def _swaps(model: Any) -> ExitStack:
+def _swaps(model: Any, targets: Tensor | None) -> ExitStack:
     stack, tape, layers = ExitStack(), Tape(), _last_layers(model)
+    if isinstance(targets, Tensor) and not targets.is_cpu:
+        # The loss needs them on the host. Reading them there would wait for all layers, and leave the device idle.
+        stack.enter_context(one_forward_pass())
+        cpu_copies(targets)
     stack.callback(setattr, tape, "is_over", True)
     if not layers:
         leave_to_stock("loss", "the head is no plain linear layer")

@@ -9,6 +9,7 @@ import torch
 
 from mm_fsdp_ops import emulator
 from mm_fsdp_ops.checks import collectives, tiny_models, verify
+from mm_fsdp_ops.core.devices import default_device
 from mm_fsdp_ops.ops import REGISTRY
 from mm_fsdp_ops.ops.attention import accumulators
 from mm_fsdp_ops.ops.attention.kernels import npu
@@ -163,5 +164,8 @@ def test_each_assumption_about_the_npu_fails_on_its_own(device, broken):
 @pytest.mark.parametrize(
     "backend", [pytest.param("npu", marks=pytest.mark.npu), pytest.param("auto", marks=pytest.mark.cuda)]
 )
-def test_on_an_accelerator(backend):
-    assert [check for check in verify.run(backend)["checks"] if not check["passed"]] == []
+def test_on_an_accelerator(tmp_path, backend):
+    """Two ranks run all the checks of one, and more."""
+    ranks = min(torch.get_device_module(default_device()).device_count(), 2)
+    outcome = command("verify", "--backend", backend, "--json", folder=tmp_path, ranks=ranks)
+    assert [check for check in json.loads(outcome.out)["checks"] if not check["passed"]] == []

@@ -51,7 +51,7 @@ def summary(findings: Iterable[Finding]) -> str:
     for kind, rank, text in findings:
         if kind == SYNC:
             syncs[text] += 1
-        else:
+        elif kind in ranks_of:
             ranks_of[kind].setdefault(text, set()).add(rank)
 
     lines = []

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils import _python_dispatch
 
 from ut.rig import library, on_cpu
 
@@ -47,6 +47,7 @@ class Call:
         self.tensors = tensors_in([*args, *kwargs.values()])
         self.devices = {x.device for x in self.tensors if x.dim() or not x.is_cpu}  # A CPU scalar goes with any device.
         target = kwargs.get("device")
+        self.is_meta = any(x is not None and x.type == "meta" for x in [*self.devices, target])
         self.npu = next((x for x in [*self.devices, target] if x is not None and x.type == "npu"), None)
 
     def run(self) -> Any:
@@ -69,7 +70,7 @@ class Call:
                 library.access(x, any(x is other for other in self.written), self.what)
 
 
-class Values(TorchDispatchMode):
+class Values(_python_dispatch.TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # The wrapper that hides a mode from torch.compile would double the cost of each operator.
@@ -84,7 +85,7 @@ class Values(TorchDispatchMode):
         if call.npu is not None and (key := _key_of_inner_operators(operator)) is not None:
             with self.watching():
                 return operator._op_dk(key, *args, **call.kwargs)
-        if operator.is_view or torch.Tag.inplace_view in operator.tags or any(x.is_meta for x in call.tensors):
+        if operator.is_view or torch.Tag.inplace_view in operator.tags or call.is_meta:
             return call.run()
         if call.npu is None:
             if library.pinned_bytes() and (call.name not in NO_KERNEL or call.name == "_local_scalar_dense"):
@@ -112,10 +113,15 @@ def install() -> None:
         sys.setprofile(None)
         torch._C._push_on_torch_dispatch_stack(Values())
 
+    @contextmanager
+    def all_other_modes_off(stock: Any = _python_dispatch._disable_current_modes) -> Iterator[Any]:
+        """Some code turns the modes off and then computes, as printing a tensor does."""
+        with stock() as modes, Values().watching():
+            yield modes
+
     torch._C._push_on_torch_dispatch_stack(Values())
     threading.setprofile(in_new_thread)
-    # Printing a tensor turns all modes off, and then computes with it.
-    torch._tensor_str._str_intern = Values().watching()(torch._tensor_str._str_intern)
+    _python_dispatch._disable_current_modes = all_other_modes_off
 
 
 @functools.cache

@@ -99,10 +99,3 @@ def test_an_input_that_is_changed_in_place_is_refused(later_layers):
         x = run(torch.sin, x)
     with pytest.raises(mm.UnsupportedError, match="in place"):
         x.sum().backward()
-
-
-def test_pinned_memory_wastes_little():
-    for size in 1, 5120 * 64, 2**16 + 1, 2**16 - 1, 99_999:
-        sizes = [len(x) for x in offload.host_memory_for(torch.empty(size))]
-        assert sum(sizes) == size
-        assert sum(1 << (x - 1).bit_length() for x in sizes) <= size * 17 / 16

@@ -16,8 +16,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from mm_fsdp_ops.core.devices import sent_to
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.ops.loss.formula import Formula, only_product
+from mm_fsdp_ops.sequence.cpu_copies import values_on_cpu
 from mm_fsdp_ops.sequence.selection import among_zeros
 
 TILE_LOGITS = 2**25
@@ -58,8 +60,8 @@ def log_probs_of_whole(logits: Tensor, targets: Tensor, ignored: int, entropy: b
 
 
 def _chosen(targets: Tensor, ignored: int, size: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The tokens that have a target, and those targets. This waits for the device once."""
-    on_cpu = targets.cpu().numpy()
+    """The tokens that have a target, and those targets."""
+    on_cpu = values_on_cpu(targets)
     (rows,) = (on_cpu != ignored).nonzero()
     words = on_cpu[rows]
     if len(wrong := words[(words < 0) | (words >= size)]):
@@ -67,7 +69,7 @@ def _chosen(targets: Tensor, ignored: int, size: int, device: torch.device) -> t
             f"A label is {wrong[0]}, but the head has {size} words. Use labels from 0 to {size - 1}, and {ignored} "
             "for none; after adding tokens, call resize_token_embeddings."
         )
-    return torch.from_numpy(rows).to(device), torch.from_numpy(words).to(device)
+    return sent_to(device, rows), sent_to(device, words)
 
 
 def _can_sum_in_place(formula: Formula) -> bool:

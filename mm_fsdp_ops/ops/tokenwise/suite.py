@@ -87,7 +87,7 @@ class Suite:
 
     def features(self, backend: str, device: torch.device) -> Iterator[Feature]:
         for name, case in self.cases.items():
-            found = first_able(self.operator, backend, device.type, *case(Draw(torch.bfloat16, torch.device("cpu"))))
+            found = first_able(self.operator, backend, device.type, *case(Draw(torch.bfloat16, device)))
             if isinstance(found, str):
                 yield Feature(name, False, TORCH, "the model's own code", f"{found}; strict=True refuses it.")
             else:

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.patches.transformers import saved
-from mm_fsdp_ops.training.storage import shards, weight_files
+from mm_fsdp_ops.training.storage import background, shards, weight_files
 from mm_fsdp_ops.training.storage.folders import Ranks, sync, written_whole
 
 
@@ -38,6 +38,7 @@ def export_model(
         InputError: On every rank, if the folder holds anything or cannot be written. Nothing of the export is left.
         UnsupportedError: If the model is from neither library, or has weights that `from_pretrained` would not load.
     """
+    background.join()
     folder, ranks = Path(folder), Ranks.of_job()
     if dtype is not None and dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise InputError(f"dtype is {dtype!r}. Pass None, torch.float32, torch.bfloat16 or torch.float16.")

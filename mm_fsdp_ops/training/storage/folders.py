@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from mm_fsdp_ops.core.errors import InputError, MMError
+from mm_fsdp_ops.distributed import host_group
 from mm_fsdp_ops.distributed import state as parallel
 
 T = TypeVar("T")
@@ -28,7 +29,11 @@ class Ranks:
 
     @classmethod
     def of_job(cls) -> Ranks:
-        return cls(parallel.current.world_group if parallel.current else None)
+        """They talk over gloo if it connects them, and else over the devices. Every rank calls this."""
+        try:
+            return cls(host_group.get())
+        except InputError:
+            return cls(parallel.current.world_group if parallel.current else None)
 
     def each(self, work: Callable[[], T]) -> list[T]:
         if self.size == 1:

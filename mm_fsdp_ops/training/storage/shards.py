@@ -32,7 +32,10 @@ def fill(weight: DTensor, values: Lazy) -> None:
     """Read this rank's rows into its shard."""
     (rows, *others), local = _place(weight), weight.to_local()
     for first, block in values.blocks(rows.start, rows.stop):
-        local[first - rows.start :][: len(block)].copy_(block[(slice(None), *others)])
+        mine = block[(slice(None), *others)]
+        if not local.is_cpu:  # The block may lie in the mapped file. On some drivers, a copy from there never ends.
+            mine = mine.clone()
+        local[first - rows.start :][: len(block)].copy_(mine)
 
 
 def whole(weight: Tensor) -> Tensor:

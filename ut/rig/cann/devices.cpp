@@ -15,7 +15,7 @@ constexpr int CORES = 24;
 constexpr char DRIVER_VERSION[] = "25.5.0";
 
 thread_local int current_device = -1;
-std::atomic<int> first_device{-1};
+std::atomic<uint64_t> opened_devices{0};  // A bit for each.
 
 int device_count() {
   const char* visible = getenv("ASCEND_RT_VISIBLE_DEVICES");
@@ -39,10 +39,8 @@ int aclrtGetDeviceCount(uint32_t* count) {
 // On a real node, each device that a process opens costs it a context in that device's memory.
 int aclrtSetDevice(int device) {
   if (device < 0 || device >= device_count()) return INVALID_DEVICE;
-  int first = -1;
-  if (!first_device.compare_exchange_strong(first, device) && first != device) {
-    report("second device", "device " + std::to_string(device) + " after " + std::to_string(first) + ", by " + place());
-  }
+  uint64_t bit = uint64_t(1) << device, before = opened_devices.fetch_or(bit);
+  if (before && !(before & bit)) report("second device", "device " + std::to_string(device) + ", by " + place());
   current_device = device;
   return OK;
 }

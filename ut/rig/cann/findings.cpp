@@ -43,6 +43,7 @@ void report(const char* kind, const std::string& text) {
 }
 
 void report_sync() {
+  if (!find_place) return;  // Python has ended, and torch_npu waits for each of its streams in turn.
   // Once an operator has drained the queue, a second wait inside it costs nothing more.
   if (!running.has_synced) append_to_log("host sync", place());
   running.has_synced = !running.place.empty();

@@ -1,13 +1,18 @@
 // Kernels. build.py gives each one a stub that computes nothing, since values.py computes its operator on the CPU.
 //
-// The process group launches two kernels directly, where Python sees no operator. Those two are written out here.
+// A few kernels are also launched where Python sees no operator: by the process group, and to make a tensor of the
+// number in `x[i] = 1`. Those are written out here.
 #include <cstring>
 #include <functional>
 #include <vector>
 
+#include "floats.h"
 #include "rig.h"
 
 namespace {
+
+// aclDataType
+enum { FP32, FP16, INT8, INT32, UINT8, INT16 = 6, UINT16, UINT32, INT64, UINT64, FP64, BOOL, COMPLEX64 = 16, BF16 = 27 };
 
 struct Tensor {
   std::vector<int64_t> sizes, strides;
@@ -15,14 +20,16 @@ struct Tensor {
   char* data;
 };
 
+using Scalar = long double;  // It holds every int64 and every double.
+
 // torch_npu first asks a kernel for its workspace, and gets this. It then launches it on a stream.
 using Executor = std::function<void(Stream)>;
 
 int64_t item_size(int dtype) {
-  switch (dtype) {  // aclDataType
-    case 1: case 6: case 7: case 27: return 2;  // float16, int16, uint16, bfloat16
-    case 0: case 3: case 8: return 4;  // float32, int32, uint32
-    case 9: case 10: case 11: case 16: return 8;  // int64, uint64, float64, complex64
+  switch (dtype) {
+    case FP16: case BF16: case INT16: case UINT16: return 2;
+    case FP32: case INT32: case UINT32: return 4;
+    case FP64: case INT64: case UINT64: case COMPLEX64: return 8;
     default: return 1;
   }
 }
@@ -61,6 +68,26 @@ Executor* filling(Tensor target, Tensor source) {
   });
 }
 
+template <typename T>
+void store_as(char* address, T value) {
+  memcpy(address, &value, sizeof value);
+}
+
+void store(char* address, int dtype, Scalar value) {
+  switch (dtype) {
+    case FP32: return store_as<float>(address, value);
+    case FP16: return store_as<Float16>(address, float(value));
+    case BF16: return store_as<BFloat16>(address, float(value));
+    case FP64: return store_as<double>(address, value);
+    case BOOL: return store_as<bool>(address, value);
+    case INT8: case UINT8: return store_as<int8_t>(address, int64_t(value));
+    case INT16: return store_as<int16_t>(address, value);
+    case INT32: return store_as<int32_t>(address, value);
+    case INT64: return store_as<int64_t>(address, value);
+    default: report("no values", "a number of dtype " + std::to_string(dtype) + " in " + place());
+  }
+}
+
 int launch(Executor* executor, Stream stream) {
   (*executor)(stream);
   delete executor;
@@ -87,6 +114,27 @@ int aclDestroyTensor(Tensor* x) {
   return OK;
 }
 
+// torch keeps a number in one of these three dtypes. Any other is read from a tensor, inside an operator.
+Scalar* aclCreateScalar(const void* value, int dtype) {
+  if (dtype == FP64) return new Scalar(*static_cast<const double*>(value));
+  if (dtype == INT64) return new Scalar(*static_cast<const int64_t*>(value));
+  return new Scalar(dtype == BOOL ? *static_cast<const bool*>(value) : NAN);
+}
+
+int aclDestroyScalar(Scalar* x) {
+  delete x;
+  return OK;
+}
+
+int aclnnInplaceFillScalarGetWorkspaceSize(Tensor* target, Scalar* value, uint64_t*, Executor** executor) {
+  *executor = new Executor([target = *target, value = *value](Stream stream) {
+    if (values_follow()) return;
+    access_tensor(stream, target, Access::write);
+    for (int64_t i = 0; i < count_of(target); i++) store(address_of(target, i), target.dtype, value);
+  });
+  return OK;
+}
+
 int aclnnInplaceCopyGetWorkspaceSize(Tensor* target, Tensor* source, uint64_t*, Executor** executor) {
   *executor = filling(*target, *source);
   return OK;
@@ -99,6 +147,7 @@ int aclnnConstantPadNdGetWorkspaceSize(Tensor* source, void*, void*, Tensor* tar
 }
 
 int aclnnInplaceCopy(void*, uint64_t, Executor* executor, Stream stream) { return launch(executor, stream); }
+int aclnnInplaceFillScalar(void*, uint64_t, Executor* executor, Stream stream) { return launch(executor, stream); }
 int aclnnConstantPadNd(void*, uint64_t, Executor* executor, Stream stream) { return launch(executor, stream); }
 
 // The older way to run an operator. CANN compiles it on the spot for each new shape, which takes seconds.

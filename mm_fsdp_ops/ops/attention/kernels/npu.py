@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mm_fsdp_ops.core.devices import import_torch_npu
+from mm_fsdp_ops.core.devices import import_torch_npu, sent_to
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.log import log_once
 from mm_fsdp_ops.ops.attention.kernels.determinism import deterministic_if
@@ -220,12 +220,12 @@ def _statistics_order(offsets: np.ndarray, heads: int, device: torch.device) -> 
     """
     lengths = np.diff(offsets)
     per_token = np.stack([offsets[:-1], lengths]).repeat(lengths, axis=1)
-    start, length = torch.from_numpy(per_token).to(device)
+    start, length = sent_to(device, per_token)
     token, head = torch.arange(len(start), device=device), torch.arange(heads, device=device)[:, None]
     stored_at = (start * heads + head * length + token - start).flatten()
     # The way back is one run for each segment and head. Inverting by an int64 scatter would leave the AI Core.
     runs = (offsets[:-1, None] + np.arange(heads) * offsets[-1]).ravel()
-    return stored_at, torch.from_numpy(concatenated_ranges(runs, lengths.repeat(heads))).to(device)
+    return stored_at, sent_to(device, concatenated_ranges(runs, lengths.repeat(heads)))
 
 
 def load() -> list[Kernel]:
