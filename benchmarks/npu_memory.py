@@ -27,16 +27,17 @@ from ut.rig import library
 RANKS, LIMIT = 64, 0.85 * USABLE_GB[64] * GB
 WIDTHS = {"vocab_size": 151936, "hidden_size": 5120, "intermediate_size": 25600, "head_dim": 128}
 WIDTHS |= {"num_attention_heads": 64, "num_key_value_heads": 8, "max_position_embeddings": 2**22}
+RECOMPUTE = Savings(checkpointing=True, recompute_attention=True)
 JOBS = [  # Layers, tokens in a row, and the setup.
-    (3, 122_880, Setup(savings=Savings(checkpointing=True, recompute_attention=True))),
-    (64, 34_816, Setup(savings=Savings(checkpointing=True, recompute_attention=True))),
-    (64, 86_016, Setup(savings=Savings(checkpointing=True, offload_activations=True))),
-    (16, 8_192, Setup()),
-    (16, 8 * 40_960, Setup(ulysses=8, savings=Savings(checkpointing=True))),
-    (16, 4 * 65_536, Setup(ring=4, savings=Savings(checkpointing=True))),
-    (16, 131_072, Setup(savings=Savings(checkpointing=True, recompute_attention=True, mlp_tiles=True))),
+    (3, 122_880, Setup(savings=RECOMPUTE)),
+    (64, 39_936, Setup(savings=RECOMPUTE)),
+    (16, 147_456, Setup(savings=RECOMPUTE._replace(mlp_tiles=True))),
+    (16, 110_592, Setup(savings=Savings(checkpointing=True, offload_activations=True))),
+    (3, 53_248, Setup()),
+    (16, 8 * 34_816, Setup(ulysses=8, savings=Savings(checkpointing=True))),
+    (16, 4 * 59_392, Setup(ring=4, savings=Savings(checkpointing=True))),
 ]
-PINNED_JOB = 8, 32_768, Setup(savings=Savings(checkpointing=True, recompute_attention=True, offload_activations=True))
+PINNED_JOB = 8, 30_000, Setup(savings=RECOMPUTE._replace(offload_activations=True))
 
 
 def job_of(layers: int, tokens: int) -> Job:

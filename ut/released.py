@@ -45,7 +45,7 @@ def _stop(parser, *_):
 
 def example_flags():
     found = {}
-    for name in "finetune.py", "finetune_vl.py", "trainer.py":
+    for name in "finetune.py", "finetune_vl.py", "trainer.py", "dpo.py", "moe.py":
         with mock.patch.object(argparse.ArgumentParser, "parse_args", _stop):
             sys.path.insert(0, str(EXAMPLES))
             try:

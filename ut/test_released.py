@@ -7,13 +7,17 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.checks import verify
 from mm_fsdp_ops.checks.probe import probe
 from mm_fsdp_ops.cli import doctor, main
 from mm_fsdp_ops.ops.verification import Check
-from ut import released
+from mm_fsdp_ops.patches.trainers import trainer_packs
+from ut import released, stored_job
+from ut.commands import command
+from ut.ranks import run_ranks
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text(encoding="utf-8"))
 
@@ -54,6 +58,7 @@ def test_what_the_functions_return_keeps_its_attributes():
     state = mm.init_parallel_state(device_type="cpu")
     mm.destroy_parallel_state()
     assert not lacks(state, "device mesh fsdp_mesh extra_meshes dp_rank dp_size cp_rank cp_size ring_size ulysses_size")
+    assert not lacks(mm.fuse_model(torch.nn.Linear(1, 1)), "undo __enter__")
     assert not lacks(state, "world_group cp_group ring_group ulysses_group presharded")
     ids = torch.tensor([[5, 6]])
     assert {"shift_labels", "num_items_in_batch"} <= mm.shard_batch({"input_ids": ids, "labels": ids}).keys()
@@ -81,7 +86,7 @@ REPORTS = {"doctor": "doctor", "verify": "verify", "plan": "plan --ranks 2 64 9"
 REPORTS["replay"] = f"{BENCH} --replay 2"
 
 
-@pytest.mark.parametrize("kind", RELEASED["reports"])
+@pytest.mark.parametrize("kind", REPORTS)
 def test_reports_keep_their_fields(kind, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(inspect.getmodule(doctor.callback), "_probe", lambda backend, _: (probe(backend), None))
@@ -91,6 +96,21 @@ def test_reports_keep_their_fields(kind, tmp_path, monkeypatch, capsys):
     report = json.loads(capsys.readouterr().out)
     assert report["format"] == 1
     assert set(RELEASED["reports"][kind].split()) <= fields(report)
+
+
+def test_the_report_of_fit_keeps_its_fields(tmp_path):
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    transformers.LlamaConfig(**sizes, num_hidden_layers=1).save_pretrained(tmp_path)
+    outcome = command("fit", ".", "--ranks", 2, "--tokens", 64, "--memory", 8, "--json", folder=tmp_path)
+    assert set(RELEASED["reports"]["fit"].split()) <= fields(json.loads(outcome.out))
+
+
+@pytest.mark.parametrize("folder", sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda path: path.name)
+def test_what_a_release_stored_resumes_as_it_did(folder):
+    """A checkpoint with a sampler's and a scheduler's state, and the Trainer's record of its packs."""
+    losses, _ = run_ranks(2, stored_job.train, folder)
+    assert losses == pytest.approx(json.loads((folder / "losses.json").read_text()), rel=1e-5)
+    trainer_packs.require_same_order(str(folder), stored_job.sampler(), stored_job.TRAINER_ARGUMENTS)
 
 
 @pytest.mark.parametrize("name", released.signatures())

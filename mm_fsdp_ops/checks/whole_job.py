@@ -29,7 +29,7 @@ from mm_fsdp_ops.patches.fusion import experts, split_experts
 from mm_fsdp_ops.patches.transformers import saved
 from mm_fsdp_ops.training.storage.folders import Ranks
 
-GROUP = "whole job"
+GROUP, NO_CHECKPOINT = "whole job", "no checkpoint"
 TOLERANCE = 1e-3
 """In fp32. A fault such as lost moments gives a hundred times this."""
 
@@ -47,7 +47,7 @@ class Job(NamedTuple):
         parts += [f"{name}={size}" for name, size in self.sizes.items() if size not in (1, [1])]
         parts += [name for name, value in self.options.items() if value is True]
         if self.saves is None:
-            return ", ".join([*parts, "NO CHECKPOINT, since the ranks do not share the report's folder"])
+            return ", ".join([*parts, NO_CHECKPOINT])
         return ", ".join([*parts, "a background save" if self.saves["background"] else "a save"])
 
 
@@ -172,7 +172,7 @@ def _compare(ours: Outcome, replicas: int, param_dtype: torch.dtype | None) -> f
 
 def _errors(actual: Outcome, expected: Outcome) -> dict[str, float]:
     """In the order of the job. A weight's error is a share of how far training has moved it."""
-    errors = {}
+    errors: dict[str, float] = {}
     for step, (ours, theirs) in enumerate(zip(actual.figures, expected.figures, strict=True), 1):
         errors |= {f"the {name} of step {step}": abs(ours[name] / theirs[name] - 1) for name in theirs}
     for name, initial in tiny_moe.build().state_dict().items():

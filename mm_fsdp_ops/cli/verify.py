@@ -34,6 +34,8 @@ def verify(backend: str, model: str | None, as_json: bool, **options: list[Path]
 
 
 def _text(report: dict[str, Any]) -> str:
+    from mm_fsdp_ops.checks.whole_job import NO_CHECKPOINT
+
     checks, rows = report["checks"], []
     for group in dict.fromkeys(check["group"] for check in checks):
         mine = [check for check in checks if check["group"] == group]
@@ -46,6 +48,8 @@ def _text(report: dict[str, Any]) -> str:
     lines += [output.table(rows, ["checks", "passed", "worst error", "routes"], ["passed", "worst error"]), ""]
     for check in failures[:SHOWN_FAILURES]:
         lines.append(" ".join(f"FAILED {check['group']}: {check['name']}: {check['problem']}".split())[:240])
+    if any(check["name"].endswith(NO_CHECKPOINT) for check in checks):
+        lines.append("No checkpoint was tried, since the ranks see different folders. Put --output in a shared one.")
     failed = (
         f"{len(failures)} of {len(checks)} checks FAILED. Do not train with this set-up; attach the report to a bug."
     )

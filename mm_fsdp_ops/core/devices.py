@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import logging
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -40,6 +43,14 @@ def default_device() -> torch.device:
     return torch.device("npu")
 
 
+def same_device() -> Callable[[], None]:
+    """For a new thread to call first. It would otherwise open device 0, on every rank."""
+    runtime: Any = torch.get_device_module()
+    if runtime is torch.cpu or not runtime.is_initialized():
+        return lambda: None
+    return functools.partial(runtime.set_device, runtime.current_device())
+
+
 def sent_to(device: torch.device, values: np.ndarray) -> torch.Tensor:
     """A small array on the device. A plain `to` would make the host wait for all the work that is queued there."""
     if device.type == "cpu":
@@ -52,7 +63,12 @@ def avoid_compiled_convolutions(device: torch.device) -> None:
 
     Releases of torch_npu before 26.0.0 allow them by default. This forbids them, unless the user has chosen.
     """
-    if device.type == "npu":
-        torch_npu = import_torch_npu()
-        if not torch_npu._C._npu_getOption("ALLOW_INTERNAL_FORMAT"):
-            torch_npu.npu.config.allow_internal_format = False
+    if device.type != "npu":
+        return
+    torch_npu = import_torch_npu()
+    if not torch_npu._C._npu_getOption("ALLOW_INTERNAL_FORMAT"):
+        torch_npu.npu.config.allow_internal_format = False
+        # The next `ones_like` warns, once, that it cannot have an internal format, although it asks for none.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Cannot create tensor with inter")
+            torch.ones_like(torch.empty(1, device=device))

@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from mm_fsdp_ops.core.allocator import expandable_segments
-from mm_fsdp_ops.core.devices import COLLECTIVE_BACKENDS, avoid_compiled_convolutions, default_device
+from mm_fsdp_ops.core.devices import COLLECTIVE_BACKENDS, default_device
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.distributed import hccl
 from mm_fsdp_ops.distributed.splits import factor_pairs
@@ -188,9 +188,7 @@ def _open_device(device_type: str | None) -> torch.device:
         # A launcher such as Ray shows each rank one device, and may still set LOCAL_RANK.
         if "LOCAL_RANK" in os.environ and module.device_count() > 1:
             module.set_device(int(os.environ["LOCAL_RANK"]))
-        device = torch.device(device_type, module.current_device())
-    avoid_compiled_convolutions(device)
-    return device
+        return torch.device(device_type, module.current_device())
 
 
 def _check_sizes(world: int, ulysses: int, ring: int, replicas: int, extras: Sequence[int]) -> None:

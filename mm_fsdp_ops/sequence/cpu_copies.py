@@ -143,7 +143,7 @@ def cpu_copies(*sources: Tensor | Sequence[int] | None) -> list[CpuCopy | None]:
 
 
 def values_on_cpu(x: Tensor) -> np.ndarray:
-    """This waits for the device, unless the forward pass has copied `x` already, or a tensor of which it is a reshape."""
+    """This waits for the device, unless the forward pass has copied `x` already, in this shape or another."""
     whole = x if x._base is None else x._base
     is_reshape = x.is_contiguous() and whole.is_contiguous() and (x.numel(), x.dtype) == (whole.numel(), whole.dtype)
     copy = _copies.get(whole) if is_reshape and not x.is_cpu and _forward_pass.get() else None

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
+from mm_fsdp_ops.core.devices import avoid_compiled_convolutions
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.core.log import warn_once
 from mm_fsdp_ops.distributed import state as parallel
@@ -93,6 +94,8 @@ def parallelize_model(
     split = expert_layers.find(model, state) if expert_parallel else []
     hooks = gradient_hooks.find(model)
     warn_of_lost_updates(model)
+    if any(isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) for module in model.modules()):
+        avoid_compiled_convolutions(state.device)
     units = _untied(model, {*layers, *odd_leaves(model)}) - {x for layer in split for x in layer.module.modules()}
     whole = {x for layer in split for x in layer.other_weights()}
     replicated = replicate_odd_weights(model, units | {layer.module for layer in split}, state, whole)

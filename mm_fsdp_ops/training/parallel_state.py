@@ -37,7 +37,8 @@ def init_parallel_state(
 ) -> ParallelState:
     """Split the world into groups of `ulysses_size * ring_size` ranks that share a batch; the rest is data parallel.
 
-    Every rank calls this. It starts the process group unless one exists, and works in one plain process too.
+    Every rank calls this. It starts the process group unless one exists, and works in one plain process too. It
+    turns on the allocator's expandable segments, unless the environment has a setting or vLLM or SGLang is imported.
 
     Args:
         ulysses_size: The ranks that trade tokens for heads.
@@ -49,7 +50,8 @@ def init_parallel_state(
         ulysses_group, ring_group: A trainer's groups to adopt. Adopted sizes and rank order are the trainer's.
         ring_engine: `native`, or `mindspeed` for MindSpeed's ring.
         device_type: `npu`, `cuda` or `cpu`. The default is the first of these that is present.
-        timeout: Bounds every collective on the groups made here. A number is seconds.
+        timeout: Bounds every collective on the groups made here. A number is seconds. On an NPU it is raised above
+            `HCCL_EXEC_TIMEOUT` if that is set, or if a process group exists already.
         max_fetched_keys: The most tokens of other ranks whose keys and values a ring rank holds at a time. The default
             is half of the batch, but at least two and at most four times the tokens of its fullest ring rank. Fewer
             save memory, and take more kernel calls.

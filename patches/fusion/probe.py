@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves
 
+from mm_fsdp_ops.core.devices import same_device
 from mm_fsdp_ops.core.patching import names_used_by
 from mm_fsdp_ops.ops.tokenwise.kernel import DTYPES
 
@@ -32,7 +33,7 @@ SIDE_EFFECTS = "its forward keeps something beside its result"
 
 def apart(work: Callable[[], T]) -> T:
     """Run in a new thread, which has none of the caller's autocast, grad mode, default device or checkpointing."""
-    with torch.random.fork_rng(devices=[]), ThreadPoolExecutor(1) as pool:
+    with torch.random.fork_rng(devices=[]), ThreadPoolExecutor(1, initializer=same_device()) as pool:
         torch.default_generator.manual_seed(0)
         return pool.submit(work).result()
 

@@ -97,6 +97,12 @@ def test_the_lines_that_it_recommends_run(tmp_path):
     run_ranks(2, _pasted, report["recommended"]["lines"])
 
 
+def test_a_card_counts_with_the_memory_that_it_can_use(tmp_path):
+    CONFIG.save_pretrained(tmp_path)
+    outcome = command("fit", ".", "--ranks", 1, "--tokens", 64, "--memory", 64, folder=tmp_path)
+    assert "51.8 GB of the 60.9 that its device can use" in outcome.out
+
+
 def test_a_job_that_cannot_fit(tmp_path):
     CONFIG.save_pretrained(tmp_path)
     outcome = command("fit", ".", "--ranks", 2, "--tokens", 10**6, "--memory", 0.01, folder=tmp_path)

@@ -33,6 +33,7 @@ def test_it_shows_each_value_or_its_default(run):
         ({"HCCL_CONNECT_TIMEOUT": "60"}, "is '60', but HCCL takes a whole number from 120 to 7200"),
         ({"HCCL_BUFFSIZE": "1G"}, "is '1G', but HCCL takes a whole number from 1 up"),
         ({hccl.ROCE: "1", hccl.PCIE: "1"}, "are both 1"),
+        ({hccl.MODE: "AIV"}, "may hang"),
     ],
 )
 def test_a_value_that_hccl_does_not_take_is_a_problem(run, environment, problem):

@@ -2,13 +2,14 @@
 
 import functools
 import json
+import os
 import types
 
 import pytest
 import torch
 
 from mm_fsdp_ops import emulator
-from mm_fsdp_ops.checks import collectives, tiny_models, verify
+from mm_fsdp_ops.checks import collectives, tiny_models, verify, whole_job
 from mm_fsdp_ops.core.devices import default_device
 from mm_fsdp_ops.ops import REGISTRY
 from mm_fsdp_ops.ops.attention import accumulators
@@ -18,6 +19,8 @@ from mm_fsdp_ops.ops.attention.verify import checks as attention_checks
 from mm_fsdp_ops.ops.verification import DTYPES, Check
 from mm_fsdp_ops.sequence import recurrence
 from mm_fsdp_ops.sequence.plan import plan_sequence
+from mm_fsdp_ops.training import clipping
+from mm_fsdp_ops.training.storage import weight_files
 from ut import models
 from ut.commands import assert_refused, command
 
@@ -46,6 +49,7 @@ def test_a_sound_backend_passes_and_leaves_a_report(tmp_path):
 def break_backend(fault):
     small()
     tiny_models.subjects = lambda on_device: {}
+    whole_job.checks = lambda *_: []
     if fault == "window":
         npu.BAND = npu.BOTTOM_RIGHT_CAUSAL
     elif fault == "statistics":
@@ -75,6 +79,53 @@ def test_under_torchrun_it_adds_collectives_and_every_split(tmp_path):
     assert sum(check["name"].startswith("tiny") for check in checks) == 3 * 4  # Alone, and on each of the splits.
 
 
+def only_the_whole_job():
+    verify.REGISTRY = types.SimpleNamespace(operators=[], device_for=REGISTRY.device_for)
+    tiny_models.subjects = lambda on_device: {}
+
+
+def lose_the_moments():
+    only_the_whole_job()
+    torch.optim.AdamW.load_state_dict = lambda *_: None
+
+
+def halve_the_clipping_norm():
+    only_the_whole_job()
+    clipping._norm = lambda grad: grad.norm() / 2
+
+
+def export_one_wrong_weight():
+    only_the_whole_job()
+    stock = weight_files.contents
+    weight_files.contents = lambda x: stock(x | {"model.norm.weight": torch.ones(96)})
+
+
+@pytest.mark.parametrize(
+    ("fault", "finding"),
+    [
+        (lose_the_moments, "the exported"),
+        pytest.param(halve_the_clipping_norm, "the norm of step 1", marks=pytest.mark.slow),
+        pytest.param(export_one_wrong_weight, "the exported model.norm.weight", marks=pytest.mark.slow),
+    ],
+)
+def test_a_fault_anywhere_in_a_job_fails_both_whole_jobs(tmp_path, fault, finding):
+    checks = json.loads(command("verify", "--json", "--output", "report", folder=tmp_path, prepare=fault).out)["checks"]
+    assert [check["problem"].startswith(finding) for check in checks] == [True, True]
+    assert os.listdir(tmp_path) == ["report.json"]
+
+
+def a_folder_for_each_rank():
+    only_the_whole_job()
+    os.mkdir(os.environ["RANK"])
+    os.chdir(os.environ["RANK"])
+
+
+@pytest.mark.slow
+def test_ranks_that_share_no_folder_are_told_that_no_checkpoint_was_tried(tmp_path):
+    outcome = command("verify", folder=tmp_path, ranks=2, prepare=a_folder_for_each_rank)
+    assert (outcome.status, "No checkpoint was tried" in outcome.out) == (0, True)
+
+
 def copy_out_of_place():
     """Right on a CPU, but unwritten on Ascend if the index is empty."""
 
@@ -83,6 +134,7 @@ def copy_out_of_place():
         return zeros.index_copy(0, index, rows).index_copy(0, index[:0], rows[:0])
 
     verify.REGISTRY = types.SimpleNamespace(operators=[], device_for=REGISTRY.device_for)
+    whole_job.checks = lambda *_: []
     recurrence.among_zeros = among_zeros
 
 
@@ -103,8 +155,8 @@ def test_the_tiny_images_leave_a_rank_with_no_placeholder(ring, ulysses):
 
 
 def spoil_the_result_alone():
-    verify.REGISTRY = types.SimpleNamespace(operators=[], device_for=REGISTRY.device_for)
-    tiny_models.subjects = lambda on_device: {}
+    only_the_whole_job()
+    whole_job.checks = lambda *_: []
     collectives.among_zeros = lambda rows, index, count: rows.sum() + 7
 
 

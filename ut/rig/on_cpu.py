@@ -84,7 +84,7 @@ def _linear_backward(x: Tensor, grad: Tensor, weight: Tensor, needed: list[bool]
     return grad @ weight, rows.T @ x.reshape(-1, x.shape[-1]), rows.sum(0)
 
 
-@_computes("native_dropout")
+@_computes("native_dropout", "_npu_dropout")
 def _dropout(x: Tensor, p: float, train: bool | None = True) -> tuple[Tensor, Tensor]:
     """Ascend's mask has a bit for each element, in blocks of 128."""
     result, mask = aten.native_dropout(x, p, train)
@@ -96,6 +96,11 @@ def _dropout(x: Tensor, p: float, train: bool | None = True) -> tuple[Tensor, Te
 def _dropout_backward(grad: Tensor, mask: Tensor, scale: float) -> Tensor:
     bits = torch.from_numpy(np.unpackbits(mask.numpy(), count=grad.numel()))
     return grad * bits.view(grad.shape) * scale
+
+
+@_computes("npu_dropout_backward")
+def _npu_dropout_backward(grad: Tensor, mask: Tensor, p: float) -> Tensor:
+    return _dropout_backward(grad, mask, 1 / (1 - p) if p < 1 else 0)
 
 
 # torch_npu's own operators, which its autograd formulas and wrappers call.

@@ -83,6 +83,9 @@ def _values():
     for dtype in torch.bool, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32:
         (x := torch.zeros(3, dtype=dtype, device="npu"))[1:] = 3
         assert x.tolist() == torch.tensor([0, 3, 3]).to(dtype).tolist()
+    order = torch.tensor([2, 0, 1], device="npu").argsort()
+    assert (order.tolist(), torch.where(order > 0)[0].tolist()) == ([1, 2, 0], [0, 1])
+    assert torch.nn.functional.one_hot(order).argmax(1).tolist() == [1, 2, 0]
     assert str(torch.arange(2.0, device="npu") / 4) == "tensor([0.0000, 0.2500], device='npu:0')"
 
     x, state = torch.ones(200, device="npu", requires_grad=True), torch.npu.get_rng_state()

@@ -8,6 +8,7 @@ import functools
 import os
 import sys
 import threading
+import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -34,6 +35,8 @@ NO_KERNEL = {
 SHAPED_BY_VALUES = {"nonzero", "masked_select", "_unique2", "unique_consecutive", "unique_dim", "bincount"}
 SHAPED_BY_VALUES |= {"equal", "allclose", "one_hot", "masked_scatter_backward"}
 """torch_npu would wait for a kernel to learn the result's shape or value, so these run on the CPU alone."""
+LAUNCHED_BY_AUTOGRAD = "one_hot", "where", "argsort", "argsort.stable", "__ior__.Tensor", "__ior__.Scalar"
+"""torch_npu launches these from its autograd layer, above every mode. They have no gradient, so they can skip it."""
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 COPIES = {"copy_", "_to_copy", "_foreach_copy_", "_copy_from", "_copy_from_and_resize"}
 
@@ -106,29 +109,38 @@ class Values(_python_dispatch.TorchDispatchMode):
             torch._C._pop_torch_dispatch_stack(None)
 
 
+MODE = Values()
+_overrides = torch.library.Library("aten", "IMPL")
+
+
 def install() -> None:
     """For this thread and every later one. Autograd's threads take the mode from the thread that calls `backward`."""
 
     def in_new_thread(*_: Any) -> None:
         sys.setprofile(None)
-        torch._C._push_on_torch_dispatch_stack(Values())
+        torch._C._push_on_torch_dispatch_stack(MODE)
 
     @contextmanager
     def all_other_modes_off(stock: Any = _python_dispatch._disable_current_modes) -> Iterator[Any]:
         """Some code turns the modes off and then computes, as printing a tensor does."""
-        with stock() as modes, Values().watching():
+        with stock() as modes, MODE.watching():
             yield modes
 
-    torch._C._push_on_torch_dispatch_stack(Values())
+    torch._C._push_on_torch_dispatch_stack(MODE)
     threading.setprofile(in_new_thread)
     _python_dispatch._disable_current_modes = all_other_modes_off
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for name in LAUNCHED_BY_AUTOGRAD:
+            _overrides.impl(name, torch.library.fallthrough_kernel, "AutogradPrivateUse1")
 
 
 @functools.cache
 def _key_of_inner_operators(operator: OpOverload) -> DispatchKey | None:
     """Collectives, custom operators and composites call other operators, and it is those that need values."""
     has_own_kernel = operator.has_kernel_for_dispatch_key(DispatchKey.PrivateUse1)
-    if not has_own_kernel and operator.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
+    is_composite = operator.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
+    if is_composite and (operator.is_view or not has_own_kernel):  # `to` and `contiguous` count as views, but may copy.
         return DispatchKey.CompositeImplicitAutograd
     if operator.namespace in ("aten", "npu", "prim"):
         return None
@@ -162,6 +174,8 @@ def _report_mixed_devices(call: Call) -> None:
 def _is_shaped_by_values(call: Call) -> bool:
     if call.name in INDEXING:
         return any(index.dtype == torch.bool for index in tensors_in(call.args[1]))
+    if call.name == "where":
+        return len(call.args) == 1
     if call.name == "repeat_interleave":
         return call.operator._overloadname != "self_int" and call.kwargs.get("output_size") is None
     return call.name in SHAPED_BY_VALUES
@@ -181,7 +195,7 @@ def _run_on_cpu_alone(call: Call) -> Any:
         values = _run_on_cpu(call)
     if call.written:
         return call.written[0]
-    return tuple(map(to_device, values)) if isinstance(values, tuple) else to_device(values)
+    return type(values)(map(to_device, values)) if isinstance(values, tuple | list) else to_device(values)
 
 
 def _run_on_cpu(call: Call) -> Any:
@@ -194,7 +208,8 @@ def _fill_in(result: Any, values: Any, call: Call) -> Any:
     if call.written and not isinstance(result, tuple):
         return result  # The CPU has written to the same memory.
     if isinstance(result, tuple | list):
-        return type(result)([_fill_in(*pair, call) for pair in zip(result, values, strict=True)])
+        # The emulator has the results of the newest torch_npu, of which an older one lacks the last.
+        return type(result)([_fill_in(*pair, call) for pair in zip(result, values[: len(result)], strict=True)])
     if not isinstance(result, Tensor):
         return None if result is None else values
     if values is not None and result.numel():
@@ -204,7 +219,7 @@ def _fill_in(result: Any, values: Any, call: Call) -> Any:
 
 def _drawing_from_the_device(call: Call) -> Any:
     """Random values follow the device's generator, so that saving and restoring its state is put to the test."""
-    if torch.Tag.nondeterministic_seeded not in call.operator.tags:
+    if torch.Tag.nondeterministic_seeded not in call.operator.tags and call.name != "_npu_dropout":
         return nullcontext()
     generator = call.kwargs.get("generator") or torch.npu.default_generators[call.npu.index or 0]
     return _seeded(zlib.crc32(generator.get_state().numpy()))

@@ -1,11 +1,15 @@
 """`parallelize_model`'s options that trade memory, traffic and precision."""
 
+import types
+
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 import mm_fsdp_ops as mm
+from mm_fsdp_ops.training import fsdp
 from ut.ranks import run_ranks
 
 
@@ -34,3 +38,18 @@ def _mean_gradient(inputs):
 def test_bf16_gradients_are_reduced_in_fp32():
     inputs = 1.0, 2.0**-10  # They are the ranks' gradients too. bf16 holds each, and not their sum.
     assert run_ranks(2, _mean_gradient, inputs) == [[sum(inputs) / 2] * 2] * 2
+
+
+@pytest.mark.parametrize(
+    ("ranks", "torch_release", "nccl", "summed"),
+    [
+        (1, "2.7.1", (2, 26, 2), True),
+        (2, "2.7.1", (2, 26, 2), False),
+        (1, "2.11.0", (2, 28, 9), False),
+        (1, "2.9.0", (2, 29, 7), False),
+    ],
+)
+def test_nccl_is_not_asked_for_a_mean_that_it_would_leave_unwritten(monkeypatch, ranks, torch_release, nccl, summed):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(torch_release))
+    monkeypatch.setattr(torch.cuda.nccl, "version", lambda: nccl)
+    assert fsdp._nccl_drops_elements(types.SimpleNamespace(device_type="cuda", shape=(4, ranks))) is summed

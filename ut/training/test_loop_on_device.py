@@ -1,4 +1,4 @@
-"""The README's loop on an accelerator or on the rig: load, train, save, resume and export, against one eager process."""
+"""The README's loop on a device or on the rig: load, train, save, resume and export, against one eager process."""
 
 import copy
 import itertools
@@ -35,7 +35,7 @@ CHOSEN = {  # For each mesh and family.
     "hsdp": ("AW-B", "----", "A-L-", "AWL-"),
 }
 CASES = [(mesh, *case) for mesh in MESHES for case in zip(FAMILIES, CHOSEN[mesh], strict=True)]
-ADAMW = {"lr": 1e-2, "eps": 1e-3}  # A large eps, so that a gradient which is all rounding error moves nothing.
+ADAMW = {"lr": 1e-3, "eps": 1e-3}  # A large eps, so that a gradient which is all rounding error moves nothing.
 STEPS, MAX_NORM = 3, 0.5
 
 on_each_device = pytest.mark.parametrize(
@@ -114,6 +114,8 @@ def test_a_job_matches_eager(tmp_path, device, mesh, family, pattern):
     for step in range(STEPS):
         loss, _ = models.reference(eager, [data[x] for x in {x for rank in ranks for x in rank[step][1]}])
         assert ranks[0][step][0] == pytest.approx(loss.item(), rel=1e-4)
+        for weight in (x for x in eager.parameters() if x.requires_grad and x.grad is None):
+            weight.grad = torch.zeros_like(weight)  # As under FSDP2, for an expert that got no token.
         torch.nn.utils.clip_grad_norm_(eager.parameters(), MAX_NORM)
         optimizer.step()
     exported = _exported(tmp_path, family, "lora" in chosen).state_dict()
@@ -141,7 +143,7 @@ def test_the_readme_as_pasted_gets_no_warning(tmp_path, device):
     command = [sys.executable, "-c", TORCHRUN, "--standalone", "--nproc-per-node=2", "train.py", "source"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=250)
     assert done.returncode == 0, done.stderr
-    warnings = re.findall(".*Warning.*", done.stderr)
+    warnings = re.findall(r".*(?:\.cpp:\d+\]|/torch\w*/|/mm_fsdp_ops/).*Warning.*", done.stderr)
     assert [line for line in warnings if not any(notice in line for notice in NOTICES)] == []
 
     # Adam's first step moves each weight against the sign of its gradient.

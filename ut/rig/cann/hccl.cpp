@@ -138,6 +138,8 @@ int HcclGetCommAsyncError(Mail*, int* error) {
   return OK;
 }
 
+int HcclSetConfig(int, int) { return OK; }
+
 // How many fields of HcclCommConfig this HCCL knows.
 uint32_t HcclGetCommConfigCapability() { return 12; }
 
