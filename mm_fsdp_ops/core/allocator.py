@@ -25,7 +25,10 @@ ROLLOUT_ENGINES = "vllm", "sglang"
 
 def users_setting(device_type: str) -> str | None:
     """As `NAME=value`."""
-    return next((f"{name}={os.environ[name]}" for name in VARIABLES[device_type] if os.environ.get(name)), None)
+    names = [name for name in VARIABLES[device_type] if os.environ.get(name)]
+    if device_type == "npu" and names == ["PYTORCH_ALLOC_CONF"] and EXPANDABLE in os.environ[names[0]]:
+        return None  # Most releases of torch_npu do not read that variable, so it is up to us to do as it says.
+    return f"{names[0]}={os.environ[names[0]]}" if names else None
 
 
 @contextmanager
@@ -45,16 +48,15 @@ def expandable_segments(device_type: str, runtime: Any) -> Iterator[None]:
     elif hasattr(runtime.memory, "_set_allocator_settings"):
         yield
         runtime.memory._set_allocator_settings(EXPANDABLE)
-    elif not runtime.is_initialized():  # An older torch_npu reads the variable once, when it opens its first device.
+    else:  # An older torch_npu reads the variable once, when it opens its first device.
         os.environ[variable] = EXPANDABLE
         try:
             yield
+            _held = torch.empty(1, device=device_type)  # So that there is a segment to look at.
         finally:
             del os.environ[variable]
-    else:
         if not any(segment["is_expandable"] for segment in runtime.memory_snapshot()):
             warn_once(
                 "The NPU was in use before init_parallel_state, so this torch_npu can no longer change its allocator, "
                 f"and a job may need more memory than `fit` says. Launch it with {variable}={EXPANDABLE}."
             )
-        yield

@@ -53,8 +53,8 @@ def same_device() -> Callable[[], None]:
 
 def sent_to(device: torch.device, values: np.ndarray) -> torch.Tensor:
     """A small array on the device. A plain `to` would make the host wait for all the work that is queued there."""
-    if device.type == "cpu":
-        return torch.from_numpy(values)
+    if device.type not in ("npu", "cuda"):
+        return torch.from_numpy(values).to(device)
     return torch.from_numpy(values).pin_memory().to(device, non_blocking=True)
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -16,13 +18,32 @@ ON_HOST, ON_AI_CPU = 1, 2
 """Values of hcclOpExpansionMode: the defaults of an Atlas A2, and of later devices."""
 
 
-def watchdog_timeout(wanted: timedelta) -> timedelta:
-    """The timeout to give a group. It must outlast HCCL's own, or the job ends before HCCL logs which rank hung.
+@contextmanager
+def environment_for(timeout: timedelta) -> Iterator[None]:
+    """For a process whose first group is ours, as long as that lives. HCCL reads these for all groups of a process."""
+    changes: dict[str, str | None] = {}
+    if not os.environ.get(EXEC_TIMEOUT):
+        changes[EXEC_TIMEOUT] = str(max(int(0.9 * timeout.total_seconds()), 1))
+    if os.environ.get(EXPANSION_MODE) == "AIV":  # An older HCCL on an A3 ignores the mode in `group_options`.
+        changes[EXPANSION_MODE] = None
+    before = {name: os.environ.get(name) for name in changes}
+    _set(changes)
+    try:
+        yield
+    finally:
+        _set(before)
 
-    HCCL's limit holds for all groups of a process. So it is lowered only if it is unset and no other group exists.
-    """
-    if not os.environ.get(EXEC_TIMEOUT) and not dist.is_initialized():
-        os.environ[EXEC_TIMEOUT] = str(max(int(0.9 * wanted.total_seconds()), 1))
+
+def _set(variables: dict[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def watchdog_timeout(wanted: timedelta) -> timedelta:
+    """The timeout to give a group. It must outlast HCCL's own, or the job ends before HCCL logs which rank hung."""
     given = os.environ.get(EXEC_TIMEOUT, "")
     hccl_timeout = timedelta(seconds=int(given) if given.isdecimal() else DEFAULT_EXEC_SECONDS)
     return wanted if wanted > hccl_timeout else hccl_timeout + timedelta(minutes=1)

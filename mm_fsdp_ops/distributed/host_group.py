@@ -15,7 +15,7 @@ from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.distributed.agreement import on_every_rank
 from mm_fsdp_ops.distributed.meshes import let_gloo_rest
 
-CONNECT_TIMEOUT = timedelta(minutes=2)
+CONNECT_TIMEOUT = timedelta(seconds=90)
 """If one rank cannot connect, the others wait this long for it."""
 
 _made: dict[dist.ProcessGroup, dist.ProcessGroup | InputError] = {}
@@ -28,9 +28,13 @@ def get() -> dist.ProcessGroup | None:
         return None
     if world not in _made:
         _made.clear()
+        timeout = parallel.current.timeout if parallel.current else dist.default_pg_timeout
         on_every_rank(lambda: (None, []), 0)  # So that no rank is late.
         try:
-            _made[world], _ = on_every_rank(lambda: (_connect(world), []), 0)
+            # A group has one timeout, for connecting and for waiting. So a first one, with a short timeout, is a trial.
+            trial, _ = on_every_rank(lambda: (_connect(world, min(CONNECT_TIMEOUT, timeout / 2)), []), 0)
+            dist.destroy_process_group(trial)
+            _made[world] = _connect(world, timeout)
         except InputError as error:
             _made[world] = error
     if isinstance(made := _made[world], InputError):
@@ -38,11 +42,10 @@ def get() -> dist.ProcessGroup | None:
     return made
 
 
-def _connect(world: dist.ProcessGroup) -> dist.ProcessGroup:
-    timeout = parallel.current.timeout if parallel.current else dist.default_pg_timeout
+def _connect(world: dist.ProcessGroup, timeout: timedelta) -> dist.ProcessGroup:
     bound, world.bound_device_id = world.bound_device_id, None  # torch_npu would ask gloo to serve that device.
     try:
-        group = dist.new_group(backend="gloo", timeout=min(CONNECT_TIMEOUT, timeout / 2))
+        return dist.new_group(backend="gloo", timeout=timeout)
     except RuntimeError as error:
         raise InputError(
             "Saving in the background needs gloo, which cannot connect the ranks. Name their network interface in "
@@ -50,8 +53,6 @@ def _connect(world: dist.ProcessGroup) -> dist.ProcessGroup:
         ) from error
     finally:
         world.bound_device_id = bound
-    dist.distributed_c10d._set_pg_timeout(timeout, group)  # torch has no public way to change it.
-    return group
 
 
 def destroy() -> None:

@@ -7,7 +7,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -25,6 +25,7 @@ from mm_fsdp_ops.distributed.splits import factor_pairs
 from mm_fsdp_ops.distributed.state import ParallelState
 
 ULYSSES_NAMES, RING_NAMES = ("ulysses", "sp"), ("ring", "cp")
+_until_the_default_group_ends = ExitStack()
 _starts: Counter[str | None] = Counter()
 
 
@@ -110,6 +111,8 @@ def destroy_groups(state: ParallelState) -> None:
         let_gloo_rest()
     for group in reversed(state.owned_groups):
         dist.destroy_process_group(group)
+    if not dist.is_initialized():
+        _until_the_default_group_ends.close()
     # DTensor caches its results' meshes by value, and would hand these dead groups to the next equal mesh.
     DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
     if hasattr(torch._C, "_clear_DTensor_sharding_propagator_cache"):  # Newer releases have a second one, in C++.
@@ -146,6 +149,8 @@ class _Groups:
 
     def __init__(self, device: torch.device, timeout: timedelta) -> None:
         self.device = device
+        if device.type == "npu" and not dist.is_initialized():
+            _until_the_default_group_ends.enter_context(hccl.environment_for(timeout))
         self._timeout = hccl.watchdog_timeout(timeout) if device.type == "npu" else timeout
         self.owned: list[ProcessGroup | None] = []
         self._made: dict[str, ProcessGroup] = {}

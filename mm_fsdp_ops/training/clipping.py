@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
+from mm_fsdp_ops.training import gathered
 
 CPU_SUM = 4096
 """The most terms in one sum. On a CPU, torch's fp32 norm of 80 million values is nearly 1% too small."""
@@ -45,6 +46,7 @@ def clip_grad_norm(model: nn.Module, max_norm: float) -> Tensor:
         raise InputError(f"max_norm is {max_norm!r}. Pass a positive number, or math.inf to leave gradients alone.")
     if any(isinstance(x, FullyShardedDataParallel) for x in model.modules()):
         raise UnsupportedError("FSDP1 does not say how its gradients are sharded. Call the model's clip_grad_norm_.")
+    gathered.reshard(model)
     parts: dict[Spread, list[Tensor]] = defaultdict(list)
     for name, weight in model.named_parameters():
         if (grad := weight.grad) is not None:

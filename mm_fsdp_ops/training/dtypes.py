@@ -42,15 +42,24 @@ def odd_leaves(model: nn.Module) -> list[nn.Module]:
     return [x for x in leaves if not isinstance(x, (nn.ParameterDict, nn.ParameterList))]
 
 
-def cast_again_when_recomputing(layer: nn.Module, dtype: torch.dtype) -> None:
-    """transformers 4 recomputes a layer from its uncast inputs, and torch 2.7 then leaves out FSDP2's cast."""
+def cast_inputs(layer: nn.Module, dtype: torch.dtype) -> None:
+    """In place of FSDP2's own cast. That would round a rotary table which the model has kept in fp32 on purpose.
 
-    def cast(module: nn.Module, *inputs: Any) -> Any:
-        if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1:
-            return None
-        return _apply_to_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, inputs)
+    torch 2.7 also leaves it out when a layer is recomputed, which transformers 4 does from the uncast inputs.
+    """
 
-    layer.register_forward_pre_hook(cast, with_kwargs=True)
+    def cast(x: Tensor) -> Tensor:
+        return x.to(dtype) if x.is_floating_point() else x
+
+    def before_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        hidden = args[0] if args else kwargs.get("hidden_states")
+        cast_args, cast_kwargs = _apply_to_tensors(cast, (args, kwargs))
+        # A model rounds its table to the dtype of the hidden states, unless it wants it wider.
+        if getattr(hidden, "dtype", None) == dtype and "position_embeddings" in kwargs:
+            cast_kwargs["position_embeddings"] = kwargs["position_embeddings"]
+        return cast_args, cast_kwargs
+
+    layer.register_forward_pre_hook(before_forward, with_kwargs=True)
 
 
 def replicate_odd_weights(

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -19,13 +20,14 @@ from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.core.log import warn_once
 from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.distributed.collectives import reduce_scatter
+from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.ops.attention.selective_checkpoint import keep_attention
-from mm_fsdp_ops.patches.transformers import checkpointing, sharded_weights
+from mm_fsdp_ops.patches.transformers import checkpointing, precision, sharded_weights
 from mm_fsdp_ops.patches.transformers.refusals import check_shardable
-from mm_fsdp_ops.training import expert_layers, gradient_hooks, unfilled
+from mm_fsdp_ops.training import expert_layers, gathered, gradient_hooks, unfilled
 from mm_fsdp_ops.training.check import check_if_possible
 from mm_fsdp_ops.training.dtypes import (
-    cast_again_when_recomputing,
+    cast_inputs,
     odd_leaves,
     replicate_odd_weights,
     warn_of_lost_updates,
@@ -60,6 +62,7 @@ def parallelize_model(
         basic_modules: Classes, or their names, whose modules are each gathered on their own. The classes in the
             model's `_no_split_modules` always are.
         param_dtype: Turns on mixed precision: compute runs in this dtype, and the stored weights keep theirs.
+            What `from_pretrained` would keep in fp32, such as a router, computes in fp32.
         reduce_dtype: The dtype in which gradients are reduced under mixed precision.
         activation_checkpointing: Recompute each layer in the backward pass, in training and in eval mode.
         skip_flash_attn_recompute: Make that checkpointing, or the model's own, keep attention's results.
@@ -96,8 +99,10 @@ def parallelize_model(
     warn_of_lost_updates(model)
     if any(isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) for module in model.modules()):
         avoid_compiled_convolutions(state.device)
-    units = _untied(model, {*layers, *odd_leaves(model)}) - {x for layer in split for x in layer.module.modules()}
-    whole = {x for layer in split for x in layer.other_weights()}
+    in_fp32 = precision.weights_kept_in_fp32(model, param_dtype)
+    leaves = (module for module in odd_leaves(model) if in_fp32.isdisjoint(module.parameters()))
+    units = _untied(model, {*layers, *leaves}) - {x for layer in split for x in layer.module.modules()}
+    whole = in_fp32 | {x for layer in split for x in layer.other_weights()}
     replicated = replicate_odd_weights(model, units | {layer.module for layer in split}, state, whole)
     if skip_flash_attn_recompute:
         checkpointing.keep_attention_in(model)
@@ -111,7 +116,8 @@ def parallelize_model(
         reduced_in = SUMMED
 
     def policy_on(mesh: DeviceMesh) -> MixedPrecisionPolicy:
-        return MixedPrecisionPolicy(param_dtype, SUMMED if _nccl_drops_elements(mesh) else reduced_in)
+        needs_dtype = _nccl_drops_elements(mesh) and not hasattr(FSDPModule, "set_force_sum_reduction_for_comms")
+        return MixedPrecisionPolicy(param_dtype, SUMMED if needs_dtype else reduced_in)
 
     options: dict[str, Any] = {"mesh": state.fsdp_mesh, "ignored_params": replicated}
     options["mp_policy"] = policy_on(state.fsdp_mesh)
@@ -124,10 +130,13 @@ def parallelize_model(
         )
     for module in reversed(list(model.modules())[1:]):  # Children before their parents.
         if module in units:
-            fully_shard(module, reshard_after_forward=reshard_after_forward, **options)
+            policy = replace(options["mp_policy"], cast_forward_inputs=module not in layers)
+            fully_shard(module, reshard_after_forward=reshard_after_forward, **options | {"mp_policy": policy})
             if param_dtype and module in layers:
-                cast_again_when_recomputing(module, param_dtype)
+                cast_inputs(module, param_dtype)
     fully_shard(model, **options)
+    _ask_nccl_for_sums(model, split, state)
+    gathered.release_after_passes(model)
     gradient_hooks.carry_over(model, hooks, replicated, state.world_group)
     sharded_weights.guard(model, state.dp_size)
     unfilled.guard(model)
@@ -161,6 +170,14 @@ def _nccl_drops_elements(mesh: DeviceMesh) -> bool:
     """
     is_alone = mesh.device_type == "cuda" and mesh.shape[-1] == 1
     return is_alone and torch.__version__ < "2.11" and torch.cuda.nccl.version() < (2, 29, 7)
+
+
+def _ask_nccl_for_sums(model: nn.Module, split: list[expert_layers.ExpertLayer], state: ParallelState) -> None:
+    """Wherever its mean would be wrong. torch 2.7 has no such switch, and gets `SUMMED` instead."""
+    experts = {layer.module for layer in split}
+    for unit in (module for module in model.modules() if hasattr(module, "set_force_sum_reduction_for_comms")):
+        if _nccl_drops_elements(state.extra_meshes[0]["extra_shard"] if unit in experts else state.fsdp_mesh):
+            cast(FSDPModule, unit).set_force_sum_reduction_for_comms(True)
 
 
 def _layers(model: nn.Module, basic_modules: Iterable[str | type[nn.Module]]) -> list[nn.Module]:

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import register_fsdp_forward_method
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.distributed.agreement import on_every_rank
@@ -43,8 +42,6 @@ def guard(model: nn.Module, replicas: int) -> None:
         vars(part)["resize_token_embeddings"] = functools.partial(_resize, part, part.resize_token_embeddings)
     if not parts:
         return
-    if parts[0] is not model and hasattr(model, "generate"):  # PEFT's calls the model inside, past the root's hooks.
-        register_fsdp_forward_method(model, "generate")
     towers = any(_TOWER_INPUTS.search(part.main_input_name) or part.config is not parts[0].config for part in parts)
     if replicas > 1 and towers and not any(VISION in hooks_of(part) for part in parts):
         model.register_forward_pre_hook(_require_same_towers, with_kwargs=True, prepend=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.distributed.randomness import draw_seed, own_stream
-from mm_fsdp_ops.ops.attention.arguments import HEADS_FIRST, Arguments, Layout
+from mm_fsdp_ops.ops.attention.arguments import HEADS_FIRST, Arguments
 from mm_fsdp_ops.ops.attention.engine import Tape
 from mm_fsdp_ops.ops.attention.kernels.interface import Gradients, Scoring
 from mm_fsdp_ops.ops.attention.prepare import PreparedAttention
@@ -91,9 +91,9 @@ class _Attend(torch.autograd.Function):
     """Takes q, k and v in the caller's layout, and returns `[B, S, N, Dv]`."""
 
     @staticmethod
-    def forward(ctx: Any, prepared: PreparedAttention, layout: Layout, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, prepared: PreparedAttention, heads_first: bool, dense: bool, *tensors: Any) -> Tensor:
         """`tensors` are q, k, v, the bias, the sinks, and then whatever is saved in place of q, k and v."""
-        (q, k, v, bias, sinks), heads_first = tensors[:5], layout in HEADS_FIRST
+        q, k, v, bias, sinks = tensors[:5]
         if prepared.shortcut and not is_keeping():
             if recorders:
                 record(prepared.route)
@@ -113,8 +113,7 @@ class _Attend(torch.autograd.Function):
                 f"{prepared.route.kernel} cannot run under skip_flash_attn_recompute. Turn that off."
             )
         saved = list(tape.tensors)
-        if saved and saved[0] is out and layout is not Layout.BNSD:
-            # A BNSD kernel's result is a transposed view here. The model would copy it, and both would be kept.
+        if dense and not out.is_contiguous():  # Local attention saves its result first.
             saved[0] = out = out.contiguous()
         ctx.save_for_backward(prepared.checksum, bias, sinks, *(tensors[5:] or tensors[:3]), *saved)
         ctx.rest = prepared, heads_first, tape.states
@@ -131,7 +130,7 @@ class _Attend(torch.autograd.Function):
             grads = run_backward(prepared, heads_first, dout, q, k, v, tape, scoring)
         if torch.is_grad_enabled():  # The caller passed create_graph=True.
             grads = _FirstOrder.apply(grads, dout, q, k, v, bias, sinks)
-        return None, None, *grads, None, None, None
+        return None, None, None, *grads, None, None, None
 
 
 # Function.apply is a Python wrapper for functorch, which this function does not serve. It costs as much as the rest of
@@ -139,8 +138,12 @@ class _Attend(torch.autograd.Function):
 _apply = super(torch.autograd.Function, _Attend).apply
 
 
-def attend(prepared: PreparedAttention, x: Arguments) -> Tensor:
+def attend(prepared: PreparedAttention, x: Arguments, dense: bool = False) -> Tensor:
+    """`dense` is for local attention whose caller will make the result contiguous, as every model's layer does.
+
+    A BNSD kernel's result is a transposed view. If the caller copied it, both would be kept for the backward pass.
+    """
     inputs = x.query, x.key, x.value
     # Stand-ins hold no memory, but keep the graph's edges for _FirstOrder.
     stand_ins = () if prepared.saves_inputs else [tensor[:0].reshape(0, 0, 0, 0).clone() for tensor in inputs]
-    return _apply(prepared, x.layout, *inputs, x.bias, x.sinks, *stand_ins)
+    return _apply(prepared, x.layout in HEADS_FIRST, dense, *inputs, x.bias, x.sinks, *stand_ins)

@@ -164,7 +164,7 @@ def flash_attention_forward(
     else:
         if total_seq_len is not None and not skip_ulysses:
             require_whole(arguments, total_seq_len)
-        run, rest = _attend_locally, ()  # type: ignore[assignment]
+        run, rest = _attend_locally, (module is not None and not heads_first_out,)  # type: ignore[assignment]
     if autocasting:
         with torch.autocast(device_type, enabled=False):
             out = run(arguments, *rest)
@@ -173,14 +173,14 @@ def flash_attention_forward(
     return out.transpose(1, 2) if heads_first_out else out, None
 
 
-def _attend_locally(arguments: Arguments) -> Tensor:
+def _attend_locally(arguments: Arguments, dense: bool) -> Tensor:
     if torch.compiler.is_compiling():
         return compiled_attention(arguments)
     if torch._C._are_functorch_transforms_active():
         _refuse_transforms()
     if SCOPE.get() is not None:
         check_delivery(arguments, None)
-    return attend(prepare_local(arguments), arguments)
+    return attend(prepare_local(arguments), arguments, dense)
 
 
 @torch.compiler.disable

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
-from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import CheckpointPolicy, _is_compiling, create_selective_checkpoint_contexts
 
 from mm_fsdp_ops.core.log import warn_once
 from mm_fsdp_ops.ops.attention.engine import Tape
@@ -40,8 +41,23 @@ def keep_attention() -> tuple[Any, Any]:
     """
     modes = create_selective_checkpoint_contexts(_policy)
     for mode in modes:
-        mode.keeps_attention = True
+        mode.__class__ = _for_attention_alone(type(mode))
     return modes
+
+
+@functools.cache
+def _for_attention_alone(stock: Any) -> type:
+    """torch's modes require the recomputation to repeat every operator. FSDP2 gathers weights in one pass or both."""
+
+    class ForAttentionAlone(stock):
+        keeps_attention = True
+
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if getattr(operator, "_name", None) in _KEPT or _is_compiling(operator, args, kwargs):
+                return super().__torch_dispatch__(operator, types, args, kwargs)
+            return operator(*args, **kwargs or {})
+
+    return ForAttentionAlone
 
 
 Store = Callable[[Tensor], Callable[[], Tensor]]

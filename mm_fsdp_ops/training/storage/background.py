@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import atexit
 import threading
 from collections.abc import Callable
 
+import torch.distributed as dist
+
+from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.core.log import logger
 from mm_fsdp_ops.distributed import host_group
+from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.training.storage.folders import Ranks
 
 
@@ -16,10 +21,13 @@ class Saving:
     def __init__(self, work: Callable[[Ranks], None] | None = None) -> None:
         self._error: Exception | None = None
         self._thread: threading.Thread | None = None
+        self._timeout = parallel.current.timeout if parallel.current else dist.default_pg_timeout
         if work is not None:
-            self._thread = threading.Thread(target=self._run, args=(work, Ranks(host_group.get())))
+            self._thread = threading.Thread(target=self._run, args=(work, Ranks(host_group.get())), daemon=True)
             self._thread.start()
             _running.append(self)
+            # A script may end without waiting. Python's own wait for a thread would have no timeout.
+            atexit.register(self.join)
 
     def _run(self, work: Callable[[Ranks], None], ranks: Ranks) -> None:
         try:
@@ -29,14 +37,21 @@ class Saving:
             logger.error("A checkpoint was not saved. %s", error)  # A script may end without waiting.
 
     def join(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
+        if self._thread is None:
+            return
+        self._thread.join(self._timeout.total_seconds())
+        if self._thread.is_alive():
+            raise InputError(
+                f"A checkpoint is still not written after a wait of {self._timeout.total_seconds():g} seconds. If the "
+                "disk is only slow, give init_parallel_state a longer timeout."
+            )
 
     def wait(self) -> None:
         """Return when the checkpoint is whole, or raise why it is not. Every rank calls this."""
         self.join()
         if self in _running:
             _running.remove(self)
+            atexit.unregister(self.join)
         if self._error is not None:
             raise self._error
 
@@ -61,4 +76,5 @@ def close() -> None:
     try:
         wait()
     finally:
-        host_group.destroy()
+        if not _running:  # Otherwise the thread is stuck, and still has the group.
+            host_group.destroy()

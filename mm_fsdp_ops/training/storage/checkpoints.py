@@ -4,32 +4,28 @@ from __future__ import annotations
 
 import json
 import os
-import re
-import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_map_only
 
-from mm_fsdp_ops.core.errors import InputError
+from mm_fsdp_ops.core.errors import InputError, UnsupportedError
+from mm_fsdp_ops.training import gathered
 from mm_fsdp_ops.training.storage import background as threads
-from mm_fsdp_ops.training.storage import model_state, rank_state
-from mm_fsdp_ops.training.storage.folders import PARTIAL, Ranks, checksums, reason_of, written_whole
-
-FORMAT = 2
-MANIFEST = "checkpoint.json"
-_MOVE_IT = "Move it away to resume from the one before."
+from mm_fsdp_ops.training.storage import changes, folders, model_state, rank_state, steps, tensor_files
+from mm_fsdp_ops.training.storage.folders import Ranks
 
 
 def save_checkpoint(
     folder: str | os.PathLike[str],
     step: int,
     model: nn.Module,
-    optimizer: Optimizer,
+    optimizer: Optimizer | Sequence[Optimizer],
     *,
     extra: Mapping[str, Any] | None = None,
     keep: int | None = None,
@@ -43,7 +39,7 @@ def save_checkpoint(
         folder: Every rank must see it.
         step: The number of steps done. It must be higher than that of any checkpoint in the folder.
         model: Sharded or not.
-        optimizer: The model's.
+        optimizer: The model's, or a list of them, such as Muon and AdamW.
         extra: Further objects with `state_dict` and `load_state_dict`, by name, such as a scheduler and a sampler.
         keep: Once this one is whole, delete all but the newest so many. The default deletes none.
         background: Return once the state has been copied to host memory, and write it in a thread.
@@ -53,141 +49,202 @@ def save_checkpoint(
         does `destroy_parallel_state`.
 
     Raises:
-        InputError: On every rank, if an argument is wrong, the folder has this step or a later one, or it cannot be
-            written. Nothing of the new checkpoint is left, and no other is deleted.
+        InputError: On every rank, if an argument is wrong, a weight or a moment is not finite, the ranks do not share
+            the folder, it has this step or a later one, or it cannot be written. Nothing of the new checkpoint is
+            left, and no other is deleted.
+        UnsupportedError: On every rank, if an optimiser's state would not come back whole.
     """
     threads.wait()
-    folder, ranks = Path(folder), Ranks.of_job()
-
-    def gather() -> tuple[Any, ...]:
-        _check_numbers(step, keep)
-        states.update({name: x.state_dict() for name, x in _checked(optimizer, extra).items()})
-        own.update({name: rank_state.frozen(name, x) for name, x in states.items()})
-        return step, *rank_state.summary(own)
-
-    states: dict[str, Any] = {}
+    gathered.reshard(model)
+    run, ranks, objects = Path(folder), Ranks.of_job(), extra or {}
+    state: dict[str, Any] = {}
     own: dict[str, bytes] = {}
-    steps, replicas, digests = zip(*ranks.each(gather), strict=True)
-    if len(set(steps)) > 1:
-        raise InputError(f"The ranks pass different steps, {min(steps)} and {max(steps)}. Pass the same on all.")
-    if (newest := max(ranks.first(lambda: _steps_in(folder)), default=-1)) >= step:
+
+    def collect() -> tuple[int, int]:
+        _check_numbers(step, keep)
+        state.update(model_state.state_of(model, _checked(optimizer, objects)))
+        states = {name: x.state_dict() for name, x in objects.items()}
+        own.update({name: rank_state.frozen(f"extra[{name!r}]", x) for name, x in states.items()})
+        state["extra"] = {name: tensors for name, x in states.items() if (tensors := rank_state.sharded_in(x))}
+        model_state.require_finite(state, model)
+        return step, rank_state.replica()
+
+    all_steps, replicas = zip(*ranks.each(collect), strict=True)
+    if len(set(all_steps)) > 1:
         raise InputError(
-            f"{folder} has a checkpoint of step {newest} already, so one of step {step} would never be resumed. Call "
-            "load_checkpoint first, or choose another folder."
+            f"The ranks pass different steps, {min(all_steps)} and {max(all_steps)}. Pass the same on all."
         )
-    state = model_state.state_of(model, optimizer)
-    if not optimizer.state:
-        state["optimizer"]["state"] = {}
-    state["extra"] = {name: tensors for name, x in states.items() if (tensors := rank_state.sharded_in(x))}
-    manifest = {"format": FORMAT, "step": step, "replicas": replicas, "sharded": list(state["extra"])}
-    manifest["per_rank"] = [name for name in own if len({x.get(name) for x in digests}) > 1]
+    if moments := rank_state.differing(model_state.whole_moments(state), ranks):
+        raise UnsupportedError(
+            f"The optimiser's {moments[0]} is no DTensor and differs among the ranks, so only one rank's would be saved. "
+            "Put that optimiser in extra, which keeps a state for each rank."
+        )
+    ranks.first(partial(_require_free, run, step))
+    folders.require_shared(run, ranks)
+
+    # Each rank keeps a buffer that is its own, such as running statistics. Of the others, one copy is stored.
+    buffers = {name: x for name, x in model.named_buffers() if name in state["model"] and type(x) is Tensor}
+    own_buffers = {name: buffers[name] for name in rank_state.differing(buffers, ranks)}
+    manifest = {"format": steps.FORMAT, "step": step, "replicas": replicas, "sharded": list(state["extra"])}
+    manifest["per_rank"] = rank_state.differing(own, ranks)
+    manifest["settings"] = changes.settings_of(model, _named(_checked(optimizer, objects), objects), objects)
     if background:
         state = tree_map_only(Tensor, lambda x: x.detach().to("cpu", copy=True), state)
-    work = partial(_write, folder, manifest, state, rank_state.packed(own), keep)
+    work = partial(_write, run, manifest, state, rank_state.packed(own, own_buffers), keep)
     if not background:
         work(ranks)
     return threads.Saving(work if background else None)
 
 
-def _write(folder: Path, manifest: dict[str, Any], state: Any, own: bytes, keep: int | None, ranks: Ranks) -> None:
+def _require_free(run: Path, step: int) -> None:
+    if (newest := max(steps.steps_in(run), default=-1)) >= step:
+        raise InputError(
+            f"{run} has a checkpoint of step {newest} already, so one of step {step} would never be resumed. Call "
+            "load_checkpoint first, or choose another folder."
+        )
+    if (taken := steps.folder_of(run, step)).exists():
+        raise InputError(f"{taken} exists and is no checkpoint. Move it away, or make it after the save.")
+
+
+def _write(run: Path, manifest: dict[str, Any], state: Any, own: bytes, keep: int | None, ranks: Ranks) -> None:
     def write_own() -> None:
-        if not scratch.is_dir():
-            raise InputError(f"Rank {ranks.rank} does not see {scratch}. Choose a folder that all nodes share.")
         with (scratch / rank_state.file_name(ranks.rank)).open("wb") as file:
             file.write(own)
             file.flush()
             os.fsync(file.fileno())
 
-    ranks.first(lambda: _tidy(folder, None))
-    with written_whole(folder / f"step-{manifest['step']}", ranks) as scratch:
-        model_state.write(state, scratch, ranks)
+    ranks.first(lambda: folders.remove_abandoned(run, steps.NAME))
+    with folders.written_whole(steps.folder_of(run, manifest["step"]), ranks) as scratch:
+        tensor_files.write(state, scratch, ranks)
         ranks.each(write_own)
         # torch.distributed.checkpoint keeps no checksums, and loads altered bytes in silence.
-        files = checksums(scratch, ranks.first(lambda: sorted(x.name for x in scratch.iterdir())), ranks)
+        files = dict(sorted(folders.checksums(scratch, ranks.first(lambda: os.listdir(scratch)), ranks), key=str))
+        if missing := [name for name, checksum in files.items() if checksum is None]:
+            raise OSError(f"a rank does not see {missing[0]}")
         text = json.dumps(manifest | {"files": files}, indent=1)
-        ranks.first(lambda: (scratch / MANIFEST).write_text(text, encoding="utf-8"))
-    ranks.first(lambda: _tidy(folder, keep))
-
-
-def _tidy(folder: Path, keep: int | None) -> None:
-    """An old checkpoint loses its name before its files, so that half of it is never taken for a whole."""
-    for step in sorted(_steps_in(folder))[:-keep] if keep else ():
-        if (folder / f"step-{step}" / MANIFEST).is_file():
-            (folder / f"step-{step}").rename(folder / f"step-{step}{PARTIAL}")
-    for stale in folder.glob(f"step-[0-9]*{PARTIAL}"):
-        shutil.rmtree(stale, ignore_errors=True)
+        ranks.first(lambda: (scratch / steps.MANIFEST).write_text(text, encoding="utf-8"))
+    if keep is not None:
+        ranks.first(lambda: steps.delete_all_but(keep, run, manifest["step"]))
 
 
 def load_checkpoint(
-    folder: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer, *, extra: Mapping[str, Any] | None = None
+    folder: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | Sequence[Optimizer],
+    *,
+    extra: Mapping[str, Any] | None = None,
+    accept_changes: bool = False,
 ) -> int:
     """Load the newest whole checkpoint in `folder`, which any number of ranks on any mesh may have saved.
 
-    Every rank calls this. Load only checkpoints that you trust, since torch keeps its index as a pickle.
+    Every rank calls this, after making the optimiser and any scheduler. No code in the checkpoint is run.
 
     Args:
         folder: As for `save_checkpoint`. It need not exist.
         model: Its weights must have the names and shapes of those that were saved.
-        optimizer: Of the same kind and groups as the saved one, whose rates and other settings it gets.
+        optimizer: One or a list, of the same kinds and groups as those that were saved.
         extra: The objects to restore, under the names that they were saved with.
+        accept_changes: Go on with the script's settings where they are not the checkpoint's: those of the optimiser,
+            the scheduler, the model's config and its adapters. A new schedule starts at the checkpoint's step.
 
     Returns:
         The checkpoint's step, or 0 if there is none.
 
     Raises:
         InputError: On every rank, before any weight has changed, if the checkpoint is damaged, is of another model or
-            optimiser, lacks one of `extra`, or has a later release's format.
+            optimiser, has other settings, lacks one of `extra` or has a later release's format, or if the ranks see
+            different checkpoints.
     """
     threads.wait()
-    folder, ranks, extra = Path(folder), Ranks.of_job(), _checked(optimizer, extra)
-    if not (steps := ranks.first(lambda: _steps_in(folder))):
-        if ranks.first((folder / MANIFEST).exists):
-            raise InputError(f"{folder} is one checkpoint. Pass the folder that holds it, whose newest is loaded.")
+    gathered.reshard(model)
+    run, ranks, objects = Path(folder), Ranks.of_job(), extra or {}
+    optimizers = _checked(optimizer, objects)
+    named = _named(optimizers, objects)
+    changes.remember(list(named.values()))
+    if (manifest := _newest_manifest(run, ranks)) is None:
         return 0
-    newest = folder / f"step-{max(steps)}"
-    manifest = ranks.first(lambda: _manifest_of(newest, max(steps)))
-    files = manifest["files"]
-    if damaged := [name for name, x in checksums(newest, list(files), ranks).items() if x is None or x != files[name]]:
-        raise InputError(f"The checkpoint {newest} is corrupt: {damaged[0]} is missing or altered. {_MOVE_IT}")
-    own = _own_state(newest, manifest, extra, ranks)
-    if lacking := extra.keys() - own["extra"].keys():
+    newest = steps.folder_of(run, manifest["step"])
+    for name, checksum in folders.checksums(newest, list(manifest["files"]), ranks):
+        if checksum is None or checksum != manifest["files"][name]:
+            raise InputError(f"The checkpoint {newest} is corrupt: {name} is missing or altered. {steps.MOVE_IT}")
+
+    own = _own_state(newest, manifest, objects, ranks)
+    if lacking := objects.keys() - own["extra"].keys() - (_schedulers(objects).keys() if accept_changes else set()):
         raise InputError(f"{newest} has no state for extra[{min(lacking)!r}]. Leave that out, or use another folder.")
-    restoration = model_state.Restoration(newest, model, optimizer, ranks)
-    sharded = {name: rank_state.sharded_in(x.state_dict()) for name, x in extra.items() if name in manifest["sharded"]}
-    restoration.read_extra(sharded)
-    states = {name: rank_state.with_sharded(own["extra"][name], sharded.get(name, {})) for name in extra}
-    ranks.each(partial(_restore, extra, states))  # These may refuse, so they come before the weights.
-    restoration.run()
+    restoration = model_state.Restoration(tensor_files.Stored(newest, ranks), model, optimizers)
+    states = {name: own["extra"][name] for name in objects if name in own["extra"]}
+    for name in (name for name in states if name in manifest["sharded"]):
+        tensors = restoration.sharded_extra(name, objects[name], states[name])
+        states[name] = rank_state.with_sharded(states[name], tensors)
+
+    found = changes.Changes(manifest["settings"], changes.settings_of(model, named, objects), model)
+    in_extra = [states[name]["param_groups"] for name, x in objects.items() if isinstance(x, Optimizer)]
+    saved_groups = dict(zip(named.values(), [*restoration.groups, *in_extra], strict=True))
+    for name, each in named.items():
+        found.merge_groups(name, each, saved_groups[each], objects)
+    new_schedules = {
+        name: scheduler
+        for name, scheduler in _schedulers(objects).items()
+        if name not in states or not found.is_same_schedule(name, scheduler, states[name])
+    }
+    if not accept_changes:
+        ranks.each(partial(_require_unchanged, newest, found.found))
+
+    for name, scheduler in new_schedules.items():
+        taken = changes.steps_of(states.pop(name)) if name in states else None
+        changes.advanced(scheduler, manifest["step"] if taken is None else taken)
+        for saved, group in zip(
+            saved_groups.get(scheduler.optimizer, ()), scheduler.optimizer.param_groups, strict=False
+        ):
+            saved["lr"] = group["lr"]
+    ranks.each(partial(_restore, objects, states))  # These may refuse, so they come before the weights.
+    restoration.run(own.get("buffers", {}))
     if own["random"]:
         rank_state.restore_random(own["random"])
-    return max(steps)
+    return manifest["step"]
+
+
+def _newest_manifest(run: Path, ranks: Ranks) -> dict[str, Any] | None:
+    """Every rank looks for itself, since one that saw another disk would resume from another state."""
+
+    def look() -> str | None:
+        if found := steps.steps_in(run):
+            manifest.update(steps.manifest_of(run, found[-1]))
+            return f"step {found[-1]} ({rank_state.digest(json.dumps(manifest).encode())[:8]})"
+        if (run / steps.MANIFEST).exists():
+            raise InputError(f"{run} is one checkpoint. Pass the folder that holds it, whose newest is loaded.")
+        return None
+
+    manifest: dict[str, Any] = {}
+    ranks.each(lambda: None)  # Until it comes here, a rank may still be fetching the checkpoint.
+    views = ranks.each(look)
+    for rank, view in enumerate(views):
+        if view != views[0]:
+            raise InputError(
+                f"The newest checkpoint in {run} is {views[0] or 'none'} on rank 0, but {view or 'none'} on rank {rank}. "
+                "Choose a folder that all nodes share, or copy the checkpoint to every node."
+            )
+    return manifest or None
+
+
+def _require_unchanged(folder: Path, found: list[str]) -> None:
+    if found:
+        raise InputError(
+            f"The script differs from the one that saved {folder}: {'; '.join(list(dict.fromkeys(found))[:5])}. Change "
+            "it back, or pass accept_changes=True to go on with the script's settings."
+        )
 
 
 def _restore(objects: Mapping[str, Any], states: Mapping[str, Any]) -> None:
-    for name, x in objects.items():
-        x.load_state_dict(states[name])
-
-
-def _manifest_of(folder: Path, step: int) -> dict[str, Any]:
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        if manifest["format"] not in (1, FORMAT):
-            raise InputError(f"{folder} has format {manifest['format']}, not {FORMAT}. Use a newer mm_fsdp_ops.")
-        needed = ("job",) if manifest["format"] == 1 else ("replicas", "sharded", "per_rank")
-        if manifest["step"] != step or ".metadata" not in manifest["files"] or not manifest.keys() >= {*needed}:
-            raise ValueError("it is incomplete, or of another step")
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"The checkpoint {folder} is corrupt: cannot read {MANIFEST} ({error}). {_MOVE_IT}") from error
-    return {"sharded": []} | manifest
+    for name, state in states.items():
+        objects[name].load_state_dict(state)
 
 
 def _own_state(folder: Path, manifest: dict[str, Any], extra: Mapping[str, Any], ranks: Ranks) -> dict[str, Any]:
     """On another mesh, the ranks of a replica all take the state of one saved rank, so that they draw alike."""
     if manifest["format"] == 1:
         return {"random": None, "extra": {"job": manifest["job"]}}
-    saved, replicas = manifest["replicas"], ranks.each(lambda: rank_state.summary({})[0])
+    saved, replicas = manifest["replicas"], ranks.each(rank_state.replica)
     if saved == replicas:
         return rank_state.read(folder, ranks.rank)
     if differing := extra.keys() & manifest["per_rank"]:
@@ -198,16 +255,6 @@ def _own_state(folder: Path, manifest: dict[str, Any], extra: Mapping[str, Any],
     return rank_state.read(folder, saved.index(replicas[ranks.rank] % len(set(saved))))
 
 
-def _steps_in(folder: Path) -> list[int]:
-    try:
-        names = os.listdir(folder)
-    except FileNotFoundError:
-        return []
-    except OSError as error:
-        raise InputError(f"Cannot read {folder}: {reason_of(error)}. Choose another folder for checkpoints.") from error
-    return [int(match[1]) for name in names if (match := re.fullmatch(r"step-(0|[1-9][0-9]*)", name))]
-
-
 def _check_numbers(step: int, keep: int | None) -> None:
     if type(step) is not int or step < 0:
         raise InputError(f"step is {step!r}. Pass the number of steps done, as an int.")
@@ -215,12 +262,24 @@ def _check_numbers(step: int, keep: int | None) -> None:
         raise InputError(f"keep is {keep!r}. Pass None, or a positive number of checkpoints.")
 
 
-def _checked(optimizer: Optimizer, extra: Mapping[str, Any] | None) -> Mapping[str, Any]:
-    if not isinstance(optimizer, Optimizer):
-        raise InputError(f"optimizer is a {type(optimizer).__name__}. Pass the model's torch.optim.Optimizer.")
-    for name, x in (extra or {}).items():
+def _checked(optimizer: Optimizer | Sequence[Optimizer], extra: Mapping[str, Any]) -> list[Optimizer]:
+    optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    for each in optimizers:
+        if not isinstance(each, Optimizer):
+            raise InputError(f"optimizer is a {type(each).__name__}. Pass a torch.optim.Optimizer, or a list of them.")
+    for name, x in extra.items():
         if not (isinstance(name, str) and hasattr(x, "state_dict") and hasattr(x, "load_state_dict")):
             raise InputError(
                 f"extra[{name!r}] is a {type(x).__name__}. Map names to objects with state_dict and load_state_dict."
             )
-    return extra or {}
+    return optimizers  # type: ignore[return-value]
+
+
+def _named(optimizers: Sequence[Optimizer], extra: Mapping[str, Any]) -> dict[str, Optimizer]:
+    """All the job's optimisers, those in `extra` last, as a message names them."""
+    named = {f"optimizer[{number}]" if number else "the optimiser": x for number, x in enumerate(optimizers)}
+    return named | {f"extra[{name!r}]": x for name, x in extra.items() if isinstance(x, Optimizer)}
+
+
+def _schedulers(extra: Mapping[str, Any]) -> dict[str, LRScheduler]:
+    return {name: x for name, x in extra.items() if isinstance(x, LRScheduler)}

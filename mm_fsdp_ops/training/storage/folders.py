@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import errno
+import fcntl
+import hashlib
+import heapq
 import os
+import re
 import shutil
+import uuid
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -42,8 +48,14 @@ class Ranks:
         try:
             mine: Any = work()
         except Exception as error:  # On a full disk, torch, safetensors and tokenizers each raise a type of their own.
-            mine = error if isinstance(error, MMError) else OSError(reason_of(error))
-        dist.all_gather_object(results, mine, self.group)
+            mine = error if isinstance(error, MMError) else OSError(getattr(error, "errno", None), reason_of(error))
+        try:
+            dist.all_gather_object(results, mine, self.group)
+        except RuntimeError as error:
+            raise InputError(
+                "A rank has died, or has been busy with the disk for longer than the timeout. If the disk is only slow, "
+                f"give init_parallel_state a longer one. {error}"
+            ) from error
         if failure := next((x for x in results if isinstance(x, Exception)), None):
             raise failure
         return results
@@ -61,31 +73,93 @@ def reason_of(error: BaseException) -> str:
 
 @contextmanager
 def written_whole(folder: Path, ranks: Ranks, suffix: str = PARTIAL) -> Iterator[Path]:
-    """Yields a new folder that takes the name of `folder` at the end. A failure inside must raise on all ranks."""
+    """Yields a new folder that takes the name of `folder` at the end. A failure inside must raise on all ranks.
+
+    Each call has a folder of its own. So if two jobs write to one name, one of them gets it whole, and the other raises.
+    """
     target = Path(os.path.realpath(folder))
-    partial = target.with_name(target.name + suffix)
+    scratch = target.with_name(ranks.first(lambda: _scratch_name(target.name, suffix)))
+    held: list[int] = []
 
     def start() -> None:
-        shutil.rmtree(partial, ignore_errors=True)  # What a kill has left.
-        partial.mkdir(parents=True)
+        remove_abandoned(target.parent, re.escape(target.name), suffix)
+        scratch.mkdir(parents=True)
+        held.append(os.open(scratch, os.O_RDONLY))
+        _try_lock(held[0])
 
     def commit() -> None:
-        for path in *partial.rglob("*"), partial:
+        # Where locks do not reach other nodes, a job there may have removed it, and a rank may have made it anew.
+        if not os.path.samestat(os.fstat(held[0]), scratch.stat()):
+            raise OSError(errno.ENOTEMPTY, "")
+        for path in *scratch.rglob("*"), scratch:
             sync(path)
-        partial.rename(target)
+        scratch.rename(target)
         sync(target.parent)
 
     try:
         ranks.first(start)
-        yield partial
+        yield scratch
         ranks.first(commit)
     except Exception as error:
         if ranks.rank == 0:
-            shutil.rmtree(partial, ignore_errors=True)
+            shutil.rmtree(scratch, ignore_errors=True)
         if isinstance(error, MMError):
             raise
-        remedy = "Make sure that it can be written and has space, or choose another folder."
+        if getattr(error, "errno", None) in (errno.ENOTEMPTY, errno.EEXIST) and os.path.isdir(target.parent):
+            raise InputError(f"Another job has written {folder} meanwhile. Give each job its own folder.") from error
+        remedy = "Make sure that it can be written, has space and is this job's alone, or choose another folder."
         raise InputError(f"Cannot write {folder}: {reason_of(error)}. {remedy}") from error
+    finally:
+        for descriptor in held:
+            os.close(descriptor)
+
+
+def _scratch_name(name: str, suffix: str) -> str:
+    return f"{name}.{uuid.uuid4().hex}{suffix}"
+
+
+def _try_lock(descriptor: int) -> bool:
+    """False if a live process holds the lock. It ends with that process."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)  # Some file systems have no locks.
+    return True
+
+
+def remove_abandoned(parent: Path, name_pattern: str, suffix: str = PARTIAL) -> None:
+    """Remove what a killed `written_whole` or `remove` has left. No name that a user would choose is like theirs."""
+    pattern = re.compile(rf"({name_pattern})\.[0-9a-f]{{32}}{re.escape(suffix)}")
+    for path in list(parent.iterdir()) if parent.is_dir() else ():
+        if match := pattern.fullmatch(path.name):
+            with suppress(FileNotFoundError), ExitStack() as stack:
+                descriptor = os.open(path, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                if _try_lock(descriptor):
+                    remove(path, match[1], suffix)
+
+
+def remove(folder: Path, name: str, suffix: str = PARTIAL) -> None:
+    """It loses its name before its files, so that half of it is never taken for a whole."""
+    shutil.rmtree(folder.rename(folder.with_name(_scratch_name(name, suffix))), ignore_errors=True)
+
+
+def require_shared(folder: Path, ranks: Ranks) -> None:
+    """Raise unless every rank sees what rank 0 writes in `folder`."""
+    if ranks.size == 1:
+        return
+    mark = folder / ranks.first(lambda: _scratch_name("shared", ""))
+    try:
+        ranks.first(lambda: mark.mkdir(parents=True))
+        seen = ranks.each(mark.is_dir)
+        ranks.first(mark.rmdir)
+    except OSError as error:
+        raise InputError(f"Cannot write {folder}: {reason_of(error)}. Choose another folder.") from error
+    if not all(seen):
+        raise InputError(
+            f"Rank {seen.index(False)} does not see what rank 0 writes in {folder}, so a checkpoint there could not be "
+            "loaded. Choose a folder on a disk that all nodes share, by a path that is the same for all ranks."
+        )
 
 
 def sync(path: Path) -> None:
@@ -96,17 +170,35 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def checksums(folder: Path, names: list[str], ranks: Ranks) -> dict[str, int | None]:
-    """Each file's CRC-32, or None if it is missing. The ranks share the reading."""
+def checksums(folder: Path, names: list[str], ranks: Ranks) -> list[tuple[str, int | None]]:
+    """Each file's CRC-32, or None if it is missing. If ranks see different copies of a file, each copy is listed.
 
-    def crc(path: Path) -> int | None:
-        if not path.is_file():
-            return None
-        checksum = 0
-        with path.open("rb") as file:
-            while block := file.read(2**24):
-                checksum = zlib.crc32(block, checksum)
-        return checksum
+    The ranks that see the same files share the reading.
+    """
 
-    parts = ranks.each(lambda: {name: crc(folder / name) for name in names[ranks.rank :: ranks.size]})
-    return {name: checksum for part in parts for name, checksum in part.items()}
+    def look() -> str:
+        stats = [(folder / name).stat() if (folder / name).is_file() else None for name in names]
+        identity = [stat and (stat.st_ino, stat.st_mtime_ns, stat.st_size) for stat in stats]
+        sizes.extend(stat.st_size if stat else 0 for stat in stats)
+        return hashlib.sha256(repr(identity).encode()).hexdigest()
+
+    sizes: list[int] = []
+    views = ranks.each(look)
+    loads = [(0, rank) for rank, view in enumerate(views) if view == views[ranks.rank]]
+    mine = []
+    for size, name in sorted(zip(sizes, names, strict=True), reverse=True):  # The largest goes to the least busy.
+        load, rank = loads[0]
+        heapq.heapreplace(loads, (load + size, rank))
+        if rank == ranks.rank:
+            mine.append(name)
+    return [pair for part in ranks.each(lambda: [(name, _crc(folder / name)) for name in mine]) for pair in part]
+
+
+def _crc(path: Path) -> int | None:
+    if not path.is_file():
+        return None
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

@@ -1,143 +1,183 @@
-"""A model's and an optimiser's part of a checkpoint, through torch.distributed.checkpoint."""
+"""The part of a checkpoint that holds a model, its optimisers, and the sharded tensors of other objects."""
 
 from __future__ import annotations
 
-import warnings
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
 
-import torch.distributed.checkpoint as dcp
+import torch
 from torch import Tensor, nn
-from torch.distributed.checkpoint.state_dict import (
-    get_model_state_dict,
-    get_optimizer_state_dict,
-    set_model_state_dict,
-)
+from torch.distributed.checkpoint.state_dict import _get_fqns, get_model_state_dict, set_model_state_dict
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only
 
-from mm_fsdp_ops.core.errors import InputError
-from mm_fsdp_ops.training.storage import shards
-from mm_fsdp_ops.training.storage.folders import Ranks, reason_of
+from mm_fsdp_ops.core.errors import InputError, UnsupportedError
+from mm_fsdp_ops.training.storage import rank_state
+from mm_fsdp_ops.training.storage.tensor_files import Key, Stored
 
 State = dict[str, Any]
-_OF_THIS_RUN = "params", "fused", "foreach", "capturable"
-"""An optimiser's settings that go with the device and the code, and that a checkpoint does not replace."""
+_ADDED = {"initial_lr", "param_names", "max_lr", "min_lr", "max_momentum", "base_momentum"}
+"""Settings that come from a scheduler or from the script, and say nothing of the kind of an optimiser."""
 
 
-def state_of(model: nn.Module, optimizer: Optimizer) -> State:
-    """It shares memory with the two."""
-    shards.reshard(model)
-    known = set(model.parameters())
-    if not all(x in known for group in optimizer.param_groups for x in group["params"]):
-        raise InputError("The optimiser has weights that the model lacks. Make it from the model, after sharding.")
-    is_new = not optimizer.state
-    state: State = {"model": get_model_state_dict(model), "optimizer": get_optimizer_state_dict(model, optimizer)}
-    if is_new:  # torch has taken a step to make moments, and Adam would count it.
-        optimizer.state.clear()
+def key_of(number: int) -> str:
+    """Under which an optimiser is stored."""
+    return f"optimizer-{number}" if number else "optimizer"
+
+
+def names_of(model: nn.Module) -> dict[Tensor, str]:
+    """Each weight's name in the checkpoint, which leaves out wrappers such as DDP's."""
+    return {weight: min(_get_fqns(model, name)) for name, weight in model.named_parameters()}
+
+
+def weights_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def state_of(model: nn.Module, optimizers: Sequence[Optimizer]) -> State:
+    """It shares memory with them. It raises for anything that a load would not bring back."""
+    names = names_of(model)
+    state = {"model": get_model_state_dict(model)}
+    state |= {key_of(number): _by_name(optimizer, names) for number, optimizer in enumerate(optimizers)}
+    rank_state.frozen("the model or an optimiser", tree_map_only(Tensor, lambda _: None, state))
     return state
 
 
-class _Writer(dcp.FileSystemWriter):
-    def write_data(self, *args: Any) -> Any:
-        """An error loses its cause on the way to the other ranks, so name that here."""
-        try:
-            return super().write_data(*args)
-        except RuntimeError as error:
-            raise OSError(reason_of(error)) from error
+def _by_name(optimizer: Optimizer, names: Mapping[Tensor, str]) -> State:
+    """An optimiser's state, with the weights' names in place of their numbers."""
+    if not all(weight in names for weight in weights_of(optimizer)):
+        raise InputError("The optimiser has weights that the model lacks. Make it from the model, after sharding.")
+    state, in_order = optimizer.state_dict(), [names[weight] for weight in weights_of(optimizer)]
+    is_flat = all(isinstance(number, int) and isinstance(x, dict) for number, x in state["state"].items()) and not any(
+        isinstance(value, dict | list) for moments in state["state"].values() for value in moments.values()
+    )
+    if state.keys() != {"state", "param_groups"} or not is_flat:
+        raise UnsupportedError(
+            f"{type(optimizer).__name__} keeps more than tensors and numbers for each weight. Put it in extra, and pass "
+            "optimizer=[]."
+        )
+    groups = [group | {"params": [in_order[number] for number in group["params"]]} for group in state["param_groups"]]
+    return {"state": {in_order[number]: x for number, x in state["state"].items()}, "param_groups": groups}
 
 
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    """Every rank gets torch's exception, which holds each rank's traceback."""
-    for noise in "TypedStorage is deprecated", "torch.distributed is .* assuming the intent":
-        warnings.filterwarnings("ignore", noise)
-    try:
-        yield
-    except dcp.CheckpointException as error:
-        cause, _ = next(iter(error.failures.values()))
-        raise OSError(reason_of(cause)) from error
+def require_finite(state: State, model: nn.Module) -> None:
+    """For this rank's part. A buffer may hold infinities, as a mask does."""
+    buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
+    flags: dict[torch.device, dict[str, Tensor]] = {}
+    for path, x in tree_leaves_with_path(state):
+        if isinstance(x, Tensor) and x.is_floating_point():
+            local = x.to_local() if isinstance(x, DTensor) else x
+            is_buffer = path[0].key == "model" and path[1].key in buffers
+            is_bad = local.isnan() if is_buffer else ~local.isfinite()
+            flags.setdefault(local.device, {})[keystr(path)] = is_bad.any()
+    for by_name in flags.values():
+        for name, is_bad in zip(by_name, torch.stack(list(by_name.values())).tolist(), strict=True):
+            if is_bad:
+                raise InputError(
+                    f"The state {name} is not finite, so nothing was saved or deleted. Resume from the last checkpoint, "
+                    "and skip any step in which clip_grad_norm returns a norm that is not finite."
+                )
 
 
-def write(state: State, folder: Path, ranks: Ranks) -> None:
-    with _plain_errors():
-        # Copying ahead takes a stream of the thread's device, which in a new thread is device 0 on every rank.
-        dcp.save(state, storage_writer=_Writer(folder, per_thread_copy_ahead=0), process_group=ranks.group)
-
-
-def read(state: State, folder: Path, ranks: Ranks) -> None:
-    with _plain_errors():
-        dcp.load(state, checkpoint_id=folder, process_group=ranks.group)
+def whole_moments(state: State) -> dict[str, Tensor]:
+    """Tensors that an optimiser keeps unsharded for a sharded weight. Only one rank's would be stored."""
+    return {
+        f"{kind} of {name}": x
+        for key in state.keys() - {"model", "extra"}
+        for name, moments in state[key]["state"].items()
+        for kind, x in moments.items()
+        if type(x) is Tensor and x.dim() and isinstance(state["model"].get(name), DTensor)
+    }
 
 
 class Restoration:
     """Making it refuses a checkpoint of another model or optimiser, and changes neither. `run` loads it."""
 
-    def __init__(self, folder: Path, model: nn.Module, optimizer: Optimizer, ranks: Ranks) -> None:
-        self._folder, self._model, self._optimizer, self._ranks = folder, model, optimizer, ranks
-        metadata = dcp.FileSystemReader(folder).read_metadata()
-        self._stored: dict[tuple[Any, ...], Any] = {
-            tuple(metadata.planner_data[key]): x for key, x in metadata.state_dict_metadata.items()
-        }
-        model.zero_grad()  # With gradients, torch makes no moments to load into.
-        optimizer.state, earlier = defaultdict(dict), optimizer.state
-        try:
-            self._state = state_of(model, optimizer)
-            self._require_same(self._state["model"], "the model", "model")
-            self._read_groups(self._state["optimizer"]["param_groups"])
-            self._moments = self._stored_moments(self._state["optimizer"]["state"])
-        finally:
-            optimizer.state = earlier
+    def __init__(self, stored: Stored, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        self._stored, self._model, self._optimizers = stored, model, optimizers
+        self._weights = {name: weight for weight, name in names_of(model).items()}
+        self._state = state_of(model, optimizers)
+        self._require_same(self._state["model"], "the model", "model")
+        if (count := len(stored.keys_below() - {"model", "extra"})) != len(optimizers):
+            self._refuse(f"it has {count} optimisers, not {len(optimizers)}")
+        self.groups = [self._saved_groups(key_of(number)) for number in range(len(optimizers))]
+        """Each optimiser's groups as they were saved. `run` gives them to it."""
 
-    def run(self) -> None:
-        weights, optimizer = self._state["model"], self._state["optimizer"]
-        read({"model": weights, "optimizer": {"state": self._moments}}, self._folder, self._ranks)
-        set_model_state_dict(self._model, weights)
-        # Names serve as torch's indices. A weight that has had no gradient yet, as in an unused tower, has no moments.
-        self._optimizer.load_state_dict({"state": self._moments, "param_groups": optimizer["param_groups"]})
+    def run(self, buffers: Mapping[str, Tensor]) -> None:
+        """`buffers` are this rank's own."""
+        weights, keys = self._state["model"], [key_of(number) for number in range(len(self._optimizers))]
+        self._model.zero_grad()
+        for optimizer in self._optimizers:
+            optimizer.state.clear()  # Or the old moments and the new would be in memory at once.
+        self._state.clear()
+        moments = {key: {"state": self._room_for_moments(key)} for key in keys}
+        self._stored.read_into({"model": weights, **moments})
+        set_model_state_dict(self._model, weights | buffers)
+        for optimizer, key, groups in zip(self._optimizers, keys, self.groups, strict=True):
+            # Names serve as torch's numbers. A weight that has had no gradient yet has no moments.
+            optimizer.load_state_dict({"state": moments[key]["state"], "param_groups": groups})
 
-    def read_extra(self, sharded: Mapping[str, Mapping[str, Tensor]]) -> None:
-        """torch would fill the tensors that it is given, and pass over any others."""
-        for name, tensors in sharded.items():
-            self._require_same(tensors, f"extra[{name!r}]", "extra", name)
-        if sharded:
-            read({"extra": sharded}, self._folder, self._ranks)
+    def sharded_extra(self, name: str, owner: Any, saved: Any) -> dict[str, Tensor]:
+        """Read the sharded tensors of `extra[name]`. `saved` is the rest of its state."""
+        tensors: dict[str, Tensor] = dict(rank_state.sharded_in(owner.state_dict()))
+        holes = rank_state.holes_in(saved)
+        # An optimiser or a moving average makes its tensors in its first step, each like one of the weights.
+        for path in self._stored.keys_below("extra", name) - tensors.keys():
+            entry = self._stored.entries["extra", name, path]
+            if isinstance(owner, Optimizer):
+                candidates = weights_of(owner)[holes[path][1].key :][:1]  # The path is state, number, kind.
+            else:
+                candidates = list(self._weights.values())
+            if (like := next((x for x in candidates if x.shape == entry.size), None)) is not None:
+                tensors[path] = torch.zeros_like(like, dtype=entry.properties.dtype)
+        self._require_same(tensors, f"extra[{name!r}]", "extra", name)
+        tensors = {path: x.clone() for path, x in tensors.items()}  # The owner changes only when it loads them.
+        self._stored.read_into({"extra": {name: tensors}})
+        return tensors
 
-    def _below(self, *path: Any) -> set[Any]:
-        return {key[len(path)] for key in self._stored if key[: len(path)] == path and len(key) > len(path)}
-
-    def _require_same(self, weights: Mapping[str, Any], owner: str, *path: str) -> None:
-        if odd := self._below(*path) ^ weights.keys():
+    def _require_same(self, weights: Mapping[str, Any], owner: str, *key: str) -> None:
+        if odd := self._stored.keys_below(*key) ^ weights.keys():
             self._refuse(f"{owner} {'has an unsaved' if min(odd) in weights else 'lacks the saved'} {min(odd)}")
         for name, x in weights.items():
-            if isinstance(x, Tensor) and (size := self._stored[(*path, name)].size) != x.shape:
+            if isinstance(x, Tensor) and (size := self._stored.entries[(*key, name)].size) != x.shape:
                 self._refuse(f"its {name} is {tuple(size)}, not {tuple(x.shape)}")
 
-    def _read_groups(self, groups: list[dict[str, Any]]) -> None:
-        if (count := len(self._below("optimizer", "param_groups"))) != len(groups):
+    def _saved_groups(self, key: str) -> list[dict[str, Any]]:
+        groups = self._state[key]["param_groups"]
+        if (count := len(self._stored.keys_below(key, "param_groups"))) != len(groups):
             self._refuse(f"its optimiser has {count} groups, not {len(groups)}")
-        saved: list[dict[str, Any]] = [
-            {name: group.get(name) for name in self._below("optimizer", "param_groups", number)}
-            for number, group in enumerate(groups)
-        ]
-        read({"optimizer": {"param_groups": saved}}, self._folder, self._ranks)
+        saved: list[dict[str, Any]] = []
+        for place in ((key, "param_groups", number) for number in range(count)):
+            saved.append({name: self._room_for((*place, name)) for name in self._stored.keys_below(*place)})
+        self._stored.read_into({key: {"param_groups": saved}})
         for group, stored in zip(groups, saved, strict=True):
             if odd := set(group["params"]) ^ set(stored["params"]):
                 self._refuse(f"only one of the two optimisers has {min(odd)} in that group")
-            group.update({name: x for name, x in stored.items() if name not in _OF_THIS_RUN})
+            # Another release of torch, or a scheduler, may add settings. Another kind has some of its own.
+            if (only_saved := stored.keys() - group.keys() - _ADDED) and group.keys() - stored.keys() - _ADDED:
+                self._refuse(f"its optimiser is of another kind, which has the setting {min(only_saved)}")
+            stored["params"] = group["params"]
+        return saved
 
-    def _stored_moments(self, moments: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-        kinds: dict[str, set[str]] = {}
-        for key in (x for x in self._stored if x[:2] == ("optimizer", "state") and len(x) > 3):
-            kinds.setdefault(key[2], set()).add(key[3])
-        for name in (x for x in kinds if x in moments or not moments):
-            if kinds[name] != (ours := set(moments.get(name, ()))):
-                self._refuse(f"its optimiser keeps {sorted(kinds[name])} for a weight, and this one {sorted(ours)}")
-        return {name: moments[name] for name in kinds if name in moments}
+    def _room_for_moments(self, key: str) -> dict[str, dict[str, Any]]:
+        moments: dict[str, dict[str, Any]] = {}
+        for entry in self._stored.entries:
+            if entry[:2] == (key, "state") and len(entry) == 4:
+                _, _, name, kind = entry
+                moments.setdefault(name, {})[kind] = self._room_for(entry, self._weights[name])
+        return moments
 
-    def _refuse(self, cause: str) -> None:
+    def _room_for(self, key: Key, weight: Tensor | None = None) -> Tensor | None:
+        """A tensor that is shaped like its weight is sharded like it too. Any other value needs no room."""
+        entry = self._stored.entries[key]
+        if not hasattr(entry, "size"):
+            return None
+        if weight is not None and weight.shape == entry.size and key[-1] != "step":
+            return torch.zeros_like(weight, dtype=entry.properties.dtype)
+        return torch.zeros(entry.size, dtype=entry.properties.dtype, device="cpu")
+
+    def _refuse(self, cause: str) -> NoReturn:
         raise InputError(
-            f"{self._folder} is from another job: {cause}. Build them as that job did, or use another folder."
+            f"{self._stored.folder} is from another job: {cause}. Build them as that job did, or use another folder."
         )

@@ -1,4 +1,4 @@
-"""What each rank keeps for itself in a checkpoint: its random state, and that of the objects in `extra`."""
+"""What each rank keeps for itself in a checkpoint: its random state, that of the objects in `extra`, its own buffers."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only, tr
 from mm_fsdp_ops.core.devices import default_device
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.distributed import state as parallel
+from mm_fsdp_ops.training.storage.folders import Ranks
 
 
 def sharded_in(state: Any) -> dict[str, DTensor]:
@@ -27,11 +28,16 @@ def sharded_in(state: Any) -> dict[str, DTensor]:
     return {keystr(path): x for path, x in tree_leaves_with_path(state) if isinstance(x, DTensor)}
 
 
+def holes_in(state: Any) -> dict[str, Any]:
+    """The paths at which a saved state may lack a sharded tensor, each as text and as keys."""
+    return {keystr(path): path for path, x in tree_leaves_with_path(state) if x is None}
+
+
 def with_sharded(state: Any, sharded: Mapping[str, DTensor]) -> Any:
     return tree_map_with_path(lambda path, x: sharded.get(keystr(path), x), state) if sharded else state
 
 
-def frozen(name: str, state: Any) -> bytes:
+def frozen(what: str, state: Any) -> bytes:
     """It is loaded again at once, so that a checkpoint which could not be resumed is not written."""
     try:
         unsharded = tree_map_only(Tensor, lambda x: None if isinstance(x, DTensor) else x.cpu(), state)
@@ -39,7 +45,7 @@ def frozen(name: str, state: Any) -> bytes:
         thawed(buffer.getvalue())
     except (pickle.PickleError, AttributeError, TypeError) as error:
         raise InputError(
-            f"The state of extra[{name!r}] holds an object that torch.load(weights_only=True) does not load. Make its "
+            f"The state of {what} holds an object that torch.load(weights_only=True) does not load. Make its "
             "state_dict return tensors, numbers, strings, lists and dictionaries."
         ) from error
     return buffer.getvalue()
@@ -49,17 +55,31 @@ def thawed(data: bytes) -> Any:
     return torch.load(io.BytesIO(data), weights_only=True)
 
 
-def summary(extra: Mapping[str, bytes]) -> tuple[int, dict[str, str]]:
-    """This rank's replica, and a digest of each state."""
-    replica = parallel.current.dp_rank if parallel.current else dist.get_rank() if dist.is_initialized() else 0
-    return replica, {name: hashlib.sha256(data).hexdigest() for name, data in extra.items()}
+def replica() -> int:
+    if parallel.current is not None:
+        return parallel.current.dp_rank
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def digest(data: bytes | Tensor) -> str:
+    if isinstance(data, Tensor):
+        data = data.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+    return hashlib.sha256(data).hexdigest()
+
+
+def differing(values: Mapping[str, bytes | Tensor], ranks: Ranks) -> list[str]:
+    """The names under which some ranks have other values than others."""
+    digests = ranks.each(lambda: {name: digest(x) for name, x in values.items()})
+    return sorted(
+        {name for mine in digests for name in mine.keys() | digests[0] if mine.get(name) != digests[0].get(name)}
+    )
 
 
 def file_name(rank: int) -> str:
     return f"rank-{rank}.pt"
 
 
-def packed(extra: Mapping[str, bytes]) -> bytes:
+def packed(extra: Mapping[str, bytes], buffers: Mapping[str, Tensor]) -> bytes:
     """The contents of this rank's file."""
     name, keys, *rest = np.random.get_state()
     generators = {
@@ -69,7 +89,8 @@ def packed(extra: Mapping[str, bytes]) -> bytes:
     }
     if (device := _accelerator()) is not None:
         generators[device.type] = torch.get_device_module(device).get_rng_state(device)
-    return frozen("", {"random": generators, "extra": {name: thawed(data) for name, data in extra.items()}})
+    states = {name: thawed(data) for name, data in extra.items()}
+    return frozen("this rank", {"random": generators, "extra": states, "buffers": dict(buffers)})
 
 
 def read(folder: Path, rank: int) -> dict[str, Any]:

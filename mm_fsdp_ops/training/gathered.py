@@ -1,0 +1,98 @@
+"""Keeps FSDP2's gathered weights from outliving a pass that has no backward pass.
+
+FSDP2 puts gathered copies in the place of the stored weights, and puts some of those back only in the backward pass.
+Without one, the copies would stay. An optimiser made from them would train nothing, clipping would miss the gradients,
+and the next forward pass would not see an optimiser's step.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
+from torch.utils._pytree import tree_leaves
+
+from mm_fsdp_ops.patches.transformers.structure import submodels
+
+
+def reshard(model: nn.Module) -> None:
+    """Put the stored weights back. It needs no collective, but every rank must call it, or none."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def release_after_passes(model: nn.Module) -> None:
+    """Call this on the sharded model."""
+    passes = _Passes(model)
+    model.register_forward_pre_hook(passes.begin, prepend=True)
+    model.register_forward_hook(passes.end, always_call=True)
+    for part in {model, *submodels(model)}:
+        vars(part)["named_parameters"] = functools.partial(passes.stored_weights, part)
+    if hasattr(model, "generate"):
+        # It calls the embedding and the towers by itself, so the root's weights must be gathered for all of it.
+        register_fsdp_forward_method(model, "generate")
+        vars(model)["generate"] = passes.as_one(model.generate)  # type: ignore[arg-type]
+
+
+class _Passes:
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._depth = model, 0
+        self._awaits_backward = False
+        """Whether the last pass left weights gathered for a backward pass, which has not come yet."""
+        self._places = [(module, name) for module in model.modules() for name in module._parameters]
+        self._stored: list[Any] = []
+        """What was in each place before that pass."""
+
+    @torch.compiler.disable
+    def begin(self, *_: Any) -> None:
+        if self._depth == 0 and not _in_backward_pass():
+            if self._awaits_backward:  # The stored weights may have changed since these were gathered.
+                reshard(self._model)
+            self._stored = [module._parameters.get(name) for module, name in self._places]
+        self._depth += 1
+
+    @torch.compiler.disable
+    def end(self, model: nn.Module, args: Any, output: Any) -> None:
+        self._depth = max(self._depth - 1, 0)
+        if self._depth or _in_backward_pass():
+            return
+        self._awaits_backward = torch.is_grad_enabled() and output is not None  # It is None after an error.
+        if not self._awaits_backward:
+            reshard(self._model)
+            return
+        for x in tree_leaves(output):
+            if type(x) is Tensor and x.grad_fn is not None:
+                x.register_hook(self._note_backward_pass)
+
+    def _note_backward_pass(self, grad: Tensor) -> None:
+        self._awaits_backward = False
+
+    def as_one(self, generate: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(generate)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            self.begin()
+            try:
+                with torch.no_grad():
+                    return generate(*args, **kwargs)
+            finally:
+                self.end(self._model, args, None)
+
+        return run
+
+    def stored_weights(self, part: nn.Module, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        """`named_parameters`. A pass with gradients may still get its backward pass, so its weights stay gathered."""
+        named = type(part).named_parameters(part, *args, **kwargs)
+        if not self._awaits_backward or self._depth or _in_backward_pass():
+            return named
+        pairs = zip(self._places, self._stored, strict=True)
+        stored_for = {module._parameters.get(name): stored for (module, name), stored in pairs}
+        return ((name, stored_for.get(x, x)) for name, x in named)
+
+
+def _in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1

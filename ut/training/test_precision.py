@@ -1,0 +1,74 @@
+"""Mixed precision leaves in fp32 what the model keeps there, and kept attention works beside units inside a layer."""
+
+import pytest
+import torch
+import transformers
+
+import mm_fsdp_ops as mm
+from ut import models, moe
+from ut.ranks import run_ranks
+
+DOCS = models.documents([25, 7, 6])
+
+
+def ernie():
+    sizes = models.GQA | {"moe_num_experts": 32, "moe_k": 2, "moe_intermediate_size": 16, "moe_layer_start_index": 0}
+    model = transformers.Ernie4_5_MoeForCausalLM(transformers.Ernie4_5_MoeConfig(**sizes))
+    for name, bias in model.named_parameters():
+        if name.endswith("e_score_correction_bias"):
+            bias.detach().uniform_(6.97, 7.03)  # In bf16 these would be three values.
+    return model
+
+
+def olmo2():
+    """Its rotary table stays in fp32."""
+    return transformers.Olmo2ForCausalLM(transformers.Olmo2Config(**models.GQA))
+
+
+def _same_logits_as_a_bf16_load(folder):
+    mm.apply_transformers_attention_patch()
+    mm.init_parallel_state(device_type="cpu")
+    auto, batch = transformers.AutoModelForCausalLM, {"input_ids": DOCS[0][None], "labels": DOCS[0][None]}
+    stock = auto.from_pretrained(folder, dtype=torch.bfloat16, attn_implementation="flash_attention_2")
+    model = mm.load_model(folder, param_dtype=torch.bfloat16, activation_checkpointing=True)
+    (output := model(**mm.shard_batch(batch))).loss.backward()
+    assert torch.equal(output.logits, stock(**batch).logits)
+    assert all(x.grad is not None for x in model.parameters() if x.requires_grad)
+
+
+@pytest.mark.parametrize("build", [ernie, olmo2])
+def test_what_a_model_keeps_in_fp32_computes_in_fp32(tmp_path, build):
+    build().save_pretrained(tmp_path)
+    run_ranks(2, _same_logits_as_a_bf16_load, tmp_path)
+
+
+def _same_gradients_with_attention_kept(case):
+    mm.apply_transformers_attention_patch()
+    mm.init_parallel_state(device_type="cpu", extra_parallel_sizes=[2])
+    found = []
+    for keeps in False, True:
+        model = models.with_lora(models.build("llama").bfloat16()) if case == "lora" else moe.build("deepseek_v3")
+        options = {"activation_checkpointing": True, "skip_flash_attn_recompute": keeps}
+        mm.parallelize_model(model.train(), expert_parallel=case == "experts", **options)
+        model(**mm.shard_batch(models.packed(DOCS))).loss.backward()
+        found.append(models.gradients(model))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("case", ["lora", pytest.param("experts", marks=moe.needs_registry)])
+def test_kept_attention_beside_weights_that_are_gathered_on_their_own(case):
+    run_ranks(2, _same_gradients_with_attention_kept, case)
+
+
+def _generates_with_an_image(folder):
+    mm.apply_transformers_attention_patch()
+    mm.init_parallel_state(device_type="cpu")
+    sample = {name: x for name, x in models.sample("qwen3_vl", 4, (4, 2), 3).items() if name != "labels"}
+    sample["attention_mask"] = torch.ones_like(sample["input_ids"])
+    expected = models.build("qwen3_vl", "eager").eval().generate(**sample, max_new_tokens=4, do_sample=False)
+    assert torch.equal(mm.load_model(folder).eval().generate(**sample, max_new_tokens=4, do_sample=False), expected)
+
+
+def test_generating_with_an_image_after_load_model(tmp_path):
+    models.build("qwen3_vl", "eager").save_pretrained(tmp_path)
+    run_ranks(2, _generates_with_an_image, tmp_path)
