@@ -32,8 +32,9 @@ def _same_logits_as_a_bf16_load(folder):
     stock = auto.from_pretrained(folder, dtype=torch.bfloat16, attn_implementation="flash_attention_2")
     model = mm.load_model(folder, param_dtype=torch.bfloat16, activation_checkpointing=True)
     (output := model(**mm.shard_batch(batch))).loss.backward()
-    assert torch.equal(output.logits, stock(**batch).logits)
-    assert all(x.grad is not None for x in model.parameters() if x.requires_grad)
+    (expected := stock(**batch)).loss.backward()
+    assert torch.equal(output.logits, expected.logits)
+    assert models.gradients(model).keys() >= models.gradients(stock).keys()
 
 
 @pytest.mark.parametrize("build", [ernie, olmo2])
