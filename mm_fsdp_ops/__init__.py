@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from mm_fsdp_ops.training.storage.checkpoints import save_checkpoint as save_checkpoint
     from mm_fsdp_ops.training.storage.export import export_model as export_model
     from mm_fsdp_ops.training.storage.loading import load_model as load_model
+    from mm_fsdp_ops.training.storage.whole_weights import named_weights as named_weights
     from mm_fsdp_ops.training.trainer import parallelize_trainer as parallelize_trainer
 
 __version__ = "0.1.0"
@@ -61,6 +62,7 @@ _MODULE_OF = {
     "keep_attention": "ops.attention.selective_checkpoint",
     "load_checkpoint": "training.storage.checkpoints",
     "load_model": "training.storage.loading",
+    "named_weights": "training.storage.whole_weights",
     "pack_samples": "patches.models.samples",
     "parallelize_model": "training.fsdp",
     "parallelize_trainer": "training.trainer",

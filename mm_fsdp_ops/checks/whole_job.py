@@ -137,9 +137,9 @@ def _train_and_export(job: Job, state: ParallelState, scratch: Path) -> list[dic
 def _save_untrained(folder: Path) -> None:
     """Each rank writes a copy of its own, as a download would. `save_pretrained` writes only on rank 0."""
     model = tiny_moe.build()
-    (part,) = saved.parts_of(model, model.state_dict(), None)
+    (part,) = saved.parts_of(model, model.state_dict(keep_vars=True), None)
     part.describe(folder)
-    weights = {name: x.clone(memory_format=torch.contiguous_format) for name, x in part.weights.items()}
+    weights = {name: x.detach().clone(memory_format=torch.contiguous_format) for name, x in part.weights.items()}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 

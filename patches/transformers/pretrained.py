@@ -21,15 +21,32 @@ from mm_fsdp_ops.core.patching import Editor
 
 WEIGHTS = "model.safetensors"
 ATTENTION = "flash_attention_2"
+FOLDER = "_mm_fsdp_ops_folder"
+"""An attribute of a loaded model: where its files lie. Its name lacks the revision and the working folder."""
 _PICKLES = "pytorch_model.bin", "pytorch_model.bin.index.json"
 _ALLOCATORS = "_move_missing_keys_from_meta_to_device", "_move_missing_keys_from_meta_to_cpu"
 """The step of `from_pretrained` that makes room for missing weights, in transformers 5 and in 4."""
 _CONVERT = "Load it once with from_pretrained, and save_pretrained it in bf16."
 
 
+def local_weight_files(folder: Path, named: str | None) -> list[Path]:
+    """The safetensors that `from_pretrained` would read there, if it has any. `named` is a config's own choice."""
+    single, index = folder / (named or WEIGHTS), folder / (named or f"{WEIGHTS}.index.json")
+    if single.suffix == ".safetensors" and single.is_file():
+        return [single]
+    if index.suffix == ".json" and index.is_file():
+        return [folder / name for name in _files_in_index(index) if (folder / name).is_file()]
+    return []
+
+
+def _files_in_index(index: Path) -> list[str]:
+    return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+
+
 class Checkpoint:
     def __init__(self, name: str, revision: str | None = None, config: Any = None) -> None:
         self.name, self._revision = name, revision
+        self._has_own_config = config is None
         self.new_weights: list[str] = []
         """Those that `build` has made up, for a new head."""
         if config is not None and not isinstance(config, transformers.PretrainedConfig):
@@ -50,6 +67,8 @@ class Checkpoint:
         except Exception as error:  # For a missing or damaged file, the type depends on the file and on the release.
             if isinstance(error.__context__, MMError):  # transformers' report on a failed loading raises too.
                 raise error.__context__ from None
+            if Path(self.name, "config.json").is_file() or hasattr(self, "config"):
+                raise InputError(f"Cannot load {self.name}. transformers says: {error}") from error
             cause = error if Path(self.name).exists() else f"There is no such folder, and the hub says: {error}"
             raise InputError(f"Cannot load {self.name}. Pass a hub name or a model's folder. {cause}") from error
 
@@ -67,13 +86,19 @@ class Checkpoint:
             if not (named or "").endswith(".json") and (single := self._find(named or WEIGHTS)):
                 return [single]
             if index := self._find(named or f"{WEIGHTS}.index.json"):
-                names = set(json.loads(Path(index).read_bytes())["weight_map"].values())
-                return [self._find(name) or self._lacks(name) for name in sorted(names)]
+                return [self._find(name) or self._lacks(name) for name in _files_in_index(Path(index))]
             if any(map(self._find, _PICKLES)):
                 raise UnsupportedError(
                     f"{self.name} has only pickled weights, which cannot be read in part. {_CONVERT}"
                 )
-        return [self._lacks(named or WEIGHTS)]
+        if named:
+            return [self._lacks(named)]
+        if any(Path(self.name).glob("model-*.safetensors")):
+            return [self._lacks(f"{WEIGHTS}.index.json")]
+        raise InputError(
+            f"{self.name} has a config but no weights: neither {WEIGHTS} nor an index of such files. Pass a checkpoint "
+            "that has them. To train from scratch, build the model from its config, and call parallelize_model."
+        )
 
     def _lacks(self, file: str) -> str:
         raise InputError(f"{self.name} lacks the file {file}. Copy or download the checkpoint again.")
@@ -86,7 +111,17 @@ class Checkpoint:
         if make is None:
             raise InputError(f"model_class is {model_class!r}. Pass a model class of transformers, or an Auto class.")
         with self._reading(), torch.device("meta"):
-            return make(copy.deepcopy(self.config), attn_implementation=ATTENTION, dtype=dtype)
+            return make(copy.deepcopy(self._config_for(model_class)), attn_implementation=ATTENTION, dtype=dtype)
+
+    def _config_for(self, model_class: Any) -> Any:
+        """A class may be one part of the checkpoint's model, as an Omni model's thinker is, and take that part's."""
+        wanted = getattr(model_class, "config_class", None)
+        if wanted is None or isinstance(self.config, wanted):
+            return self.config
+        if self._has_own_config:
+            return wanted.from_pretrained(self.name, revision=self._revision)
+        parts = (getattr(self.config, name, None) for name in self.config.sub_configs)
+        return next((part for part in parts if isinstance(part, wanted)), self.config)
 
     def build(self, model_class: Any, weights: Mapping[str, Tensor], dtype: torch.dtype) -> Any:
         """The stock model, with `weights` renamed, joined and cast as `from_pretrained` does it."""
@@ -100,6 +135,8 @@ class Checkpoint:
         self._require(model, [*report["missing_keys"], *misshapen], misshapen)
         self.new_weights = sorted(report["missing_keys"])
         model.name_or_path = model.config.name_or_path = self.name
+        if found := self._find("config.json"):
+            setattr(model, FOLDER, Path(found).parent.absolute())
         if model.can_generate():
             with suppress(OSError):  # Many checkpoints have none.
                 model.generation_config = transformers.GenerationConfig.from_pretrained(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,47 +21,103 @@ class Part(NamedTuple):
     """A model, or one adapter."""
 
     folder: str
-    stem: str
-    """What its files of weights are called."""
     weights: dict[str, Tensor]
-    may_split: bool
     describe: Callable[[Path], None]
-    """Writes its configs."""
+    """Writes its config."""
+    is_model: bool
+    is_active: bool = True
+    optional: frozenset[str] = frozenset()
+    """Names of the model's own weights that a checkpoint may have or lack, such as a tied head's."""
 
 
 def owner_of(model: nn.Module) -> Any:
     """The PEFT or transformers model in `model`, which may be wrapped, as by DDP or `torch.compile`."""
-    owner: Any = next((x for x in model.modules() if _is_peft(x)), None) or next(submodels(model), None)
+    owner: Any = next((x for x in model.modules() if is_peft(x)), None) or next(submodels(model), None)
     if owner is None:
         raise UnsupportedError(f"{type(model).__name__} holds no transformers model. Use save_checkpoint for it.")
     inside = set(owner.parameters())
     if stray := next((name for name, x in model.named_parameters() if x not in inside), None):
         raise UnsupportedError(f"from_pretrained would not load {stray}. Export the {type(owner).__name__} inside.")
-    if not _is_peft(owner) and any(hasattr(x, "adapter_layer_names") for x in owner.modules()):
-        raise UnsupportedError("The model has adapters but is no PeftModel. Export what get_peft_model returns.")
     return owner
 
 
-def _is_peft(module: nn.Module) -> bool:
+def host_of(owner: nn.Module) -> Any:
+    """The transformers model: the owner itself, or the one that PEFT has wrapped."""
+    return next(submodels(owner))
+
+
+def is_peft(module: nn.Module) -> bool:
     return hasattr(type(module), "get_base_model")
 
 
-def parts_of(owner: Any, weights: dict[str, Tensor], dtype: torch.dtype | None) -> list[Part]:
-    """`weights` is the owner's state dict. It is only renamed, cast, split and joined."""
-    if dtype is not None:
-        host, weights = next(submodels(owner)), dict(weights)
-        in_fp32 = list(host._keep_in_fp32_modules_strict or ())
-        in_fp32 += (host._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
-        weights |= {name: weights[name].to(dtype) for name in _castable(owner, weights, in_fp32)}
-    if _is_peft(owner):
-        parts = [_adapter(owner, name, weights) for name in owner.peft_config]
-        _require_trained_in(parts, owner, weights)
-        return parts
-    dropped = {*_tied_copies(owner), *(owner._keys_to_ignore_on_save or ())}
-    weights = {name: x for name, x in weights.items() if name not in dropped}
+def has_adapters(owner: nn.Module) -> bool:
+    return is_peft(owner) or any(hasattr(module, "adapter_layer_names") for module in owner.modules())
+
+
+def class_name(model: nn.Module) -> str:
+    return type(model).__name__.removeprefix("FSDP")
+
+
+def without_wrappers(name: str) -> str:
+    """A weight's name without the parts that `torch.compile` and torch's checkpoint wrapper add."""
+    return re.sub(r"(_orig_mod|_checkpoint_wrapped_module)\.", "", name)
+
+
+def parts_of(owner: Any, weights: dict[str, Tensor], dtype: torch.dtype | None, merged: bool = False) -> list[Part]:
+    """`weights` is the owner's state dict, or if `merged` its host's, with one object for weights that are tied.
+
+    They are only renamed, cast, split and joined.
+    """
+    host = host_of(owner)
+    if merged or not has_adapters(owner):
+        return [_model(host, weights, dtype)]
+    if not is_peft(owner):
+        raise UnsupportedError(
+            "The model has adapters but is no PeftModel. Export what get_peft_model returns, or pass "
+            "merge_adapters=True."
+        )
+    weights = _cast(host, weights, dtype)
+    parts = [_adapter(owner, name, weights) for name in owner.peft_config]
+    _require_trained_in(parts, owner, weights)
+    return parts
+
+
+def _model(model: Any, weights: dict[str, Tensor], dtype: torch.dtype | None) -> Part:
+    ties = [name for name in _declared_ties(model) if name in weights]
+    originals = {id(weight) for name, weight in weights.items() if name not in ties}
+    is_untied = any(id(weights[name]) not in originals for name in ties)
+    if is_untied and model.config.is_encoder_decoder:  # For T5, tie_word_embeddings also scales the output.
+        raise UnsupportedError(
+            f"The tied weights of {class_name(model)} have come apart, and from_pretrained would tie them again. "
+            "Leave its embeddings and head out of the adapter, or pass merge_adapters=False."
+        )
+    ignored = [name for name in model._keys_to_ignore_on_save or () if name in weights]
+    dropped = ignored if is_untied else [*ignored, *ties]
+    optional = _under_stored_names(model, {name: weights[name] for name in (*ignored, *ties)})
+    kept = _cast(model, {name: weight for name, weight in weights.items() if name not in dropped}, dtype)
+    describe = functools.partial(_describe_model, model, dtype or _lossless_dtype(model, kept), is_untied)
+    return Part("", _under_stored_names(model, kept), describe, True, optional=frozenset({*optional, *ties}))
+
+
+def _under_stored_names(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     if revert := getattr(transformers.modeling_utils, "revert_weight_conversion", None):  # It came with transformers 5.
-        weights = revert(owner, weights)
-    return [Part("", "model", weights, True, functools.partial(_describe_model, owner, dtype or owner.dtype))]
+        return revert(model, weights)
+    # transformers 4 renames the weights of the vision-language families that it lists, each by one prefix.
+    lineage = " ".join(cls.__name__.lower() for cls in type(model).__mro__)
+    if not any(family in lineage for family in transformers.modeling_utils.VLMS):  # type: ignore[attr-defined]
+        return weights
+    stored_prefixes = {
+        in_memory: re.sub(r"^\^|\(.*\)", "", pattern)
+        for pattern, in_memory in model._checkpoint_conversion_mapping.items()
+    }
+
+    def stored_name(name: str) -> str:
+        for in_memory, stored in stored_prefixes.items():
+            if name.startswith(in_memory):
+                return stored + name.removeprefix(in_memory)
+        return name
+
+    return {stored_name(name): weight for name, weight in weights.items()}
 
 
 def _require_trained_in(parts: list[Part], owner: Any, weights: dict[str, Tensor]) -> None:
@@ -78,7 +134,7 @@ def _require_trained_in(parts: list[Part], owner: Any, weights: dict[str, Tensor
 
 def require_new_weights_saved(model: nn.Module, names: list[str]) -> None:
     """An adapter that was trained with a random head is worthless without it."""
-    if not _is_peft(model):
+    if not is_peft(model):
         return
     copies = [re.sub(r"modules_to_save\.[^.]+\.", "", x) for x, _ in model.named_parameters() if "modules_to_save" in x]
     if lost := next((name for name in names if not any(x.endswith(f".{name}") for x in copies)), None):
@@ -87,35 +143,85 @@ def require_new_weights_saved(model: nn.Module, names: list[str]) -> None:
         )
 
 
-def _castable(owner: nn.Module, weights: dict[str, Tensor], in_fp32: list[str]) -> list[str]:
-    """A buffer, or a weight that is wider than the rest, is so on purpose."""
-    buffers, usual = dict(owner.named_buffers(remove_duplicate=False)), max(weights.values(), key=Tensor.numel).dtype
-    kept = (name for name, x in weights.items() if x.dtype == usual and name not in buffers)
-    return [name for name in kept if not any(re.search(pattern, name) for pattern in in_fp32)]
+def _cast(model: Any, weights: dict[str, Tensor], dtype: torch.dtype | None) -> dict[str, Tensor]:
+    if dtype is None:
+        return weights
+    cast = dict(weights)
+    for name in _cast_by_stock(model, weights, dtype):
+        weight = weights[name]
+        cast[name] = weight.reshape(weight.shape or (1,)).to(dtype).reshape(weight.shape)  # A scalar would be read.
+    return cast
 
 
-def _tied_copies(model: Any) -> list[str]:
-    """The names that `from_pretrained` will tie to another weight, and that are tied to it now."""
-    if (ties := getattr(model, "all_tied_weights_keys", None)) is None:  # transformers 4.
-        is_tied = getattr(model.config.get_text_config(), "tie_word_embeddings", False)
-        ties = transformers.modeling_utils._get_tied_weight_keys(model) if is_tied else ()
-    weights = dict(model.named_parameters(remove_duplicate=False))
-    originals = {x for name, x in weights.items() if name not in ties}
-    return [name for name in ties if weights.get(name) in originals]
+def _lossless_dtype(model: Any, weights: dict[str, Tensor]) -> torch.dtype:
+    """The dtype for the config: one in which `from_pretrained` rounds no weight."""
+    usual = max((weight for weight in weights.values() if weight.is_floating_point()), key=Tensor.numel).dtype
+    others = {name: weight for name, weight in weights.items() if weight.dtype != usual}
+    rounded = (others[name].dtype for name in _cast_by_stock(model, others, usual))
+    return functools.reduce(torch.promote_types, rounded, usual)
 
 
-def _describe_model(model: Any, dtype: torch.dtype, folder: Path) -> None:
+def _cast_by_stock(model: Any, weights: dict[str, Tensor], dtype: torch.dtype) -> list[str]:
+    """The names of those that `from_pretrained` would load in this dtype. A model may list others, or declare them."""
+    names = [name for name, weight in weights.items() if weight.is_floating_point() and weight.dtype != dtype]
+    if not names or dtype.itemsize >= 4:
+        return names
+    listed = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    if dtype == torch.float16:
+        listed += model._keep_in_fp32_modules or ()
+    declared = _declared_in_fp32(model, dtype)
+
+    def stays(name: str) -> bool:
+        in_host = re.sub(r"^base_model\.model\.|base_layer\.|modules_to_save\.[^.]+\.", "", name)
+        return in_host in declared or any(re.search(pattern.replace("*", ".*"), in_host) for pattern in listed)
+
+    return [name for name in names if not stays(name)]
+
+
+def _declared_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
+    """The weights that the model's own code makes in fp32, whatever dtype it is built in."""
+    for cls in type(model).__mro__:
+        # The classes that sharding adds, and a user's own, may not be built from a config alone.
+        if cls.__module__.startswith(("transformers.models.", "transformers_modules.")):
+            with torch.device("meta"), torch.random.fork_rng(devices=[]):
+                empty = cls._from_config(copy.deepcopy(model.config), attn_implementation="eager", dtype=dtype)
+            return {name for name, weight in empty.state_dict().items() if weight.dtype == torch.float32}
+    return set()
+
+
+def _declared_ties(model: Any) -> list[str]:
+    """The names that `from_pretrained` will tie to another weight."""
+    if (ties := getattr(model, "all_tied_weights_keys", None)) is not None:
+        return list(ties)
+    is_tied = getattr(model.config.get_text_config(), "tie_word_embeddings", False)  # transformers 4.
+    return transformers.modeling_utils._get_tied_weight_keys(model) if is_tied else []
+
+
+def _with_sub_configs(config: Any) -> Iterator[Any]:
+    yield config
+    for name in config.sub_configs:
+        if sub_config := getattr(config, name, None):
+            yield from _with_sub_configs(sub_config)
+
+
+def _describe_model(model: Any, dtype: torch.dtype, is_untied: bool, folder: Path) -> None:
     config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__.removeprefix("FSDP")]
-    for each in config, *filter(None, (getattr(config, name, None) for name in config.sub_configs)):
+    config.architectures = [class_name(model)]
+    for each in _with_sub_configs(config):
         each.dtype = dtype
+        if is_untied and getattr(each, "tie_word_embeddings", False):
+            each.tie_word_embeddings = False
     if model._auto_class is not None:
         stock = next(x for x in type(model).__mro__ if x.__name__ == config.architectures[0] and "forward" in vars(x))
         transformers.dynamic_module_utils.custom_object_save(object.__new__(stock), folder, config=config)
     config.save_pretrained(folder)
-    if model.can_generate():
+
+
+def save_generation_config(owner: Any, folder: Path) -> None:
+    """A PEFT model gives its host's, unless it has been given one of its own."""
+    if host_of(owner).can_generate() and owner.generation_config is not None:
         # `save_pretrained` refuses settings that loading allows, such as a temperature with no sampling.
-        model.generation_config.to_json_file(folder / transformers.utils.GENERATION_CONFIG_NAME)
+        owner.generation_config.to_json_file(folder / transformers.utils.GENERATION_CONFIG_NAME)
 
 
 def _adapter(model: Any, name: str, weights: dict[str, Tensor]) -> Part:
@@ -132,4 +238,4 @@ def _adapter(model: Any, name: str, weights: dict[str, Tensor]) -> Part:
         config.save_pretrained(str(folder), auto_mapping_dict=mapping)
 
     own = get_peft_model_state_dict(model, state_dict=dict(weights), adapter_name=name)
-    return Part("" if name == "default" else name, "adapter_model", own, False, describe)
+    return Part("" if name == "default" else name, own, describe, False, name in model.active_adapters)

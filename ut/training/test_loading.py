@@ -14,7 +14,7 @@ import transformers
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.ops.verification import assert_close
-from mm_fsdp_ops.training.storage import lazy, weight_files
+from mm_fsdp_ops.training.storage import copies, gathering, lazy, weight_files
 from ut import models, moe
 from ut.ranks import run_ranks
 
@@ -71,6 +71,7 @@ def _there_and_back(folder, families, sizes, options):
     start(**sizes)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lazy, "BLOCK_BYTES", 4000 if len(families) < 3 else 100_000)
+        patch.setattr(gathering, "BATCH_BYTES", 30_000)
         patch.setattr(weight_files, "FILE_BYTES", 100_000)
         for family in families:
             tied = {"tie_word_embeddings": True} if family == "qwen3_moe" else {}
@@ -81,7 +82,7 @@ def _there_and_back(folder, families, sizes, options):
             assert_same_step(model, stock)
             mm.export_model(model, out := folder / f"{family}-out")
             assert_equal(stock_from(out), stock)
-            assert keys_in(out) == keys_in(source) or models.VERSION < (5, 0)
+            assert keys_in(out) == keys_in(source)
 
 
 TABLE = "llama qwen3 qwen3_moe mistral gemma2 gpt_oss deepseek_v3 gpt2 opt gpt_bigcode persimmon qwen3_next qwen3_5"
@@ -167,7 +168,9 @@ def _adapted(model, **settings):
     torch.manual_seed(1)
     if settings.get("use_dora"):
         model.resize_token_embeddings(models.VOCAB + 3, mean_resizing=False)
-    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj"], init_lora_weights=False, **settings)
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", r=2, init_lora_weights=False, **{"target_modules": ["q_proj"]} | settings
+    )
     return peft.get_peft_model(model, config)
 
 
@@ -193,6 +196,7 @@ def _lora(folder, settings):
     "settings",
     [
         {"modules_to_save": ["lm_head"]},
+        {"target_modules": ["lm_head"]},
         pytest.param({"use_dora": True}, marks=pytest.mark.slow),
         pytest.param({"target_parameters": ["mlp.experts.down_proj"]}, marks=moe.needs_registry),
     ],
@@ -230,6 +234,7 @@ DAMAGE = {
     "another shape for model.norm": lambda x: _edit(x, lambda weights: weights | {"model.norm.weight": torch.ones(3)}),
     r"and \d+ more": lambda x: _edit(x, lambda weights: {f"module.{name}": y for name, y in weights.items()}),
     "quantised, as F8": lambda x: _edit(x, lambda weights: weights | {"x": torch.ones(2).to(torch.float8_e4m3fn)}),
+    "a config but no weights": lambda folder: [path.unlink() for path in folder.glob("model*")],
     "only pickled": _pickled,
     "is quantised": _quantised,
     "adapter too": lambda folder: (folder / "adapter_config.json").write_text("{}"),
@@ -269,6 +274,78 @@ def _bad_input(folder):
 
 def test_bad_input_raises_on_every_rank(tmp_path):
     run_ranks(2, _bad_input, tmp_path)
+
+
+def _different_copies(folder):
+    start()
+    rank = dist.get_rank()
+    shared, other = saved(folder / "shared", "llama"), saved(folder / "other", "llama")
+    mine = other if rank == 2 else shared  # Two ranks on one node, and one on another.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(copies, "_compare_contents", None)  # On one disk, nothing is read to compare it.
+        mm.load_model(shared)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(copies, "CHUNK_BYTES", 1000)
+        mm.load_model(mine)
+        if rank == 2:
+            path = next(other.glob("model-00002*"))
+            data = bytearray(path.read_bytes())
+            data[-1500] ^= 1
+            path.write_bytes(data)
+        with pytest.raises(mm.InputError, match=r"and 2 see different copies .* model-00002"):
+            mm.load_model(mine)
+    if rank == 2:
+        config = json.loads((other / "config.json").read_text()) | {"rms_norm_eps": 0.1}
+        (other / "config.json").write_text(json.dumps(config))
+    with pytest.raises(mm.InputError, match=r"differ in config\.rms_norm_eps"):
+        mm.load_model(mine)
+
+
+def test_copies_that_differ_are_refused(tmp_path):
+    run_ranks(3, _different_copies, tmp_path)
+
+
+def _copied_into(folder):
+    start()
+
+    def prepare(model):
+        torch.manual_seed(dist.get_rank() if isinstance(model.lm_head.weight, lazy.Lazy) else 0)
+        model.model.norm.weight.data = model.model.layers[0].input_layernorm.weight.detach().clone()
+        model.model.layers[0].input_layernorm.weight.data[3:].copy_(torch.randn(45))
+        model.load_state_dict({"lm_head.weight": torch.randn(models.VOCAB, 48)}, strict=False)
+        return model
+
+    source = saved(folder, "qwen3")  # Its head is tied.
+    assert_equal(mm.load_model(source, prepare=prepare), prepare(stock_from(source)))
+
+
+def test_what_prepare_copies_into_a_weight_is_rank_zeros(tmp_path):
+    run_ranks(2, _copied_into, tmp_path)
+
+
+def _thinker(folder):
+    start()
+    thinker = transformers.Qwen2_5OmniThinkerForConditionalGeneration
+    parts = {
+        "text_config": models.FAMILIES["qwen2_5_vl"][1]["text_config"],
+        "vision_config": models.TOWER,
+        "audio_config": {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 16},
+    }
+    config = transformers.Qwen2_5OmniConfig(thinker_config=parts, architectures=["Qwen2_5OmniModel"])
+    config.save_pretrained(folder / "in")
+    weights = {f"thinker.{name}": weight for name, weight in thinker(config.thinker_config).state_dict().items()}
+    weights["talker.codec_head.weight"] = torch.ones(2)
+    safetensors.torch.save_file(weights, folder / "in" / "model.safetensors", {"format": "pt"})
+    stock = thinker.from_pretrained(folder / "in", attn_implementation="eager")
+    assert_equal(mm.load_model(folder / "in", model_class=thinker, config=config), stock)
+    assert_equal(model := mm.load_model(folder / "in", model_class=thinker), stock)
+    mm.export_model(model, folder / "out")
+    assert_equal(stock_from(folder / "out"), stock)
+
+
+@pytest.mark.slow
+def test_a_class_takes_its_part_of_a_whole_checkpoint(tmp_path):
+    run_ranks(1, _thinker, tmp_path)
 
 
 def _from_meta():

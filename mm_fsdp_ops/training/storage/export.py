@@ -11,48 +11,54 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.patches.transformers import saved
-from mm_fsdp_ops.training.storage import background, shards, weight_files
+from mm_fsdp_ops.training.storage import background, source_folder, weight_files
 from mm_fsdp_ops.training.storage.folders import Ranks, sync, written_whole
+from mm_fsdp_ops.training.storage.gathering import Gatherer
+from mm_fsdp_ops.training.storage.whole_weights import WholeWeights
 
 
 @torch.no_grad()
 def export_model(
-    model: nn.Module, folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None, processor: Any = None
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | None = None,
+    processor: Any = None,
+    merge_adapters: bool = False,
 ) -> None:
-    """Write safetensors that stock `from_pretrained` loads, a few rows at a time. Every rank calls this.
+    """Write what `named_weights` yields as a folder that stock `from_pretrained` loads. Every rank calls this.
 
     For a PEFT model it writes the adapters, which `PeftModel.from_pretrained` loads. Rank 0 does the writing, and the
-    folder appears only when it is whole.
+    folder appears only when it is whole. Weights that transformers did not load are copied from the model's source.
 
     Args:
         model: A transformers or PEFT model, sharded or not.
         folder: A new or an empty one.
-        dtype: Casts the weights, but for those that the model keeps in fp32. The default is the dtype that they have.
-        processor: A tokenizer or a processor, to save beside them.
+        dtype: As for `named_weights`.
+        processor: A tokenizer or a processor, to save beside the weights. The default is the source's.
+        merge_adapters: Write a whole model with the active adapters merged, in place of the adapters.
 
     Raises:
-        InputError: On every rank, if the folder holds anything or cannot be written. Nothing of the export is left.
-        UnsupportedError: If the model is from neither library, or has weights that `from_pretrained` would not load.
+        InputError: On every rank, if a weight is not finite, or the folder holds anything or cannot be written. Nothing
+            of the export is left.
+        UnsupportedError: If the model is from neither library, has weights that `from_pretrained` would not load, or
+            has an adapter that cannot be merged exactly.
     """
     background.join()
     folder, ranks = Path(folder), Ranks.of_job()
-    if dtype is not None and dtype not in (torch.float32, torch.bfloat16, torch.float16):
-        raise InputError(f"dtype is {dtype!r}. Pass None, torch.float32, torch.bfloat16 or torch.float16.")
-    shards.reshard(model)
-    owner = saved.owner_of(model)
     ranks.first(lambda: _require_free(folder))
-    weights: Any = get_model_state_dict(owner)
-    parts = saved.parts_of(owner, {name: shards.whole(x) for name, x in weights.items()}, dtype)
+    owner, parts, gatherer = WholeWeights.of(model, dtype, merge_adapters)
+    host = saved.host_of(owner)
     with written_whole(folder, ranks, ".mm-partial") as scratch:  # A user may have a folder that ends in .partial.
+        source = ranks.first(lambda: source_folder.find(host))
         for part in parts:
             ranks.first(partial(part.describe, scratch / part.folder))
-            _write_weights(scratch / part.folder, part.stem, part.weights, part.may_split, ranks)
-        if processor is not None:
-            ranks.first(lambda: processor.save_pretrained(scratch) and None)
+            carried = _carried(source, host, part, ranks) if source and part.is_model else {}
+            _write_weights(scratch / part.folder, part, carried, gatherer, ranks)
+        ranks.first(lambda: _write_companions(scratch, owner, processor, source))
 
 
 def _require_free(folder: Path) -> None:
@@ -62,18 +68,77 @@ def _require_free(folder: Path) -> None:
         raise InputError(f"{folder} is a mount point, which cannot be renamed. Choose a new folder inside it.")
 
 
-def _write_weights(folder: Path, stem: str, weights: Mapping[str, Tensor], may_split: bool, ranks: Ranks) -> None:
-    files = weight_files.into_files(weights) if may_split else [dict(weights)]
+def _carried(source: Path, host: Any, part: saved.Part, ranks: Ranks) -> dict[str, Tensor]:
+    """The weights to copy from the source. Only rank 0 is sure to see it, so the others get meta tensors."""
+    found: dict[str, Tensor] = {}
+
+    def look() -> dict[str, tuple[torch.Size, torch.dtype]]:
+        found.update(source_folder.unloaded_weights(source, host, part))
+        return {name: (tensor.shape, tensor.dtype) for name, tensor in found.items()}
+
+    kinds = ranks.first(look)
+    return found or {name: torch.empty(shape, dtype=dtype, device="meta") for name, (shape, dtype) in kinds.items()}
+
+
+def _write_companions(folder: Path, owner: Any, processor: Any, source: Path | None) -> None:
+    saved.save_generation_config(owner, folder)
+    if processor is not None:
+        processor.save_pretrained(folder)
+    if source is not None:
+        source_folder.copy_processor_files(source, folder)
+
+
+def _write_weights(
+    folder: Path, part: saved.Part, carried: dict[str, Tensor], gatherer: Gatherer, ranks: Ranks
+) -> None:
+    weights = part.weights | carried
+    files = weight_files.into_files(weights, may_split=part.is_model)
+    stem = "model" if part.is_model else "adapter_model"
     places: dict[str, str] = {}
     for number, tensors in enumerate(files, 1):
         name = f"{stem}-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else f"{stem}.safetensors"
         places |= dict.fromkeys(tensors, name)
-        for block in weight_files.contents(tensors):  # All ranks gather each block.
-            ranks.first(partial(_append, folder / name, block))
-        ranks.first(partial(sync, folder / name))  # All files at once could outlast a collective's timeout.
+        _write_file(folder / name, tensors, carried, gatherer, ranks)
     if len(files) > 1:
-        index = json.dumps({"metadata": {"total_size": sum(x.nbytes for x in weights.values())}, "weight_map": places})
+        size = sum(tensor.nbytes for tensor in weights.values())
+        index = json.dumps({"metadata": {"total_size": size}, "weight_map": places})
         ranks.first(lambda: (folder / f"{stem}.safetensors.index.json").write_text(index, encoding="utf-8"))
+
+
+def _write_file(
+    path: Path, tensors: Mapping[str, Tensor], carried: Mapping[str, Tensor], gatherer: Gatherer, ranks: Ranks
+) -> None:
+    def write(batch: Mapping[str, Tensor]) -> None:
+        values = {name: carried.get(name, tensor) for name, tensor in batch.items()}
+        for name, data in zip(batch, weight_files.contents(values), strict=False):
+            if name not in carried and not _is_finite(batch[name]):
+                _require_a_limit(name, batch[name], tensors[name], gatherer)
+            _append(path, data)
+
+    ranks.first(lambda: _append(path, weight_files.header(tensors)))
+    # A carried weight only keeps its place in the order, since rank 0 reads it from the source.
+    to_gather = {name: torch.empty(0) if name in carried else tensor for name, tensor in tensors.items()}
+    for batch in gatherer.batches(to_gather):
+        ranks.first(partial(write, batch))  # The others wait here for the disk, and not in a device's collective.
+    ranks.first(partial(sync, path))  # All files at once could outlast a collective's timeout.
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """`isfinite` on all of it would take as much memory again."""
+    if not tensor.is_floating_point() or not tensor.numel():
+        return True
+    return bool(tensor.min().isfinite() & tensor.max().isfinite())
+
+
+def _require_a_limit(name: str, values: Tensor, lazy: Tensor, gatherer: Gatherer) -> None:
+    """A buffer may be infinite on purpose, as a mask or as a limit that is switched off."""
+    sources = [gatherer.weights[rows.weight] for rows in gatherer.needs(lazy)]
+    is_buffer = bool(sources) and not any(isinstance(source, nn.Parameter) for source in sources)
+    if not is_buffer or values.isnan().any():
+        remedy = "Resume from a checkpoint before training diverged"
+        if values.dtype == torch.float16:
+            remedy += ", or if the weight is too large for float16, pass dtype=torch.bfloat16"
+        raise InputError(f"{name} is not finite in {values.dtype}, so nothing was exported. {remedy}.")
 
 
 def _append(path: Path, block: memoryview) -> None:

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,10 +22,13 @@ aten = torch.ops.aten
 BLOCK_BYTES = 2**25
 
 
-class Source(NamedTuple):
+@dataclass
+class Source:
     shape: torch.Size
     rows: Callable[[int, int], Tensor]
-    """Gives `[start:stop]` of the values, on the CPU. That range is not empty."""
+    """Gives `[start:stop]` of the values. That range is not empty."""
+    overwritten: Tensor | None = None
+    """All of the values, once something has been copied into them."""
 
 
 class Lazy(Tensor):
@@ -70,6 +74,14 @@ class Lazy(Tensor):
         step = max(BLOCK_BYTES // max(self.shape[1:].numel() * self.itemsize, 1), 1)
         return ((first, self.read(first, min(first + step, stop))) for first in range(start, stop, step))
 
+    def _overwrite(self, new: Tensor) -> None:
+        """The source changes, so that every view of it sees the new values."""
+        source, window = self.source, self.window
+        values = source.rows(0, source.shape[0]).clone(memory_format=torch.contiguous_format)
+        values.as_strided(window.shape, window.stride(), window.storage_offset()).copy_(new)
+        source.overwritten = values
+        source.rows = lambda start, stop: values[start:stop]
+
     @property
     def data(self) -> Tensor:
         return self.detach()
@@ -84,6 +96,9 @@ class Lazy(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0]
         given = dict(zip((x.name for x in func._schema.arguments), args, strict=False)) | kwargs
+        if func is aten.copy_.default and isinstance(first, Lazy):  # As in `load_state_dict`.
+            first._overwrite(args[1].read() if isinstance(args[1], Lazy) else args[1])
+            return first
         written = (x.name for x in func._schema.arguments if x.alias_info and x.alias_info.is_write)
         if any(isinstance(given.get(name), Lazy) for name in written):
             raise UnsupportedError(
@@ -94,12 +109,12 @@ class Lazy(Tensor):
             return tree_map_only(Tensor, lambda x: Lazy(first.source, x), func(first.window, *args[1:], **kwargs))
         stays = given.get("device") in (None, torch.device("cpu"))
         if func in (aten._to_copy.default, aten.clone.default) and first.dim() and stays:
-            dtype, frozen = given.get("dtype") or first.dtype, Lazy(first.source, first.window)
+            dtype, frozen = given.get("dtype") or first.dtype, Lazy(replace(first.source), first.window)
             return Lazy.of(first.shape, dtype, lambda start, stop: frozen.read(start, stop).to(dtype))
         if func in (aten.cat.default, aten.stack.default) and _are_alike(first):
             dim = given.get("dim", 0) % (first[0].dim() + (func is aten.stack.default))
             windows = (x.window.unsqueeze(dim) if func is aten.stack.default else x.window for x in first)
-            return _joined([Lazy(x.source, window) for x, window in zip(first, windows, strict=True)], dim)
+            return _joined([Lazy(replace(x.source), window) for x, window in zip(first, windows, strict=True)], dim)
         if func is aten.equal.default and _are_alike(args) and first.shape == args[1].shape:
             return all(torch.equal(x, y) for (_, x), (_, y) in zip(first.blocks(), args[1].blocks(), strict=True))
         args, kwargs = tree_map_only(Lazy, lambda x: x.read().clone(), (args, kwargs))

@@ -20,7 +20,7 @@ from mm_fsdp_ops.distributed.agreement import on_every_rank
 from mm_fsdp_ops.patches.transformers import pretrained, saved
 from mm_fsdp_ops.training.check import check_if_possible
 from mm_fsdp_ops.training.fsdp import parallelize_model
-from mm_fsdp_ops.training.storage import shards, weight_files
+from mm_fsdp_ops.training.storage import copies, shards, weight_files
 from mm_fsdp_ops.training.storage.lazy import Lazy
 
 
@@ -45,7 +45,7 @@ def load_model(
             does not generate may be new, and is then rank 0's on all ranks.
         config: In place of the checkpoint's own, as from `AutoConfig.from_pretrained(name, num_labels=1)`.
         prepare: Gets the model before it is sharded, to wrap it with PEFT, freeze weights or resize embeddings. It may
-            return another model. A weight is read when it is computed with, and cannot be changed in place.
+            return another model. A weight is read when it is computed with. In place, it can only be copied into.
         revision: A branch, tag or commit on the hub.
         **options: For `parallelize_model`.
 
@@ -54,7 +54,7 @@ def load_model(
 
     Raises:
         InputError: On every rank, if a file is missing or damaged, or a weight is missing or has another shape. Also if
-            the patch or the parallel state is missing, or an option is unknown.
+            the ranks' copies differ, the patch or the parallel state is missing, or an option is unknown.
         UnsupportedError: On every rank, if the checkpoint is quantised or has no safetensors, and as
             `parallelize_model` does.
     """
@@ -67,18 +67,24 @@ def load_model(
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise InputError(f"dtype is {dtype!r}. Pass a floating-point torch dtype, such as torch.float32.")
 
-    def unread() -> tuple[nn.Module, list[int]]:
+    def unread() -> tuple[tuple[nn.Module, list[str], dict[str, Any]], list[int]]:
         checkpoint = pretrained.Checkpoint(os.fspath(name_or_folder), revision, config)
-        model = checkpoint.build(model_class, weight_files.read(checkpoint.files()), dtype).train()
+        files = checkpoint.files()
+        model = checkpoint.build(model_class, weight_files.read(files), dtype).train()
+        configs = {"config": model.config.to_dict()}
+        if model.can_generate():
+            configs["generation_config"] = model.generation_config.to_dict()
         if prepare is not None and isinstance(prepared := prepare(model), nn.Module):
             model = prepared
+        configs["peft_config"] = {name: each.to_dict() for name, each in getattr(model, "peft_config", {}).items()}
         saved.require_new_weights_saved(model, checkpoint.new_weights)
-        kinds = [(name, x.shape, x.dtype, isinstance(x, Lazy)) for name, x in model.named_parameters()]
-        return model, [zlib.crc32(repr(kinds).encode())]
+        kinds = [(name, x.shape, x.dtype, _is_stored(x)) for name, x in model.named_parameters()]
+        return (model, files, configs), [zlib.crc32(repr(kinds).encode())]
 
     # HCCL links ranks in their first collective, and would not wait for a download.
     on_every_rank(lambda: (None, []), 0)
-    model, (checksums,) = on_every_rank(unread, 1)
+    (model, files, configs), (checksums,) = on_every_rank(unread, 1)
+    copies.require_same(os.fspath(name_or_folder), files, configs)
     if len(set(checksums)) > 1:
         raise InputError("The ranks have built different models. Give all of them the same files and arguments.")
     sources = _set_aside(model, state)
@@ -111,15 +117,26 @@ def _set_aside(model: nn.Module, state: parallel.ParallelState) -> dict[str, Laz
     stand_ins: dict[Any, nn.Parameter] = {}
     for name, weight in model.named_parameters():
         if isinstance(weight, Lazy):
+            if weight.source.overwritten is not None:
+                _take_from_rank_zero(weight.source.overwritten, state)
             sources[name] = weight
             stand_ins[weight] = nn.Parameter(
                 torch.empty(weight.shape, dtype=weight.dtype, device="meta"), weight.requires_grad
             )
             stand_ins[weight]._backward_hooks = weight._backward_hooks
         else:
-            dist.broadcast(first := weight.detach().to(state.device).contiguous(), 0, state.world_group)
-            weight.detach().copy_(first)
+            _take_from_rank_zero(weight.detach(), state)
     for module in model.modules():
         module._parameters.update({name: stand_ins[x] for name, x in module._parameters.items() if x in stand_ins})
         module._buffers.update({name: x.read().clone() for name, x in module._buffers.items() if isinstance(x, Lazy)})
     return sources
+
+
+def _is_stored(weight: Tensor) -> bool:
+    return isinstance(weight, Lazy) and weight.source.overwritten is None
+
+
+def _take_from_rank_zero(values: Tensor, state: parallel.ParallelState) -> None:
+    first = values.to(state.device).contiguous()
+    dist.broadcast(first, 0, state.world_group)
+    values.copy_(first)

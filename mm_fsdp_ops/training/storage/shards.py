@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
@@ -38,21 +35,13 @@ def fill(weight: DTensor, values: Lazy) -> None:
         local[first - rows.start :][: len(block)].copy_(mine)
 
 
-def whole(weight: Tensor) -> Tensor:
-    """The weight with all of its shards. Every rank must read the same rows of it, in the same order."""
-    if not weight.dim():
-        return (weight.full_tensor() if isinstance(weight, DTensor) else weight).detach().cpu()
-    return Lazy.of(weight.shape, weight.dtype, functools.partial(_gathered, weight.detach()))
-
-
-def _gathered(weight: Tensor, start: int, stop: int) -> Tensor:
-    if not isinstance(weight, DTensor):
-        return weight[start:stop].cpu()
-    (rows, *others), mesh = _place(weight), weight.device_mesh
-    block = torch.zeros(stop - start, *weight.shape[1:], dtype=weight.dtype, device=mesh.device_type)
-    if (low := max(start, rows.start)) < (high := min(stop, rows.stop)):
+def copy_own_rows(weight: Tensor, start: int, block: Tensor) -> None:
+    """`block` stands for the rows of the whole weight from `start` on. Fill the part of it that this rank holds."""
+    if not isinstance(weight, DTensor) or not weight.dim():
+        local = weight.to_local() if isinstance(weight, DTensor) else weight
+        block.copy_(torch.atleast_1d(local)[start : start + len(block)])
+        return
+    rows, *others = _place(weight)
+    low, high = max(start, rows.start), min(start + len(block), rows.stop)
+    if low < high:
         block[(slice(low - start, high - start), *others)] = weight.to_local()[low - rows.start : high - rows.start]
-    for dim, placement in enumerate(weight.placements):
-        if not placement.is_replicate():  # Each byte is 0 on all ranks but one, so their sum is exact.
-            dist.all_reduce(block.view(torch.int8), group=mesh.get_group(dim))
-    return block.cpu()

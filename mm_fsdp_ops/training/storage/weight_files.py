@@ -1,4 +1,4 @@
-"""Reads and writes safetensors files, a few rows of a weight at a time."""
+"""Reads and writes safetensors files in parts. The safetensors library writes only what is all in memory."""
 
 from __future__ import annotations
 
@@ -43,28 +43,39 @@ def _lazy(part: Any, dtype: torch.dtype) -> Lazy:
     return Lazy.of(part.get_shape(), dtype, lambda start, stop: part[start:stop])
 
 
-def into_files(tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-    """In order, with at most `FILE_BYTES` in a file that has several."""
+def into_files(tensors: Mapping[str, Tensor], may_split: bool) -> list[dict[str, Tensor]]:
+    """Each file's tensors in the order to write them, with at most `FILE_BYTES` in a file that has several."""
     files: list[dict[str, Tensor]] = [{}]
     size = 0
-    for name, x in tensors.items():
-        if files[-1] and size + x.nbytes > FILE_BYTES:
+    for name, tensor in tensors.items():
+        if may_split and files[-1] and size + tensor.nbytes > FILE_BYTES:
             files.append({})
             size = 0
-        files[-1][name], size = x, size + x.nbytes
-    return files
+        files[-1][name] = tensor
+        size += tensor.nbytes
+    return [dict(sorted(file.items(), key=lambda item: _place_in_file(item[1]))) for file in files]
+
+
+def _place_in_file(tensor: Tensor) -> int:
+    """The format has no padding. So that each tensor is aligned, those of odd sizes go last, the widest first."""
+    return 0 if tensor.nbytes % 8 == 0 else 8 - tensor.itemsize
+
+
+def header(tensors: Mapping[str, Tensor]) -> memoryview:
+    """The start of a file. Only the shapes and dtypes are used."""
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for name, tensor in tensors.items():
+        offsets = [start, start + tensor.nbytes]
+        entries[name] = {"dtype": _NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
+        start += tensor.nbytes
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+    return memoryview(len(text).to_bytes(8, "little") + text)
 
 
 def contents(tensors: Mapping[str, Tensor]) -> Iterator[memoryview]:
-    """The bytes of one file. The safetensors library would need all of its tensors in memory at once."""
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)  # So each one is aligned.
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name, x in ordered:
-        header[name] = {"dtype": _NAMES[x.dtype], "shape": list(x.shape), "data_offsets": [end, end := end + x.nbytes]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    yield memoryview(len(text).to_bytes(8, "little") + text)
-    for _, x in ordered:
-        for _, block in x.blocks() if isinstance(x, Lazy) else [(0, x)]:
-            yield block.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+    """The bytes of each tensor, which follow the header."""
+    for tensor in tensors.values():
+        values = tensor.read() if isinstance(tensor, Lazy) else tensor.detach()
+        yield values.cpu().contiguous().view(-1).view(torch.uint8).numpy().data

@@ -1,0 +1,95 @@
+"""Refuses a model of which the ranks see different copies. Each would read its own rows from its own."""
+
+from __future__ import annotations
+
+import json
+import os
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mm_fsdp_ops.core.errors import InputError
+from mm_fsdp_ops.distributed.agreement import on_every_rank
+from mm_fsdp_ops.training.storage import background
+from mm_fsdp_ops.training.storage.folders import Ranks
+
+CHUNK_BYTES = 2**25
+_PLACES = "_name_or_path", "_commit_hash", "base_model_name_or_path", "transformers_version"
+"""Entries of a config that say where it came from."""
+
+
+def require_same(name: str, paths: Sequence[str], configs: Mapping[str, Any]) -> None:
+    """Every rank calls this. A file that all ranks share is not read. Ranks that share a copy each read a part."""
+    settings = _flat(configs)
+    sizes = {Path(path).name: os.path.getsize(path) for path in paths}
+    identities = [_identity(path) for path in paths]
+    summary = zlib.crc32(repr((sorted(settings.items()), identities)).encode())
+    _, (summaries,) = on_every_rank(lambda: (None, [summary]), 1)
+    if len(set(summaries)) == 1:
+        return
+
+    background.join()
+    ranks = Ranks.of_job()
+    _require_equal(name, ranks.each(lambda: settings))
+    _require_equal(name, ranks.each(lambda: sizes))
+    everyones = ranks.each(lambda: identities)
+    for index, path in enumerate(paths):  # One at a time, since all of them could outlast a collective's timeout.
+        holders = [identities_of_rank[index] for identities_of_rank in everyones]
+        if len(set(holders)) > 1:
+            _compare_contents(name, Path(path), holders, ranks)
+
+
+def _flat(value: Any, prefix: str = "") -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        return {prefix: json.dumps(sorted(value, key=str) if isinstance(value, set) else value, default=_type_name)}
+    settings: dict[str, str] = {}
+    for key, item in value.items():
+        if key not in _PLACES:
+            settings |= _flat(item, f"{prefix}.{key}" if prefix else str(key))
+    return settings
+
+
+def _type_name(value: object) -> str:
+    """Its repr may hold an address."""
+    return type(value).__name__
+
+
+def _identity(path: str) -> tuple[int, ...]:
+    """The same for one file on every node that mounts it, which its device number is not. No copy keeps the ctime."""
+    status = os.stat(path)
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _require_equal(name: str, of_ranks: list[dict[str, Any]]) -> None:
+    first = of_ranks[0]
+    for rank, other in enumerate(of_ranks):
+        for key in sorted(first.keys() | other.keys()):
+            if first.get(key) != other.get(key):
+                raise _refusal(name, key, 0, rank)
+
+
+def _compare_contents(name: str, path: Path, holders: list[tuple[int, ...]], ranks: Ranks) -> None:
+    sharing = [rank for rank, identity in enumerate(holders) if identity == holders[ranks.rank]]
+
+    def own_checksums() -> dict[int, int]:
+        checksums = {}
+        with path.open("rb") as file:
+            for offset in range(0, path.stat().st_size, CHUNK_BYTES)[sharing.index(ranks.rank) :: len(sharing)]:
+                file.seek(offset)
+                checksums[offset] = zlib.crc32(file.read(CHUNK_BYTES))
+        return checksums
+
+    seen: dict[int, tuple[int, int]] = {}
+    for rank, checksums in enumerate(ranks.each(own_checksums)):
+        for offset, checksum in checksums.items():
+            first_rank, first_checksum = seen.setdefault(offset, (rank, checksum))
+            if checksum != first_checksum:
+                raise _refusal(name, path.name, first_rank, rank)
+
+
+def _refusal(name: str, what: str, rank: int, other: int) -> InputError:
+    return InputError(
+        f"Ranks {rank} and {other} see different copies of {name}: they differ in {what}. Copy one folder to every "
+        "node or load from a shared one, and give all ranks the same revision and arguments."
+    )

@@ -1,0 +1,102 @@
+"""A sharded model's weights, whole and under the names that they have in a checkpoint."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
+from torch.distributed.tensor import DTensor
+
+from mm_fsdp_ops.core.errors import InputError
+from mm_fsdp_ops.patches.transformers import saved
+from mm_fsdp_ops.training.storage import merging, shards
+from mm_fsdp_ops.training.storage.gathering import Gatherer
+
+
+def named_weights(
+    model: nn.Module, *, dtype: torch.dtype | None = None, merge_adapters: bool = True
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield each weight whole, on the device, under its name in the checkpoint. Every rank iterates this to its end.
+
+    The ranks gather about one layer at a time. The tensors are copies, and the model is not changed.
+
+    Args:
+        model: A transformers or PEFT model, sharded or not.
+        dtype: Casts the weights, but for those that `from_pretrained` keeps in fp32. The default is the dtype that they
+            have, and fp32 for those that an adapter is merged into.
+        merge_adapters: Yield the base model's weights with the active adapters merged. False yields the active
+            adapter's own weights, as in its file.
+
+    Raises:
+        InputError: If `dtype` is wrong, or a weight is on the meta device.
+        UnsupportedError: If the model is from neither library, or an adapter cannot be merged exactly.
+    """
+    weights = WholeWeights.of(model, dtype, merge_adapters)
+    parts = [part for part in weights.parts if part.is_active]
+    if len(parts) != 1:
+        raise InputError(f"{len(parts)} adapters are active. Choose one with set_adapter, or pass merge_adapters=True.")
+    return _one_at_a_time(weights.gatherer, parts[0].weights)
+
+
+def _one_at_a_time(gatherer: Gatherer, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    for batch in gatherer.batches(tensors):
+        for name in list(batch):
+            yield name, _in_own_memory(batch.pop(name))
+
+
+def _in_own_memory(tensor: Tensor) -> Tensor:
+    """A caller that kept a view would keep its whole batch."""
+    if tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+class WholeWeights(NamedTuple):
+    """What `named_weights` yields, with names, shapes and dtypes known before anything is gathered."""
+
+    owner: Any
+    parts: list[saved.Part]
+    """Their weights are lazy, and in the order of the layers."""
+    gatherer: Gatherer
+
+    @classmethod
+    def of(cls, model: nn.Module, dtype: torch.dtype | None, merge_adapters: bool) -> WholeWeights:
+        if dtype is not None and dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            raise InputError(f"dtype is {dtype!r}. Pass None, torch.float32, torch.bfloat16 or torch.float16.")
+        shards.reshard(model)
+        owner = saved.owner_of(model)
+        gatherer = Gatherer(_device_of(owner))
+        merged = merge_adapters and saved.has_adapters(owner)
+        if merged:
+            merging.require_mergeable(owner)
+            weights = merging.merged_weights(saved.host_of(owner), gatherer)
+        else:
+            # A state dict hides which weights are tied, and which are parameters.
+            named = owner.named_parameters(remove_duplicate=False)
+            parameters = {saved.without_wrappers(name): weight for name, weight in named}
+            state: Any = get_model_state_dict(owner)
+            weights = {name: gatherer.lazy(parameters.get(name, tensor)) for name, tensor in state.items()}
+        parts = saved.parts_of(owner, weights, dtype, merged)
+        return cls(owner, [part._replace(weights=_in_layer_order(part.weights)) for part in parts], gatherer)
+
+
+def _device_of(model: nn.Module) -> torch.device:
+    if unfilled := next((name for name, weight in model.named_parameters() if weight.is_meta), None):
+        raise InputError(f"{unfilled} is on the meta device, and has no values. Load the model with load_model.")
+    for weight in model.parameters():
+        if isinstance(weight, DTensor):  # Its shard may be offloaded.
+            return torch.device(weight.device_mesh.device_type)
+    return next(model.parameters()).device
+
+
+def _in_layer_order(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Weights that are cut from the same rows, such as one expert's, then come in the same batch."""
+
+    def with_padded_numbers(name: str) -> str:
+        return re.sub(r"\d+", lambda number: number[0].zfill(9), name)
+
+    return {name: weights[name] for name in sorted(weights, key=with_padded_numbers)}
