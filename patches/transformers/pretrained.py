@@ -29,6 +29,28 @@ _ALLOCATORS = "_move_missing_keys_from_meta_to_device", "_move_missing_keys_from
 _CONVERT = "Load it once with from_pretrained, and save_pretrained it in bf16."
 
 
+def record_folders(editor: Editor) -> None:
+    """Have `from_pretrained` note where it found a model, which an export reads again."""
+    stock = vars(transformers.PreTrainedModel)["from_pretrained"].__func__
+
+    @functools.wraps(stock)
+    def from_pretrained(cls: type, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        result = stock(cls, pretrained_model_name_or_path, *args, **kwargs)
+        if pretrained_model_name_or_path is not None:
+            model = result[0] if isinstance(result, tuple) else result  # With `output_loading_info`.
+            _record_folder(model, str(pretrained_model_name_or_path), kwargs)
+        return result
+
+    editor.set(transformers.PreTrainedModel, "from_pretrained", classmethod(from_pretrained), watched=False)
+
+
+def _record_folder(model: Any, name: str, options: Mapping[str, Any]) -> None:
+    where = {key: options[key] for key in ("revision", "cache_dir", "subfolder") if options.get(key)}
+    with suppress(OSError):  # The caller may have supplied the config.
+        if found := cached_file(name, "config.json", local_files_only=True, **where):
+            setattr(model, FOLDER, Path(found).parent.resolve())
+
+
 def local_weight_files(folder: Path, named: str | None) -> list[Path]:
     """The safetensors that `from_pretrained` would read there, if it has any. `named` is a config's own choice."""
     single, index = folder / (named or WEIGHTS), folder / (named or f"{WEIGHTS}.index.json")
@@ -44,7 +66,7 @@ def _files_in_index(index: Path) -> list[str]:
 
 
 class Checkpoint:
-    def __init__(self, name: str, revision: str | None = None, config: Any = None) -> None:
+    def __init__(self, name: str, revision: str | None = None, config: Any = None, model_class: Any = None) -> None:
         self.name, self._revision = name, revision
         self._has_own_config = config is None
         self.new_weights: list[str] = []
@@ -54,9 +76,15 @@ class Checkpoint:
         with self._reading():
             if config is None and self._find("adapter_config.json") and not self._find("config.json"):
                 raise InputError(f"{name} is a PEFT adapter. Pass its base model, and load the adapter in prepare.")
-            self.config = copy.deepcopy(config) or transformers.AutoConfig.from_pretrained(
-                name, revision=revision, trust_remote_code=False
-            )
+            self.config = copy.deepcopy(config) or self._stored_config(getattr(model_class, "config_class", None))
+
+    def _stored_config(self, config_class: Any) -> Any:
+        try:
+            return transformers.AutoConfig.from_pretrained(self.name, revision=self._revision, trust_remote_code=False)
+        except ValueError:  # A model class reads a type of config that the Auto classes do not know.
+            if config_class is None or not self._find("config.json"):
+                raise
+            return config_class.from_pretrained(self.name, revision=self._revision)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -135,8 +163,7 @@ class Checkpoint:
         self._require(model, [*report["missing_keys"], *misshapen], misshapen)
         self.new_weights = sorted(report["missing_keys"])
         model.name_or_path = model.config.name_or_path = self.name
-        if found := self._find("config.json"):
-            setattr(model, FOLDER, Path(found).parent.absolute())
+        _record_folder(model, self.name, {"revision": self._revision})
         if model.can_generate():
             with suppress(OSError):  # Many checkpoints have none.
                 model.generation_config = transformers.GenerationConfig.from_pretrained(

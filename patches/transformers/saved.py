@@ -104,7 +104,7 @@ def _under_stored_names(model: Any, weights: dict[str, Tensor]) -> dict[str, Ten
         return revert(model, weights)
     # transformers 4 renames the weights of the vision-language families that it lists, each by one prefix.
     lineage = " ".join(cls.__name__.lower() for cls in type(model).__mro__)
-    if not any(family in lineage for family in transformers.modeling_utils.VLMS):  # type: ignore[attr-defined]
+    if not any(family in lineage for family in transformers.modeling_utils.VLMS):
         return weights
     stored_prefixes = {
         in_memory: re.sub(r"^\^|\(.*\)", "", pattern)
@@ -180,7 +180,8 @@ def _cast_by_stock(model: Any, weights: dict[str, Tensor], dtype: torch.dtype) -
 
 def _declared_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
     """The weights that the model's own code makes in fp32, whatever dtype it is built in."""
-    for cls in type(model).__mro__:
+    lineage: Any = type(model).__mro__
+    for cls in lineage:
         # The classes that sharding adds, and a user's own, may not be built from a config alone.
         if cls.__module__.startswith(("transformers.models.", "transformers_modules.")):
             with torch.device("meta"), torch.random.fork_rng(devices=[]):

@@ -340,7 +340,8 @@ def _thinker(folder):
     assert_equal(mm.load_model(folder / "in", model_class=thinker, config=config), stock)
     assert_equal(model := mm.load_model(folder / "in", model_class=thinker), stock)
     mm.export_model(model, folder / "out")
-    assert_equal(stock_from(folder / "out"), stock)
+    assert_equal(stock_from(folder / "out", thinker), stock)
+    assert_equal(mm.load_model(folder / "out", model_class=thinker), stock)
 
 
 @pytest.mark.slow

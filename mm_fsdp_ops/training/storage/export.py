@@ -111,7 +111,7 @@ def _write_file(
     def write(batch: Mapping[str, Tensor]) -> None:
         values = {name: carried.get(name, tensor) for name, tensor in batch.items()}
         for name, data in zip(batch, weight_files.contents(values), strict=False):
-            if name not in carried and not _is_finite(batch[name]):
+            if name not in carried and not _is_finite(data, batch[name].dtype):
                 _require_a_limit(name, batch[name], tensors[name], gatherer)
             _append(path, data)
 
@@ -123,11 +123,12 @@ def _write_file(
     ranks.first(partial(sync, path))  # All files at once could outlast a collective's timeout.
 
 
-def _is_finite(tensor: Tensor) -> bool:
-    """`isfinite` on all of it would take as much memory again."""
-    if not tensor.is_floating_point() or not tensor.numel():
+def _is_finite(data: memoryview, dtype: torch.dtype) -> bool:
+    """On the host, where the least and the greatest value are sure to show a NaN, and take no memory to find."""
+    if not dtype.is_floating_point or not data.nbytes:
         return True
-    return bool(tensor.min().isfinite() & tensor.max().isfinite())
+    least, greatest = torch.frombuffer(data, dtype=dtype).aminmax()
+    return bool(least.isfinite() and greatest.isfinite())
 
 
 def _require_a_limit(name: str, values: Tensor, lazy: Tensor, gatherer: Gatherer) -> None:

@@ -68,7 +68,7 @@ def load_model(
         raise InputError(f"dtype is {dtype!r}. Pass a floating-point torch dtype, such as torch.float32.")
 
     def unread() -> tuple[tuple[nn.Module, list[str], dict[str, Any]], list[int]]:
-        checkpoint = pretrained.Checkpoint(os.fspath(name_or_folder), revision, config)
+        checkpoint = pretrained.Checkpoint(os.fspath(name_or_folder), revision, config, model_class)
         files = checkpoint.files()
         model = checkpoint.build(model_class, weight_files.read(files), dtype).train()
         configs = {"config": model.config.to_dict()}

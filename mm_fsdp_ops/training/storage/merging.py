@@ -29,7 +29,11 @@ _REMEDY = "Pass merge_adapters=False, and keep the adapter beside its base model
 def require_mergeable(owner: Any) -> None:
     """Refuse the methods that are more than a change to each layer."""
     for name, config in getattr(owner, "peft_config", {}).items():
-        if config.is_prompt_learning or config.is_adaption_prompt or getattr(config, "layer_replication", None):
+        if config.is_prompt_learning:
+            raise UnsupportedError(
+                f"The adapter {name!r} is a learnt prompt, which cannot be merged. Use save_checkpoint."
+            )
+        if config.is_adaption_prompt or getattr(config, "layer_replication", None):
             raise UnsupportedError(f"The adapter {name!r} adds prompts or layers, which cannot be merged. {_REMEDY}")
     if saved.is_peft(owner):
         try:

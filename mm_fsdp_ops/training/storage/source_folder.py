@@ -54,7 +54,7 @@ def find(model: Any) -> Path | None:
 
 
 def _snapshot(name: str, commit: str | None) -> Path | None:
-    """Recent releases of transformers do not record the commit that they loaded."""
+    """For a model that was loaded with no patch. Recent releases of transformers do not record its commit."""
     repository = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
     snapshots = {path.parent.name: path.parent for path in repository.glob("snapshots/*/config.json")}
     if len(snapshots) == 1:

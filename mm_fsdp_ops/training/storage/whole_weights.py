@@ -64,6 +64,7 @@ class WholeWeights(NamedTuple):
     gatherer: Gatherer
 
     @classmethod
+    @torch.inference_mode(False)  # In that mode torch would hand a lazy tensor a cast as if it were a view.
     def of(cls, model: nn.Module, dtype: torch.dtype | None, merge_adapters: bool) -> WholeWeights:
         if dtype is not None and dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise InputError(f"dtype is {dtype!r}. Pass None, torch.float32, torch.bfloat16 or torch.float16.")
