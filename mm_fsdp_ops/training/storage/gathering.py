@@ -136,7 +136,7 @@ class Gatherer:
                 shards.copy_own_rows(weight, rows.start, gathered[rows])
             # Each byte is 0 on all ranks but one, so the sum is exact. An all-gather would need a second buffer.
             for group in groups:
-                dist.all_reduce(buffer, group=group)
+                dist.all_reduce(buffer.view(torch.int32), group=group)
         return gathered
 
 
