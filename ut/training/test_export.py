@@ -91,6 +91,9 @@ def _merged(folder, family, settings):
     mm.export_model(model, folder / "out", merge_adapters=True)
     assert torch.equal(random_state, torch.get_rng_state())
     assert_identical(weights, tensors_in(folder / "out"))
+    assert transformers.AutoConfig.from_pretrained(folder / "out").tie_word_embeddings == (
+        "lm_head.weight" not in weights
+    )
     assert_close(stock_from(folder / "out")(IDS).logits, stock(IDS).logits, 1e-5)
 
     with model.disable_adapter():
