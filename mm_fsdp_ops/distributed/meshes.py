@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
@@ -26,7 +26,9 @@ from mm_fsdp_ops.distributed.state import ParallelState
 
 ULYSSES_NAMES, RING_NAMES = ("ulysses", "sp"), ("ring", "cp")
 _until_the_default_group_ends = ExitStack()
-_starts: Counter[str | None] = Counter()
+_starts = itertools.count(1)
+_kept_store: dist.Store | None = None
+"""Without torchrun, rank 0 serves the store. If that ended with the group, it would cut off a faster rank's restart."""
 
 
 def make_state(
@@ -74,7 +76,7 @@ def make_state(
     ring_group = ring_group or full.get_group("ring")
     if ring_size > 1:  # NCCL and HCCL need every rank in a group's first call, and a ring stage may leave some out.
         dist.all_reduce(torch.zeros(1, device=groups.device), group=ring_group)
-    return ParallelState(
+    state = ParallelState(
         device=groups.device,
         mesh=full,
         fsdp_mesh=weights.mesh(*(by_copy, "replicate") if dp_replicate_size > 1 else (ranks,), "shard"),
@@ -96,6 +98,9 @@ def make_state(
         is_replicated=is_replicated,
         owned_groups=groups.owned + weights.owned,
     )
+    if dist.get_backend() == "gloo":  # A rank that destroyed its groups at once would break a peer's connecting.
+        dist.all_reduce(torch.zeros(1, device="cpu"), group=state.world_group)
+    return state
 
 
 def let_gloo_rest() -> None:
@@ -133,15 +138,17 @@ def every_split(device_type: str, timeout: float = 600) -> Iterator[list[Paralle
 
 
 def _meeting(timeout: timedelta) -> dict[str, Any]:
-    """Where the ranks meet. torchrun's store outlives a group, and a later group would read the old addresses in it."""
+    """Where the ranks meet. Each start has keys of its own, or it would read the last start's addresses."""
+    global _kept_store
     if "WORLD_SIZE" not in os.environ:
         return {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-    port = os.environ.get("MASTER_PORT")
-    _starts[port] += 1
-    if _starts[port] == 1 or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        return {}
     store, rank, world = next(dist.rendezvous("env://", timeout=timeout))
-    return {"store": dist.PrefixStore(f"mm_fsdp_ops/{_starts[port]}", store), "rank": rank, "world_size": world}
+    _kept_store = store
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        start = next(_starts)  # torchrun's store may have seen earlier processes, which died at any point.
+    else:
+        start = store.add(f"mm_fsdp_ops/starts/{world}/{rank}", 1)  # This process may have served in other jobs.
+    return {"store": dist.PrefixStore(f"mm_fsdp_ops/{world}/{start}", store), "rank": rank, "world_size": world}
 
 
 class _Groups:

@@ -1,5 +1,7 @@
 """Which ranks `init_parallel_state` puts together, and how the ranks agree on an error."""
 
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -90,3 +92,17 @@ def test_a_rank_raises_its_own_error_or_else_names_the_first_rank_that_has_one()
     heard = mm.InputError, f"On rank 1: {malformed}"
     assert two == (heard, (mm.InputError, malformed), heard, own)
     assert counts == (6,) * 4  # The ranks are still in step.
+
+
+def _restarts():
+    for start in range(4):
+        mm.init_parallel_state(timeout=10)
+        dist.all_reduce(total := torch.ones(1))
+        assert total.item() == 2
+        if dist.get_rank() == start % 2:  # The other rank starts again while this one still has the old groups.
+            time.sleep(0.2)
+        mm.destroy_parallel_state()
+
+
+def test_ranks_that_torchrun_did_not_start_connect_again_whichever_is_late():
+    run_ranks(2, _restarts)
