@@ -51,13 +51,14 @@ def fit(model: str, ranks: int, tokens: int, mix: str | None, as_json: bool, **o
     MODEL is a hub name or a folder, of which only config.json is read. One rank takes a real training step on fake
     tensors, so this needs no accelerator. The status is 1 if nothing fits.
     """
-    from mm_fsdp_ops.bench.fit import fakes, picture, search
+    from mm_fsdp_ops.bench.fit import counts, fakes, picture, search
     from mm_fsdp_ops.bench.fit.job import Job
     from mm_fsdp_ops.bench.fit.speed import Speed
     from mm_fsdp_ops.bench.prices import Machine
     from mm_fsdp_ops.ops import workloads
     from mm_fsdp_ops.patches.transformers.pretrained import Checkpoint
 
+    counts.check_counts(model)
     lengths = workloads.sample_lengths(*workloads.MIXES[mix], tokens, seed=0) if mix else [tokens]
     machine = Machine(**{name: options[name] for name in Machine._fields if name in options})
     usable = USABLE_GB.get(options["memory"], options["memory"])

@@ -121,3 +121,34 @@ def test_a_job_that_cannot_fit(tmp_path):
 def test_bad_input(tmp_path, config, arguments, cause):
     config.save_pretrained(tmp_path)
     assert_refused(command("fit", ".", "--ranks", 2, "--tokens", 64, "--memory", 8, *arguments, folder=tmp_path), cause)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_type": "qwen3", "num_hidden_layers": 10**9},
+        {"model_type": "gpt2", "n_layer": 10**6},
+        {"model_type": "qwen3_vl_moe", "text_config": {"num_experts": 10**10}},
+    ],
+    ids=lambda settings: settings["model_type"],
+)
+def test_a_model_that_would_take_for_ever_to_build(tmp_path, settings):
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    assert_refused(command("fit", ".", "--ranks", 2, "--tokens", 64, "--memory", 8, folder=tmp_path), "takes at most")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_type": "gemma4_text", "num_hidden_layers": 6, "num_key_value_heads": 2},
+        {"model_type": "hunyuan_v1_moe", "num_hidden_layers": 2, "num_experts": 4, "moe_topk": [1, 2]},
+    ],
+    ids=lambda settings: settings["model_type"],
+)
+def test_layers_that_differ(tmp_path, settings):
+    if settings["model_type"] not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers lacks the model")
+    (tmp_path / "config.json").write_text(json.dumps(SIZES | {"num_key_value_heads": 2} | settings))
+    outcome = command("fit", ".", "--ranks", 2, "--tokens", 64, "--memory", 64, folder=tmp_path)
+    assert (outcome.status, "mm.load_model" in outcome.out) == (0, True)

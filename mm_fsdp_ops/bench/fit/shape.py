@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -36,20 +37,19 @@ class Shape(NamedTuple):
     def of(cls, model: Any) -> Shape:
         config, modules = model.config.get_text_config(), layers_of(model)
 
-        def setting(*names: str) -> Any:
-            return next(filter(None, (getattr(config, name, None) for name in names)), 0)
-
+        setting = functools.partial(_setting, config)
         hidden, query = setting("hidden_size"), setting("num_attention_heads")
         if not (modules and hidden and query) or config.is_encoder_decoder or not model.can_generate():
             raise UnsupportedError(f"{type(model).__name__} is no decoder with attention layers. Pass a causal LM.")
         is_known = config.model_type.removesuffix("_text") in (family.name for family in qwen_delta_net.FAMILIES)
-        is_recurrent = "linear_attention" in (setting("layer_types") or ())
+        layer_types = getattr(config, "layer_types", None) or ()
+        is_recurrent = "linear_attention" in layer_types
         if not is_known and (is_recurrent or any(isinstance(x, nn.Conv1d) for x in modules.modules())):
             raise UnsupportedError(
                 f"The memory of {type(model).__name__} depends on kernels for its recurrent layers. Try a real step."
             )
         window = setting("sliding_window") or None
-        kinds = setting("layer_types") or ["sliding_attention"] * len(modules)
+        kinds = layer_types or ["sliding_attention"] * len(modules)
         windows = {"sliding_attention": window, "linear_attention": 0}
         layers = [
             Layer(count_weights(x), _expert_weights(x), windows.get(kind))
@@ -58,15 +58,29 @@ class Shape(NamedTuple):
         heads = Heads(
             query, setting("num_key_value_heads") or query, setting("v_head_dim", "head_dim") or hidden // query
         )
-        count, picks = setting("num_experts", "num_local_experts", "n_routed_experts"), setting("num_experts_per_tok")
+        count = setting("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+        picks = setting("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
         stacks = [x for x in model.modules() if experts.is_experts(x)]
         may_split = stacks and not any(map(experts.obstacle, stacks))
         sizes = [x for x in range(2, count + 1) if not count % x] if may_split else []
-        return cls(count_weights(model), layers, hidden, config.vocab_size, heads, count, picks, sizes)
+        return cls(count_weights(model), layers, hidden, setting("vocab_size"), heads, count, picks, sizes)
 
     def active(self, layer: Layer) -> float:
         """The weights that one token meets."""
         return layer.weights - layer.expert_weights * (1 - self.picks / self.experts if self.experts else 0)
+
+
+def _setting(config: Any, *names: str) -> int:
+    """The first of these sizes that the config has, or 0. Where layers differ it is the least, as for a lower bound."""
+    layers = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
+    for name in names:
+        values = []
+        for layer in layers:
+            value = getattr(layer, name, None)
+            values += value if isinstance(value, (list, tuple)) else [value]
+        if sizes := [value for value in values if isinstance(value, int) and value > 0]:
+            return min(sizes)
+    return 0
 
 
 def layers_of(model: nn.Module) -> nn.ModuleList:
