@@ -8,13 +8,18 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from mm_fsdp_ops.core.errors import InputError
+from mm_fsdp_ops.core.log import warn_once
 from mm_fsdp_ops.sequence.batch import MEDIA_SUFFIXES
+from mm_fsdp_ops.sequence.documents import IGNORED
 
 OVERLONG = ("raise", "drop", "truncate")
+LOSS_MASKS = ("assistant_masks", "completion_mask")
+"""Each is 1 on the tokens that are to be predicted. They come from `apply_chat_template` and from TRL."""
 
 
 class Corpus(NamedTuple):
@@ -59,6 +64,11 @@ def read_corpus(lengths: Any, max_tokens: int, overlong: str) -> Corpus:
         raise InputError(f"max_tokens is {max_tokens}, more than a batch's offsets can count. Pass less than 2^31.")
     if overlong not in OVERLONG:
         raise InputError(f"overlong is {overlong!r}. Pass one of {', '.join(map(repr, OVERLONG))}.")
+    if len(values) > 1 and max_tokens > 1 and (values == 1).all():
+        raise InputError(
+            "Every length is 1, which is what len() gives for input_ids shaped [1, tokens], so packs would be far "
+            "longer than max_tokens. Pass the samples themselves in place of their lengths."
+        )
     if overlong == "raise" and len(long := np.flatnonzero(values > max_tokens)):
         raise InputError(
             f"Document {long[0]} has {values[long[0]]} tokens, but max_tokens is {max_tokens}. Of all documents, "
@@ -70,17 +80,33 @@ def read_corpus(lengths: Any, max_tokens: int, overlong: str) -> Corpus:
 def _checked_lengths(lengths: Any) -> np.ndarray:
     if hasattr(lengths, "source") and hasattr(lengths, "column_name"):
         lengths = lengths[:]  # numpy would read a column of `datasets` row by row.
+    elif _are_samples(lengths):
+        lengths = [_length_of(lengths[index], index) for index in range(len(lengths))]
     try:
         values = np.asarray(lengths.detach().cpu() if isinstance(lengths, Tensor) else lengths)
     except (TypeError, ValueError):  # Ragged lists, such as the documents themselves.
         values = np.zeros((), object)
     if values.ndim != 1 or (len(values) and values.dtype.kind not in "iu"):
         given = f"{values.dtype} values shaped {values.shape}" if values.ndim else f"a {type(lengths).__name__}"
-        raise InputError(f"lengths is {given}. Pass a flat list, array, tensor or column of integers.")
+        raise InputError(f"lengths is {given}. Pass a flat list, array, tensor or column of integers, or samples.")
     values = values.astype(np.int64)  # A copy, which the caller cannot change.
     if len(negative := np.flatnonzero(values < 0)):
         raise InputError(f"Document {negative[0]} has the length {values[negative[0]]}. Pass lengths of 0 or more.")
     return values
+
+
+def _are_samples(given: Any) -> bool:
+    if isinstance(given, (Mapping, Tensor, np.ndarray)) or hasattr(given, "iloc"):  # pandas indexes by label.
+        return False
+    is_indexed = hasattr(given, "__len__") and hasattr(given, "__getitem__")
+    return is_indexed and len(given) > 0 and isinstance(given[0], Mapping)
+
+
+def _length_of(sample: Any, index: int) -> int:
+    ids = sample.get("input_ids") if isinstance(sample, Mapping) else None
+    if ids is None:
+        raise InputError(f"Sample {index} has no input_ids. Tokenise the dataset first.")
+    return ids.numel() if isinstance(ids, Tensor) else np.size(ids)
 
 
 class Truncated(Dataset):
@@ -94,7 +120,29 @@ class Truncated(Dataset):
         return len(self._corpus.lengths)
 
     def __getitem__(self, index: int) -> Any:
-        sample, length = self._dataset[index], int(self._corpus.lengths[index])
+        return self._truncated(self._dataset[index], index)
+
+    def report_lost_targets(self) -> None:
+        """Say how many samples have their targets only in the part that is cut off."""
+        lengths, limit = self._corpus.lengths, self._corpus.max_tokens
+        lost = []
+        for index in np.flatnonzero(lengths > limit).tolist():
+            sample = self._dataset[index]
+            kept = self._truncated(sample, index)
+            if _has_targets(sample, int(lengths[index])) and not _has_targets(kept, limit):
+                lost.append(index)
+        if not lost:
+            return
+        message = (
+            f"Truncation to {limit} tokens cuts off every target in {len(lost)} of {len(lengths)} samples, first in "
+            f"sample {lost[0]}, so they teach nothing. Pass max_tokens={lengths[lost].max()}, or shorten their prompts."
+        )
+        if len(lost) == len(lengths):
+            raise InputError(message)
+        warn_once(message)
+
+    def _truncated(self, sample: Any, index: int) -> Any:
+        length = int(self._corpus.lengths[index])
         if length <= self._corpus.max_tokens:
             return sample
         if not isinstance(sample, Mapping) or _token_axis(sample.get("input_ids"), length) is None:
@@ -109,6 +157,15 @@ class Truncated(Dataset):
         if axis == 1:
             return value[:, :end] if hasattr(value, "shape") else [value[0][:end]]
         return value if axis is None else value[:end]
+
+
+def _has_targets(sample: Mapping[str, Any], length: int) -> bool:
+    is_target = torch.ones(length, dtype=torch.bool)
+    for name in "labels", "attention_mask", *LOSS_MASKS:
+        if _token_axis(sample.get(name), length) is not None:
+            values = torch.as_tensor(sample[name], device="cpu").reshape(length, -1)
+            is_target &= (values != (IGNORED if name == "labels" else 0)).any(1)
+    return bool(is_target[1:].any())  # Nothing predicts the first token.
 
 
 def _token_axis(value: Any, length: int) -> int | None:

@@ -1,11 +1,14 @@
-"""How far a data loader has read ahead of the training loop.
+"""How far a data loader has read ahead of the training loop, and whether a loop is reading at all.
 
 A loader tells its sampler nothing, so the loader that is calling is looked up on the stack.
 """
 
 from __future__ import annotations
 
+import dis
+import enum
 import inspect
+import itertools
 from collections.abc import Iterator
 from types import FrameType
 
@@ -15,6 +18,51 @@ _PREFETCHERS = ("accelerate.data_loader", "torchdata.nodes", "lightning.", "pyto
 
 def called_by_a_loader() -> bool:
     return any(module.startswith(_LOADERS) for module, _ in _callers())
+
+
+def called_by_persistent_workers() -> bool:
+    loaders = [frame.f_locals.get("self") for module, frame in _callers() if module.startswith(_LOADERS)]
+    return any(getattr(loader, "_persistent_workers", False) for loader in loaders)
+
+
+class Purpose(enum.Enum):
+    """What an iteration is started for."""
+
+    LOOP = enum.auto()
+    PEEK = enum.auto()
+    """`next(iter(loader))`. It changes nothing in the sampler."""
+    ONE_BATCH = enum.auto()
+    """A `for` loop that always leaves in its first round. It may train on that batch, but it is no epoch."""
+
+
+def purpose_of_iteration() -> Purpose:
+    """Call this in the sampler's `__iter__`.
+
+    After a resume, a finished epoch must give a loop nothing and a peek a batch. Both make the same calls, so only the
+    caller's code tells them apart.
+    """
+    for module, frame in _callers():
+        if module.startswith(_LOADERS):
+            # A StatefulDataLoader that was saved at an epoch's end throws its first iteration away.
+            resumed = getattr(frame.f_locals.get("self"), "next_iter_state", None)
+            if isinstance(resumed, dict) and resumed.get("_iterator_finished"):
+                return Purpose.PEEK
+        elif not module.startswith(("mm_fsdp_ops.sequence.", *_PREFETCHERS)):
+            return _purpose_of_line(frame)
+    return Purpose.LOOP
+
+
+def _purpose_of_line(frame: FrameType) -> Purpose:
+    spans = [range(start, end) for start, end, line in frame.f_code.co_lines() if line == frame.f_lineno]
+    line = [item for item in dis.get_instructions(frame.f_code) if any(item.offset in span for span in spans)]
+    loads = [item for item in line if item.opname in ("LOAD_GLOBAL", "LOAD_NAME") and item.offset < frame.f_lasti]
+    if ("next", "iter") in itertools.pairwise(item.argval for item in loads):
+        return Purpose.PEEK
+    # A loop that can go round jumps back to the instruction after its GET_ITER.
+    for first, second in itertools.pairwise(line):
+        if first.offset >= frame.f_lasti and (first.opname, second.opname) == ("GET_ITER", "FOR_ITER"):
+            return Purpose.LOOP if second.is_jump_target else Purpose.ONE_BATCH
+    return Purpose.LOOP
 
 
 def batches_taken(before: int, after: int) -> int | None:

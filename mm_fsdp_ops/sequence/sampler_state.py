@@ -9,7 +9,11 @@ from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.sequence.corpus import Corpus, checked_integer
 from mm_fsdp_ops.sequence.packing import Steps, plan_steps
 
-FORMAT = 1
+FORMAT, COUNTED = 1, 2
+"""Format 2 says that the sampler counted the epochs itself, so that a resumed loop passes the finished ones first.
+
+A key could not say so: torch.distributed.checkpoint loads only the keys that a new sampler has, and needs them all.
+"""
 
 
 class Position(NamedTuple):
@@ -50,15 +54,19 @@ def settings_of(corpus: Corpus, seed: int) -> dict[str, Any]:
     return {"lengths": corpus.digest, "max_tokens": corpus.max_tokens, "overlong": corpus.overlong, "seed": seed}
 
 
-def state_of(position: Position, settings: Mapping[str, Any]) -> dict[str, Any]:
+def state_of(position: Position, settings: Mapping[str, Any], counted: bool = False, looks: int = 0) -> dict[str, Any]:
     place = {"epoch": position.epoch, "dp_sizes": list(position.dp_sizes), "steps": list(position.steps)}
-    return {"format": FORMAT, **settings, **place}
+    state = {"format": COUNTED if counted and position.epoch else FORMAT, **settings, **place}
+    if looks:
+        state["looks"] = looks
+    return state
 
 
 def position_in(state: Any, settings: Mapping[str, Any]) -> Position:
-    if isinstance(state, Mapping) and state.get("format", FORMAT) != FORMAT:
+    if isinstance(state, Mapping) and state.get("format", FORMAT) not in (FORMAT, COUNTED):
         raise InputError(
-            f"The sampler's state has format {state['format']!r}, and this release reads {FORMAT}. Upgrade mm_fsdp_ops."
+            f"The sampler's state has format {state['format']!r}, and this release reads {FORMAT} and {COUNTED}. "
+            "Upgrade mm_fsdp_ops."
         )
     if not isinstance(state, Mapping) or not {"format", *settings, *Position._fields} <= state.keys():
         raise InputError("This is not a PackingSampler's state. Pass what its state_dict returned.")

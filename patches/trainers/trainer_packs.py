@@ -13,9 +13,10 @@ from torch.utils.data import DataLoader
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.log import warn_once
 from mm_fsdp_ops.core.patching import locate
-from mm_fsdp_ops.patches.models.text_inputs import LOSS_MASKS
+from mm_fsdp_ops.sequence.corpus import LOSS_MASKS
 from mm_fsdp_ops.sequence.documents import IGNORED
 from mm_fsdp_ops.sequence.sampler import PackingSampler
+from mm_fsdp_ops.sequence.sampler_state import FORMAT, settings_of
 
 ORDER_FILE = "packing.json"
 _LOADER_SETTINGS = "num_workers pin_memory worker_init_fn prefetch_factor persistent_workers multiprocessing_context"
@@ -118,6 +119,5 @@ def epoch_of(folder: str, sampler: PackingSampler, args: Any) -> int:
 
 def _order(sampler: PackingSampler, args: Any) -> dict[str, Any]:
     """All that decides which documents a step has."""
-    state = sampler.state_dict(consumed=0)
-    settings = {name: value for name, value in state.items() if name not in ("epoch", "dp_sizes", "steps")}
+    settings = {"format": FORMAT, **settings_of(sampler._corpus, sampler._seed)}
     return settings | {"dp_size": sampler._dp_size, "gradient_accumulation_steps": args.gradient_accumulation_steps}

@@ -1,6 +1,7 @@
 """PackingSampler's epochs, against plain counting."""
 
 import hashlib
+import itertools
 
 import numpy as np
 import pytest
@@ -69,9 +70,10 @@ def test_steps_are_even_and_packs_are_full(max_tokens):
     assert len(set(work.argmax(0))) == 8, "some replica never has the heaviest pack"
 
 
-def test_epochs_and_seeds_pack_anew_and_a_repeat_does_not():
+def test_epochs_and_seeds_pack_anew_and_a_set_epoch_repeats():
     lengths = np.unique(log_normal(600, 32768))  # No two are equal, so trading equal documents is not enough.
     sampler = mm.PackingSampler(lengths, 65536)
+    sampler.set_epoch(0)
     first = list(sampler)
     assert list(sampler) == first
     sampler.set_epoch(1)
@@ -109,7 +111,15 @@ def test_lengths_come_in_any_container():
     expected, table = mm.PackingSampler(lengths, 300), datasets.Dataset.from_dict({"length": lengths[::-1]})
     table = table.select(range(6, -1, -1))
     columns = table["length"], table.with_format("torch")["length"], table.with_format("numpy")["length"]
-    for given in tuple(lengths), np.array(lengths, np.uint8), torch.tensor(lengths, dtype=torch.int16), *columns:
+    forms = itertools.cycle([np.ndarray.tolist, torch.tensor, lambda x: torch.tensor(x)[None], lambda x: [x.tolist()]])
+    samples = [{"input_ids": form(np.arange(length))} for form, length in zip(forms, lengths, strict=False)]
+    for given in (
+        tuple(lengths),
+        np.array(lengths, np.uint8),
+        torch.tensor(lengths, dtype=torch.int16),
+        *columns,
+        samples,
+    ):
         sampler = mm.PackingSampler(given, np.int64(300))
         assert sampler.state_dict() == expected.state_dict()
         assert list(sampler) == list(mm.PackingSampler(lengths, 300))
@@ -123,6 +133,8 @@ def test_lengths_come_in_any_container():
         ([3, 2, -1], {}, "Document 2 has the length -1"),
         ([3], {"dp_size": 2}, "1 documents to pack, fewer than the 2 replicas"),
         ([3, 9], {"dp_size": 2, "overlong": "drop"}, "1 documents to pack"),
+        ([1, 1, 1], {}, r"Every length is 1.*\[1, tokens\]"),
+        ([{"text": "a"}], {}, "Sample 0 has no input_ids"),
         ([], {}, "0 documents"),
         ([1.5], {}, "float64 values"),
         ([[1, 2], [3]], {}, "lengths is a list"),
@@ -159,3 +171,13 @@ def test_truncation_reaches_the_batch(form):
         sampler.truncate(data[::-1])[1]
     with pytest.raises(mm.InputError, match="2 lengths, but the dataset's own length is 1"):
         sampler.truncate(data[:1])
+
+
+@pytest.mark.parametrize(("name", "none"), [("labels", -100), ("assistant_masks", 0)])
+def test_truncation_counts_the_samples_that_lose_every_target(caplog, name, none):
+    data = [{"input_ids": [5] * 6, name: torch.tensor([[none] * prompt + [1] * (6 - prompt)])} for prompt in (4, 5, 3)]
+    with pytest.raises(mm.InputError, match="every target in 2 of 2 samples"):
+        mm.PackingSampler(data[:2], 4, overlong="truncate").truncate(data[:2])
+    data += data[2:] * len(name)  # A warning is given only once, so each case needs its own.
+    mm.PackingSampler(data, 4, overlong="truncate").truncate(data)
+    assert f"every target in 2 of {len(data)} samples" in caplog.text

@@ -58,21 +58,30 @@ def test_a_peek_keeps_the_loaded_place_and_a_break_keeps_the_new_one():
     assert next(iter(loader)) == WHOLE[-3]
     assert list(itertools.islice(loader, 2)) == WHOLE[-3:-1]
     assert list(new(sampler.state_dict())) == WHOLE[-1:]
-    assert list(sampler) == WHOLE[-3:]
-    assert list(sampler) == WHOLE[STEPS:]
     assert list(run(sampler)) == WHOLE[-3:], "until the loop sets an epoch, passes are only looks at the data"
     assert list(run(sampler)) == WHOLE
 
 
-@pytest.mark.parametrize("look", [lambda loader: next(iter(loader)), list])
-def test_a_look_at_the_data_in_mid_epoch_does_not_move_the_state(look):
+def test_a_look_at_the_data_in_mid_epoch_does_not_move_the_state():
     loader = DataLoader(INDICES, batch_sampler=(sampler := new()), collate_fn=list)
     batches = iter(loader)
-    next(batches), next(batches), look(loader)
+    next(batches), next(batches)
+    next(iter(loader))
+    assert sampler.state_dict()["steps"] == [2]
+    list(loader)
     with pytest.raises(mm.UnsupportedError, match="Two iterations"):
         sampler.state_dict()
     next(batches)
     assert sampler.state_dict()["steps"] == [3]
+
+
+def test_a_peek_that_restarts_persistent_workers_is_refused():
+    loader = DataLoader(INDICES, batch_sampler=new(), collate_fn=list, persistent_workers=True, **WORKERS)
+    batches = iter(loader)
+    next(batches), next(batches)
+    next(iter(loader))
+    with pytest.raises(mm.UnsupportedError, match="persistent_workers"):
+        list(batches)
 
 
 def test_a_later_epoch_starts_whole_and_a_running_sampler_rolls_back():
@@ -193,7 +202,7 @@ def test_a_stored_state_of_format_1_resumes_as_it_did():
         ({"max_tokens": 17}, {}, "max_tokens=16, not 17"),
         ({"seed": 1}, {}, "seed=0, not 1"),
         ({"overlong": "drop"}, {}, "overlong='raise', not 'drop'"),
-        ({}, {"format": 2}, "format 2"),
+        ({}, {"format": 3}, "format 3"),
         ({}, {"steps": [-1]}, "steps is -1"),
         ({}, {"steps": [1, 2]}, "not lists of one length"),
         ({}, {"steps": [99]}, "at step 99"),
