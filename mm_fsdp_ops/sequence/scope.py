@@ -56,6 +56,8 @@ class Scope:
     """Set on the outermost scope once a classifier has given a score to each document."""
     stock_documents: Tensor | None = None
     """Set on the outermost scope if transformers' own mask has numbered each token's document."""
+    misplaces_overlay: bool = False
+    """Set on the outermost scope if transformers' own mask looks up a model's overlay by position in a document."""
     attended_across_ranks: bool = False
     """Set on the outermost scope once an attention layer has received the shard."""
     handles_media: bool = False

@@ -11,9 +11,12 @@ import torch
 from torch import Tensor
 
 from mm_fsdp_ops.core.errors import InputError
+from mm_fsdp_ops.patches.models.text_inputs import text_row
 from mm_fsdp_ops.sequence.documents import IGNORED
 
 SECONDS = "second_per_grid_ts"
+POSITIONED = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "glm4v")
+"""The model types that are shown to read `[4, rows, tokens]` positions, and to need only grids to make them."""
 
 
 class Kind(NamedTuple):
@@ -109,31 +112,31 @@ def positioner_of(config: Any) -> Any | None:
     """A model with no weights that can still run `get_rope_index`, or None if the config is of another kind."""
     from transformers import MODEL_MAPPING
 
-    model_class = MODEL_MAPPING.get(type(config), None)
-    if not (hasattr(model_class, "get_rope_index") and hasattr(config, "vision_config")):
+    if config.model_type not in POSITIONED or type(config) not in MODEL_MAPPING:
         return None
-    model = object.__new__(model_class)
+    model = object.__new__(MODEL_MAPPING[type(config)])
     vars(model)["config"] = config
     return model
 
 
 def vision_row(sample: Mapping[str, Any], model: Any) -> dict[str, Tensor]:
     """One sample as a batch of its own, with `[4, 1, T]` positions."""
-    if sample.get("input_ids") is None:
-        raise InputError("It has no input_ids. Pass the processor's output.")
-    names = [name for name in ("input_ids", "labels", "attention_mask") if sample.get(name) is not None]
-    given = {name: torch.atleast_2d(torch.as_tensor(sample[name])) for name in names}
-    if {x.shape for x in given.values()} != {(1, given["input_ids"].numel())} or not given["input_ids"].numel():
-        shapes = ", ".join(f"{name} is {tuple(x.shape)}" for name, x in given.items())
-        raise InputError(f"{shapes}. Pass one non-empty sequence in each sample, with a value for each token.")
-    real = given.pop("attention_mask")[0].bool() if "attention_mask" in given else slice(None)
-    row = {name: x[:, real].long() for name, x in given.items()}
-    visuals = {name: torch.as_tensor(sample[name]) for x in KINDS for name in x[:2] if sample.get(name) is not None}
-    ids = row["input_ids"][0].numpy()
-    media = read_media(model.config, ids, offsets := np.array([0, len(ids)]), visuals)
-    labels = row.get("labels", row["input_ids"]).clone()
-    for x in media if "labels" not in row else ():
-        labels[0, x.tokens] = IGNORED
-    labels[0, :1] = IGNORED  # The sample before must not predict it.
+    visual_names = [name for kind in KINDS for name in (kind.pixels, kind.grids)]
+    # The types of the tokens follow from the placeholders.
+    read_here = (*visual_names, SECONDS, "mm_token_type_ids", "position_ids")
+    row = text_row({name: value for name, value in sample.items() if name not in read_here}, 0, model.config)
+    if "token_type_ids" in row and row.pop("token_type_ids").any():
+        raise InputError("It has token_type_ids, which this model does not read. Remove them.")
+    visuals = {name: torch.as_tensor(sample[name]) for name in visual_names if sample.get(name) is not None}
+    ids = row["input_ids"][0].cpu().numpy()
+    offsets = np.array([0, len(ids)])
+    media = read_media(model.config, ids, offsets, visuals)
+    if sample.get("labels") is None:
+        for items in media:
+            row["labels"][0, items.tokens] = IGNORED
     positions = four_row_positions(model, ids, offsets, media, sample.get(SECONDS))
-    return row | visuals | {"labels": labels, "position_ids": positions[:, None]}
+    if sample.get("position_ids") is not None:
+        given = torch.as_tensor(sample["position_ids"]).flatten().tolist()
+        if given not in (rows.flatten().tolist() for rows in (positions, positions[0], positions[1:])):
+            raise InputError("Its position_ids are not those of one document. Leave them out: they are made for you.")
+    return row | visuals | {"position_ids": positions[:, None].to(row["input_ids"].device)}

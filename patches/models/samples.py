@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -9,14 +10,11 @@ import torch
 from torch import Tensor
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
-from mm_fsdp_ops.core.log import warn_once
-from mm_fsdp_ops.patches.models.qwen_vl_inputs import KINDS, SECONDS, positioner_of, vision_row
-from mm_fsdp_ops.patches.models.text_inputs import first_position_of, text_row, unread_keys
-from mm_fsdp_ops.sequence.documents import IGNORED
+from mm_fsdp_ops.patches.models.qwen_vl_inputs import positioner_of, vision_row
+from mm_fsdp_ops.patches.models.text_inputs import first_position_of, text_row
 
 Row = dict[str, Tensor]
 _PER_TOKEN = ("input_ids", "labels", "position_ids", "token_type_ids")
-_VISION_READS = ("input_ids", "labels", "attention_mask", "mm_token_type_ids", SECONDS, *KINDS[0][:2], *KINDS[1][:2])
 
 
 def pack_samples(samples: Iterable[Mapping[str, Any]], config: Any) -> dict[str, Any]:
@@ -26,54 +24,34 @@ def pack_samples(samples: Iterable[Mapping[str, Any]], config: Any) -> dict[str,
 
     Args:
         samples: Each has `input_ids`, and may have `labels` and an `attention_mask`. Padding is dropped. The labels
-            default to the sample's text tokens. For a text model, a token has no label where `assistant_masks` or
-            `completion_mask` is 0, and `token_type_ids` are kept. For a Qwen vision-language model, a sample may have
-            pixels with their grids, and only its `labels` say what to predict.
+            default to the sample's text tokens. A token has no label where `assistant_masks` or `completion_mask` is
+            0. For a text model, `token_type_ids` are kept. For a Qwen vision-language model, a sample may have pixels
+            with their grids.
         config: The model's config, or the model.
 
     Returns:
-        A batch with `[1, T]` `input_ids`, `labels` and `position_ids`. For a text model and no tokens at all, it is
-        one token with no label, so that a replica with an empty pack can take its step. For a Qwen vision-language
-        model the positions are `[4, 1, T]`, and it has all the samples' pixels and grids.
+        A batch with `[1, T]` `input_ids`, `labels` and `position_ids`. With no tokens at all, it is one token with no
+        label, so that a replica with an empty pack can take its step. For a Qwen vision-language model the positions
+        are `[4, 1, T]`, and it has all the samples' pixels and grids.
 
     Raises:
-        InputError: If a sample's shapes or placeholders disagree, or a text model's sample has a further value for
-            each token, which would be lost. The message has its index. For a Qwen vision-language model, if there are
-            no samples.
-        UnsupportedError: If the config is an encoder-decoder's or no config, or a sample has images or audio for a
+        InputError: If a sample's shapes or placeholders disagree, or it has a further value for each token, which
+            would be lost. The message has its index.
+        UnsupportedError: If the config is an encoder-decoder's or no config, or a sample has audio, or images for a
             model of another family.
     """
     config = getattr(config, "config", config)
     if not hasattr(config, "get_text_config") or config.is_encoder_decoder:
         raise UnsupportedError(f"pack_samples got {type(config).__name__}. Pass the config of a causal LM.")
-    if (model := positioner_of(config)) is None:
-        return _pack_text(samples, first_position_of(config))
-    if not (rows := _rows(samples, lambda sample: _vision_row(sample, model))):
-        raise InputError(
-            "pack_samples got no samples. Pass a list of the processor's outputs. For a sampler's empty pack, pass "
-            "[{'input_ids': [0]}], which has no targets."
-        )
-    return _joined(rows)
-
-
-def _pack_text(samples: Iterable[Mapping[str, Any]], first: int) -> Row:
-    rows = [row for row in _rows(samples, lambda sample: text_row(sample, first)) if row["input_ids"].numel()]
+    model = positioner_of(config)
+    if model is None:
+        row_of = functools.partial(text_row, first=first_position_of(config), config=config)
+    else:
+        row_of = functools.partial(vision_row, model=model)
+    rows = [row for row in _rows(samples, row_of) if row["input_ids"].numel()]
     if len({"token_type_ids" in row for row in rows}) > 1:
         raise InputError("Only some samples have token_type_ids. Give them to all samples, or to none.")
-    if not rows:
-        filler = {"input_ids": 0, "labels": IGNORED, "position_ids": first}
-        return {name: torch.tensor([[value]]) for name, value in filler.items()}
-    return _joined(rows)
-
-
-def _vision_row(sample: Mapping[str, Any], model: Any) -> Row:
-    row = vision_row(sample, model)
-    for name in unread_keys(sample, torch.as_tensor(sample["input_ids"]).numel(), _VISION_READS):
-        warn_once(
-            f"pack_samples ignores {name} for a vision-language model. If it says what to train on, give each sample "
-            f"labels that are {IGNORED} on the other tokens."
-        )
-    return row
+    return _joined(rows or [row_of({"input_ids": [0]})])
 
 
 def _rows(samples: Iterable[Mapping[str, Any]], row_of: Callable[[Mapping[str, Any]], Row]) -> list[Row]:

@@ -14,10 +14,9 @@ from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.log import warn_once
 from mm_fsdp_ops.patches.transformers.refusals import first_position
 from mm_fsdp_ops.patches.transformers.structure import MEDIA_NAMES
+from mm_fsdp_ops.sequence.corpus import LOSS_MASKS
 from mm_fsdp_ops.sequence.documents import IGNORED
 
-LOSS_MASKS = ("assistant_masks", "completion_mask")
-"""Each is 1 on the tokens that are to be predicted. They come from `apply_chat_template` and from TRL."""
 _READ = ("input_ids", "labels", "attention_mask", "position_ids", "token_type_ids", *LOSS_MASKS)
 _NO_EFFECT = ("special_tokens_mask", "offset_mapping", "length")
 _first_positions: dict[tuple[type, int | None], int] = {}
@@ -36,9 +35,10 @@ def first_position_of(config: Any) -> int:
     return _first_positions[key]
 
 
-def text_row(sample: Mapping[str, Any], first: int) -> dict[str, Tensor]:
+def text_row(sample: Mapping[str, Any], first: int, config: Any) -> dict[str, Tensor]:
     """One sample as a batch of its own, with no padding and with positions from `first`."""
     given = _per_token(sample)
+    _refuse_media(sample, config)
     _refuse_the_unread(sample, len(given["input_ids"]))
     real = given.pop("attention_mask").bool() if "attention_mask" in given else slice(None)
     row = {name: x[real] for name, x in given.items()}
@@ -56,7 +56,7 @@ def text_row(sample: Mapping[str, Any], first: int) -> dict[str, Tensor]:
     return {name: x[None] for name, x in (row | {"labels": labels}).items()}
 
 
-def unread_keys(sample: Mapping[str, Any], tokens: int, read: tuple[str, ...]) -> list[str]:
+def _unread_keys(sample: Mapping[str, Any], tokens: int, read: tuple[str, ...]) -> list[str]:
     """The keys that have a number for each token, and are neither in `read` nor known to have no effect."""
     shapes = {name: _numeric_shape(x) for name, x in sample.items() if tokens and name not in (*read, *_NO_EFFECT)}
     return [name for name, shape in shapes.items() if shape[:1] == (tokens,) or shape[:2] == (1, tokens)]
@@ -95,19 +95,36 @@ def _numeric_shape(value: Any) -> tuple[int, ...]:
     return array.shape if array.dtype.kind in "biuf" else ()
 
 
-def _is_media(value: Any) -> bool:
-    """Pixels and sounds have several axes, or come as a list of arrays. A file name or an id does not."""
-    is_list = isinstance(value, (list, tuple)) and len(value) > 0
-    return bool(_numeric_shape(value[0])) if is_list else len(_numeric_shape(value)) > 1
+def _axes(value: Any) -> int:
+    """How many axes of numbers it has. The arrays in a list may differ in size, as a sample's images do."""
+    if isinstance(value, (list, tuple)) and len(value) > 0 and (inner := _axes(value[0])):
+        return 1 + inner
+    return len(_numeric_shape(value))
+
+
+def _is_waveform(value: Any) -> bool:
+    return _axes(value) == 1 and torch.as_tensor(value).is_floating_point()
+
+
+def _refuse_media(sample: Mapping[str, Any], config: Any) -> None:
+    """Pixels and sounds have several axes or are a waveform. A file name, an id or an image's size is neither."""
+    is_multimodal = config.get_text_config() is not config
+    for name, value in sample.items():
+        if name in (*_READ, *_NO_EFFECT, "mm_token_type_ids"):
+            continue
+        if MEDIA_NAMES.search(name):
+            is_media = _axes(value) > 1 or _is_waveform(value)
+        else:  # A processor may call its output anything.
+            is_media = is_multimodal and _axes(value) > 1 and _numeric_shape(value)[:-1] != (1,)
+        if is_media:
+            raise UnsupportedError(
+                f"It has {name}, which pack_samples cannot pack for {config.model_type}: it takes only the images and "
+                "videos of the Qwen-VL, Qwen3.5 and GLM-4V models. Let the processor pad the samples into rows, or "
+                "remove it if the model does not read it."
+            )
 
 
 def _refuse_the_unread(sample: Mapping[str, Any], tokens: int) -> None:
-    for name, value in sample.items():
-        if MEDIA_NAMES.search(name) and _is_media(value):
-            raise UnsupportedError(
-                f"It has {name}, and only the Qwen vision-language models have their images packed. Pass text alone, "
-                "or let the processor pad the samples into rows."
-            )
     if _numeric_shape(sample.get("seq_lengths")) > (1,):
         raise InputError("Its seq_lengths says that it is a pack already. Pass one document in each sample.")
     if _numeric_shape(sample.get("cu_seq_lens_q")) > (2,):
@@ -115,8 +132,8 @@ def _refuse_the_unread(sample: Mapping[str, Any], tokens: int) -> None:
     read: tuple[str, ...] = (*_READ, "seq_lengths")
     if not np.any(np.asarray(sample.get("mm_token_type_ids", 0))):  # Zeros mark text, which is the default.
         read += ("mm_token_type_ids",)
-    shifted = [name for name in unread_keys(sample, tokens - 1, read) if "mask" in name or "weight" in name]
-    if unread := unread_keys(sample, tokens, read) + shifted:
+    shifted = [name for name in _unread_keys(sample, tokens - 1, read) if "mask" in name or "weight" in name]
+    if unread := _unread_keys(sample, tokens, read) + shifted:
         raise InputError(
             f"Its {unread[0]} has a value for each token, and the loss would not see it. Remove it, or if it says what "
             f"to train on, set labels to {IGNORED} on the other tokens."

@@ -84,6 +84,11 @@ def _band_of(mask_function: Callable[..., Any], reach: float) -> Band | None:
     return Band(min(lefts, default=None), min(rights, default=None))
 
 
+def has_overlay(mask_function: Callable[..., Any]) -> bool:
+    """Whether the function draws more than a band or chunks, as the blocks of an image's tokens are."""
+    return _band_of(mask_function, reach=0) is None
+
+
 def _factors(function: Callable[..., Any]) -> Iterator[tuple[str, dict[str, Any]]]:
     """The functions that are AND-ed together, each as its maker's name and the variables that it closed over."""
     if not inspect.isfunction(function) or function.__module__ != masking_utils.__name__:

@@ -16,7 +16,7 @@ from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.patches.transformers import keywords, stock_attention
 from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, RECURRENCE, VISION, hooks_of, tokens_of
 from mm_fsdp_ops.patches.transformers.names import is_ours
-from mm_fsdp_ops.patches.transformers.structure import balances, is_stock, submodels
+from mm_fsdp_ops.patches.transformers.structure import balances, is_stock, media_in, submodels
 from mm_fsdp_ops.sequence import origin
 from mm_fsdp_ops.sequence.cpu_copies import cpu_copies, values_of
 from mm_fsdp_ops.sequence.scope import Scope
@@ -25,6 +25,7 @@ from mm_fsdp_ops.sequence.shard import SHARD_KEY
 _MIXER_NAMES = re.compile("Mamba|Recurrent|Rglru|DeltaNet|Lightning|LinearAttention|Conv1d|ShortConv|Indexer|N[Gg]ram")
 _READ_PADDING = ("recurrent_gemma",)
 _CROSS_ATTENTION = "cross attention, which cannot tell whose encoder states are whose"
+_CROSS_INPUTS = "encoder_hidden_states", "cross_attention_states"
 _UNSHARDED = "Train it without context parallelism, on one document in each row."
 
 
@@ -63,7 +64,7 @@ def check_batch(
         return
     # A family's hooks need the plan, which a caller that shards for itself does not give.
     mixer = _token_mixer(model) if scope.sliced else _unhandled_mixer(model)
-    obstacle = _CROSS_ATTENTION if arguments.get("encoder_hidden_states") is not None else mixer
+    obstacle = _CROSS_ATTENTION if any(arguments.get(name) is not None for name in _CROSS_INPUTS) else mixer
     # A subclass may hand its keywords on unnamed. The model that it calls gets a check of its own.
     hands_on = any(x.kind is x.VAR_KEYWORD for x in parameters.values()) and not is_stock(type(model).forward)
     takes_positions = "position_ids" in parameters or (hands_on and len(list(submodels(model))) > 1)
@@ -79,6 +80,11 @@ def check_batch(
             obstacle = obstacle or "no position_ids argument, and counts positions from the start of the row"
         if obstacle and scope.is_packed(len(tokens)):
             refuse(scope, f"has {obstacle}")
+        if scope.outer is None and _lacks_media_positions(model, scope, arguments) and scope.is_packed(len(tokens)):
+            remedy = (
+                "Pass one document in each row, or the position_ids that pack_samples makes, if it takes the model."
+            )
+            refuse(scope, "works out rotary positions for images and audio only in whole rows", remedy)
     _check_first_position(model, scope, len(tokens))
     for problem, remedy in keywords.unproven(model, scope, arguments, parameters) if scope.outer is None else ():
         if not scope.rows_are_documents():
@@ -91,6 +97,16 @@ def refuse(scope: Scope, problem: str, remedy: str | None = None) -> NoReturn:
         _refuse_sharding(scope.model, problem, remedy or _UNSHARDED)
     remedy = remedy or "Pass one document in each row."
     raise UnsupportedError(f"{scope.model} cannot take packed rows, because it {problem}. {remedy}")
+
+
+def _lacks_media_positions(model: Any, scope: Scope, arguments: dict[str, Any]) -> bool:
+    """Whether images need positions on several axes, which neither the batch nor a family's hook supplies."""
+    positions = scope.boundaries.positions
+    if (positions is not None and positions.dim() == 3) or not media_in(arguments, scope.shape):
+        return False
+    models = list(submodels(model))
+    has_axes = any(hasattr(submodel, "get_rope_index") for submodel in models)
+    return has_axes and not any(VISION in hooks_of(submodel) for submodel in models)
 
 
 def _refuse_padding_in_front(scope: Scope) -> None:
@@ -150,6 +166,7 @@ def _sharding_problems(
     if any(VISION in hooks_of(submodel) for submodel in submodels(model)):
         scope.outermost.handles_media = True
     unseen = shard.media and not scope.outermost.handles_media
+    unseen = unseen or (scope.outer is None and media_in(arguments, scope.shape))
     if unseen or any(
         name.startswith(("pixel_values", "input_features")) and x is not None for name, x in arguments.items()
     ):

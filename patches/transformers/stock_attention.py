@@ -8,10 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import masking_utils
 
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.patching import Editor
 from mm_fsdp_ops.patches.transformers.hooks import shard_of
+from mm_fsdp_ops.patches.transformers.masks import has_overlay
+from mm_fsdp_ops.patches.transformers.structure import media_in
 from mm_fsdp_ops.sequence.scope import SCOPE, Scope
 
 
@@ -23,7 +26,25 @@ def install(editor: Editor) -> None:
 
         return find_documents
 
+    def noting_overlays(remap: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(remap)
+        def remap_positions(mask_function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            _note_overlay(mask_function)
+            return remap(mask_function, *args, **kwargs)
+
+        return remap_positions
+
     editor.wrap("transformers.masking_utils:find_packed_sequence_indices", noting)
+    if hasattr(masking_utils, "remap_positions_for_packed_sequence"):
+        editor.wrap("transformers.masking_utils:remap_positions_for_packed_sequence", noting_overlays)
+
+
+@torch.compiler.disable
+def _note_overlay(mask_function: Callable[..., Any]) -> None:
+    """transformers asks the function about positions in a document, so an overlay reads the first document's marks."""
+    scope = SCOPE.get()
+    if scope is not None and has_overlay(mask_function):
+        scope.outermost.misplaces_overlay = True
 
 
 @torch.compiler.disable
@@ -44,3 +65,14 @@ def require_documents_found(implementation: str, scope: Scope, arguments: dict[s
             "for them only in position_ids, and only if there is no attention_mask and no cache. Load it with "
             "attn_implementation='flash_attention_2'."
         )
+    if scope.misplaces_overlay and _marks_tokens(scope, arguments):
+        raise UnsupportedError(
+            f"{scope.model} cannot take packed rows, because it lays a pattern of its own over the attention mask "
+            "(image blocks, say), which transformers puts on the wrong tokens there. Pass one document in each row."
+        )
+
+
+def _marks_tokens(scope: Scope, arguments: dict[str, Any]) -> bool:
+    """Whether an overlay may treat some tokens unlike others. On plain text, it does not matter where it lies."""
+    types = [value for name, value in arguments.items() if name.endswith("_type_ids") and isinstance(value, Tensor)]
+    return bool(media_in(arguments, scope.shape)) or any(value.min() != value.max() for value in types)

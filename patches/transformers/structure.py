@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 MEDIA_NAMES = re.compile("pixel|image|video|vision|visual|audio|feature|input_values|grid|aspect_ratio|rope_deltas")
 """Matches the inputs and outputs that belong to a batch's images or sounds, and not to its rows or tokens."""
@@ -18,6 +18,21 @@ def is_stock_tower(attention: object) -> bool:
     """Whether this layer is in one of transformers' own vision or audio encoders, which never shard their input."""
     config = getattr(attention, "config", None)
     return type(attention).__module__.startswith("transformers.") and any(hasattr(config, x) for x in _TOWER_SETTINGS)
+
+
+def media_in(arguments: dict[str, Any], shape: tuple[int, int] | None) -> list[str]:
+    """The arguments that hold images or sounds. `shape` is that of the tokens."""
+    names = []
+    for name, value in arguments.items():
+        first = value[0] if isinstance(value, (list, tuple)) and value else value
+        if (
+            isinstance(first, Tensor)
+            and first.shape[:2] != shape
+            and MEDIA_NAMES.search(name)
+            and name != "rope_deltas"
+        ):
+            names.append(name)
+    return names
 
 
 def submodels(model: nn.Module) -> Iterator[Any]:

@@ -125,12 +125,28 @@ def test_other_kinds_of_model():
         mm.pack_samples([text], transformers.RobertaConfig(num_hidden_layers=1))
 
 
-def test_a_mask_that_has_no_effect_or_leaves_nothing_gets_a_warning(caplog):
+@pytest.mark.parametrize("family", models.available("llama", "qwen2_5_vl", "qwen3_vl", "qwen3_5_vl"))
+def test_masks_and_empty_packs_are_the_same_for_a_vision_language_model(family):
+    config, (given, plain) = models.model_class(family).config_class(), chats([9, 4, 7, 5])
+    expected = torch.cat([x["labels"].index_fill(1, torch.tensor(0), -100) for x in plain], 1)
+    assert torch.equal(mm.pack_samples([*given, {"input_ids": []}], config)["labels"], expected)
+    assert mm.pack_samples([], config)["labels"].tolist() == [[-100]]
+    for extra in {"loss_mask": [0, 1, 1]}, {"position_ids": [0, 1, 0]}:
+        with pytest.raises(mm.InputError, match=next(iter(extra))):
+            mm.pack_samples([{"input_ids": [5, 6, 7]} | extra], config)
+
+
+@pytest.mark.parametrize("config", ["Qwen2_5OmniThinkerConfig", "Qwen3VLConfig", "Qwen2AudioConfig", "LlavaConfig"])
+def test_no_input_is_dropped(config):
+    config, text = getattr(transformers, config)(), {"input_ids": [5, 6, 7], "image_id": 4, "audio": "a.wav"}
+    assert mm.pack_samples([text] * 2, config)["input_ids"].shape == (1, 6)
+    inputs = {"input_features": torch.ones(1, 8, 9), "input_values": [0.5] * 9, "patches": torch.ones(4, 8)}
+    for name, value in inputs.items():
+        with pytest.raises(mm.UnsupportedError, match=f"It has {name}"):
+            mm.pack_samples([text | {name: value}], config)
+
+
+def test_a_mask_that_leaves_nothing_gets_a_warning(caplog):
     sample = {"input_ids": [5, 6, 7], "assistant_masks": [0, 0, 0]}
-    config = models.model_class("qwen3_vl").config_class()
-    assert mm.pack_samples([sample], config)["labels"].tolist() == [[-100, 6, 7]]
-    assert "ignores assistant_masks" in caplog.text
     assert mm.pack_samples([sample], LLAMA)["labels"].tolist() == [[-100] * 3]
     assert "assistant_masks is all 0" in caplog.text
-    with pytest.raises(mm.InputError, match="no samples"):
-        mm.pack_samples([], config)

@@ -180,7 +180,10 @@ def test_pack_samples_drops_padding_and_names_a_bad_sample():
     batch = mm.pack_samples([text, image], config)
     assert batch["labels"].tolist() == [[-100, 6, 7, -100, -100, -100, models.VISION_END]]
     assert batch["position_ids"][:, 0].tolist() == [[0, 1, 2, 0, 1, *end] for end in ([2, 3], [1, 3], [1, 3], [2, 3])]
-    for bad, message in ({"input_ids": [models.IMAGE]}, "1 placeholders"), ({"input_ids": [[1], [2]]}, "one non-empty"):
+    for bad, message in (
+        ({"input_ids": [models.IMAGE]}, "1 placeholders"),
+        ({"input_ids": [[1], [2]]}, "no sequence of"),
+    ):
         with pytest.raises(mm.InputError, match=f"Sample 1: .*{message}"):
             mm.pack_samples([text, bad], config)
     with pytest.raises(mm.UnsupportedError, match="Sample 1: It has image_grid_thw"):
