@@ -116,6 +116,9 @@ def positioner_of(config: Any) -> Any | None:
         return None
     model = object.__new__(MODEL_MAPPING[type(config)])
     vars(model)["config"] = config
+    # GLM-4V reads four rows only in the releases where it also takes the tokens' types.
+    if config.model_type == "glm4v" and "mm_token_type_ids" not in inspect.signature(model.get_rope_index).parameters:
+        return None
     return model
 
 

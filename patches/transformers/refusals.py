@@ -26,6 +26,9 @@ _MIXER_NAMES = re.compile("Mamba|Recurrent|Rglru|DeltaNet|Lightning|LinearAttent
 _READ_PADDING = ("recurrent_gemma",)
 _CROSS_ATTENTION = "cross attention, which cannot tell whose encoder states are whose"
 _CROSS_INPUTS = "encoder_hidden_states", "cross_attention_states"
+_MEDIA_POSITIONS = (
+    "Pass one document in each row and no position_ids, or make the row with pack_samples if that takes this model."
+)
 _UNSHARDED = "Train it without context parallelism, on one document in each row."
 
 
@@ -80,11 +83,8 @@ def check_batch(
             obstacle = obstacle or "no position_ids argument, and counts positions from the start of the row"
         if obstacle and scope.is_packed(len(tokens)):
             refuse(scope, f"has {obstacle}")
-        if scope.outer is None and _lacks_media_positions(model, scope, arguments) and scope.is_packed(len(tokens)):
-            remedy = (
-                "Pass one document in each row, or the position_ids that pack_samples makes, if it takes the model."
-            )
-            refuse(scope, "works out rotary positions for images and audio only in whole rows", remedy)
+        if scope.outer is None and _lacks_media_positions(model, scope, arguments):
+            refuse(scope, "works out rotary positions for images and audio only in whole rows", _MEDIA_POSITIONS)
     _check_first_position(model, scope, len(tokens))
     for problem, remedy in keywords.unproven(model, scope, arguments, parameters) if scope.outer is None else ():
         if not scope.rows_are_documents():
@@ -106,7 +106,10 @@ def _lacks_media_positions(model: Any, scope: Scope, arguments: dict[str, Any]) 
         return False
     models = list(submodels(model))
     has_axes = any(hasattr(submodel, "get_rope_index") for submodel in models)
-    return has_axes and not any(VISION in hooks_of(submodel) for submodel in models)
+    if not has_axes or any(VISION in hooks_of(submodel) for submodel in models):
+        return False
+    # A pack may happen to hold one document, and its plain positions would still replace the model's own.
+    return (scope.on_all_ranks and positions is not None) or not scope.rows_are_documents()
 
 
 def _refuse_padding_in_front(scope: Scope) -> None:
@@ -165,11 +168,10 @@ def _sharding_problems(
         yield "was given a KV cache", "Generate from an unsharded batch."
     if any(VISION in hooks_of(submodel) for submodel in submodels(model)):
         scope.outermost.handles_media = True
-    unseen = shard.media and not scope.outermost.handles_media
-    unseen = unseen or (scope.outer is None and media_in(arguments, scope.shape))
-    if unseen or any(
-        name.startswith(("pixel_values", "input_features")) and x is not None for name, x in arguments.items()
-    ):
+    unseen = bool(shard.media) and not scope.outermost.handles_media
+    unshared = scope.outer is None and bool(media_in(arguments, scope.shape))
+    given = [name for name, value in arguments.items() if value is not None]
+    if unseen or unshared or any(name.startswith(("pixel_values", "input_features")) for name in given):
         yield "merges images or audio into the whole sequence", _UNSHARDED
     table = getattr(model, "embed_positions", None)
     if shard.holes and table is not None and "attention_mask" in inspect.signature(table.forward).parameters:

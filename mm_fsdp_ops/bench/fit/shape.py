@@ -74,7 +74,7 @@ def _setting(config: Any, *names: str) -> int:
     """The first of these sizes that the config has, or 0. Where layers differ it is the least, as for a lower bound."""
     layers = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
     for name in names:
-        values = []
+        values: list[Any] = []
         for layer in layers:
             value = getattr(layer, name, None)
             values += value if isinstance(value, (list, tuple)) else [value]

@@ -44,16 +44,22 @@ def assert_exact(model, batch, eager, samples):
 def test_images_need_positions_on_several_axes(patched, name):
     model, eager = build(name, "flash_attention_2"), build(name, "eager")
     samples = [models.sample("qwen2_5_vl", 2, (4, 6), 3), models.sample("qwen2_5_vl", 1, (4, 2), 2, seed=1)]
-    batch = mm.pack_samples(samples, model.config)
-    assert_exact(model, batch, eager, samples)
     assert_exact(model, models.collated(samples), eager, samples)
-    docs = models.documents([5, 4])
-    assert_exact(model, models.packed(docs), eager, docs)
+    if name == "Glm4v" and models.VERSION < (5, 0):  # There, the stock model fails on any batch with no mask.
+        with pytest.raises(mm.UnsupportedError, match="cannot pack for glm4v"):
+            mm.pack_samples(samples, model)
+    else:
+        assert_exact(model, mm.pack_samples(samples, model), eager, samples)
+        docs = models.documents([5, 4])
+        assert_exact(model, models.packed(docs), eager, docs)
+
+    batch = mm.pack_samples(samples, transformers.Qwen2VLConfig(**copy.deepcopy(SETTINGS["Qwen2VL"])))
     positions = batch.pop("position_ids")
-    for boundaries in {"position_ids": positions[0]}, mm.prepare_flash_attention_kwargs(positions):
-        for form in batch | boundaries, mm.shard_batch(batch | boundaries):
-            with pytest.raises(mm.UnsupportedError, match="rotary positions for images"):
-                model(**form)
+    packed = [batch | {"position_ids": positions[0]}, batch | mm.prepare_flash_attention_kwargs(positions)]
+    alone = samples[0] | {"position_ids": torch.arange(samples[0]["input_ids"].numel())[None]}
+    for wrong in *packed, *map(mm.shard_batch, [*packed, alone]):
+        with pytest.raises(mm.UnsupportedError, match="rotary positions for images"):
+            model(**wrong)
 
 
 @pytest.mark.parametrize("with_images", [False, True])
