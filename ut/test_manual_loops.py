@@ -41,12 +41,14 @@ def _own_loop(name):
         exec(block("docs/training.md", "in batches("), {"name": name, "batches": lambda *_: [models.packed(DOCS)]})
     assert [route.parallel for route in routes[-4:]] == ["hybrid"] * 4  # Two layers, and both again.
 
-    code, given = block("README.md", "shard_batch").replace("% 100", "% 1"), {"name": name}
+    code, given = block("README.md", "shard_batch").replace("% 100", "% 1").replace("% 10 ", "% 1 "), {"name": name}
     exec(code, given := given | {"data": [{"input_ids": x} for x in DOCS]})
-    exec(code.replace('"tuned"', '"resumed"'), given)  # The epoch is over, so it only loads and exports.
+    exec(code.replace('"tuned"', '"resumed"'), given)  # The epochs are over, so it only loads and exports.
     models.reference(eager := eager_from(name), DOCS)
     step = eager_from("resumed").lm_head.weight - eager.lm_head.weight
-    assert (step * -eager.lm_head.weight.grad.sign()).median().item() == pytest.approx(1e-5, 0.02)  # Adam's first.
+    assert (step * -eager.lm_head.weight.grad.sign()).median().item() == pytest.approx(
+        3e-5, 0.02
+    )  # Adam's first three.
 
     given["state"] = mm.init_parallel_state()
     exec(block("docs/large-jobs.md", "get_peft_model"), given)
@@ -122,7 +124,7 @@ def _packing_loop():
     mm.apply_transformers_attention_patch()
     state, model, eager = mm.init_parallel_state(), models.build("llama"), models.build("llama", "eager")
     given = {"mm": mm, "state": state, "model": mm.parallelize_model(model), "data": [{"input_ids": x} for x in DOCS]}
-    exec(block("docs/packing.md", "set_epoch"), given | {"optimizer": torch.optim.SGD(model.parameters(), lr=0.1)})
+    exec(block("docs/packing.md", "range(3)"), given | {"optimizer": torch.optim.SGD(model.parameters(), lr=0.1)})
     optimizer = torch.optim.SGD(eager.parameters(), lr=0.1)
     for _ in range(3):
         models.reference(eager, DOCS)

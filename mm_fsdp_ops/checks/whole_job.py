@@ -82,7 +82,7 @@ def _has_experts_that_split() -> bool:
 @contextmanager
 def _scratch_in(folder: Path) -> Iterator[Path]:
     """A new name, the same on all ranks. Whatever is written under it is removed."""
-    ranks = Ranks.of_job()
+    ranks = Ranks(None)
     scratch = folder / ranks.first(lambda: f"mm-verify-{uuid.uuid4().hex}.tmp")
     try:
         yield scratch
@@ -92,7 +92,7 @@ def _scratch_in(folder: Path) -> Iterator[Path]:
 
 
 def _is_shared(folder: Path) -> bool:
-    ranks = Ranks.of_job()
+    ranks = Ranks(None)
     with _scratch_in(folder) as scratch:
         ranks.first(scratch.mkdir)
         return all(ranks.each(scratch.exists))

@@ -33,6 +33,7 @@ from mm_fsdp_ops.training.dtypes import (
     warn_of_lost_updates,
 )
 from mm_fsdp_ops.training.offload import Offloader
+from mm_fsdp_ops.training.same_start import start_from_rank_zero
 
 Model = TypeVar("Model", bound=nn.Module)
 SUMMED = torch.float64
@@ -53,7 +54,7 @@ def parallelize_model(
     offload_activations: bool = False,
     offload_weights: bool = False,
 ) -> Model:
-    """Shard a model with FSDP2 over all ranks. Every rank calls this, with the same weights.
+    """Shard a model with FSDP2 over all ranks. Every rank calls this. Where weights differ, rank 0's hold.
 
     A weight or a buffer that is on the meta device must get its values before the first forward call, or that raises.
 
@@ -96,6 +97,7 @@ def parallelize_model(
         check_shardable(model)
     split = expert_layers.find(model, state) if expert_parallel else []
     hooks = gradient_hooks.find(model)
+    start_from_rank_zero(model, state)
     warn_of_lost_updates(model)
     if any(isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) for module in model.modules()):
         avoid_compiled_convolutions(state.device)

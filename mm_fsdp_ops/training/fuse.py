@@ -16,7 +16,7 @@ from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.core.patching import Editor
 from mm_fsdp_ops.patches.fusion import experts, head, mlps, norms, rotary
 from mm_fsdp_ops.patches.fusion.probe import apart, kind_of, own_class
-from mm_fsdp_ops.patches.fusion.swap import Finding, Swap, has_foreign_forward, is_fused
+from mm_fsdp_ops.patches.fusion.swap import Finding, Swap, has_foreign_forward, is_fused, refuse_shallow_copy
 from mm_fsdp_ops.patches.transformers.structure import submodels
 
 EXAMINERS = {"rms_norm": norms.examine, "rope": rotary.examine, "swiglu": mlps.examine, "experts": experts.examine}
@@ -28,13 +28,18 @@ Handle = TypeVar("Handle", bound="FuseHandle")
 class FuseHandle:
     """What one call of `fuse_model` has done. Print it to see what was swapped, what was left, and why."""
 
-    def __init__(self, swaps: list[Swap], counts: Counter[tuple[str, bool, str, str]], idle: list[str]) -> None:
+    def __init__(
+        self, model: nn.Module, swaps: list[Swap], counts: Counter[tuple[str, bool, str, str]], idle: list[str]
+    ) -> None:
         self._swaps, self._counts, self._idle = swaps, counts, idle
+        self._guard = model.register_forward_pre_hook(refuse_shallow_copy) if swaps else None
 
     def undo(self) -> None:
         """Give the modules their own forwards back. Calling it again does nothing."""
         while self._swaps:
             self._swaps.pop().undo()
+        if self._guard is not None:
+            self._guard.remove()
 
     def __enter__(self: Handle) -> Handle:
         return self
@@ -87,7 +92,7 @@ def fuse_model(
     last = {module: x for module, _, x in findings if x.fused}  # An MLP in tiles runs its own fused SwiGLU.
     swaps = [Swap(module, x.fused, x.when_compiling) for module, x in last.items() if x.fused]
     idle = [op for op in [*chosen, *[TILES] * bool(mlp_tile_tokens)] if op not in {op for _, op, _ in findings}]
-    return FuseHandle(swaps, counts, idle)
+    return FuseHandle(model, swaps, counts, idle)
 
 
 @contextmanager

@@ -13,6 +13,8 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
+from mm_fsdp_ops.core.errors import UnsupportedError
+
 Fused = Callable[..., Any]
 """Takes the module, its stock forward, and the arguments of the call."""
 UNITS = FSDPModule, FullyShardedDataParallel
@@ -73,6 +75,16 @@ def swapped(module: nn.Module, fused: Fused) -> Iterator[None]:
 def is_fused(module: nn.Module) -> bool:
     swap = getattr(vars(module).get("forward"), _MARK, None)
     return swap is not None and swap.active
+
+
+def refuse_shallow_copy(model: nn.Module, args: Any) -> None:
+    """A forward pre-hook. Such a copy's fused forwards are still bound to the original's modules."""
+    fused = None if torch.compiler.is_compiling() else next(filter(is_fused, model.modules()), None)
+    if fused is not None and getattr(vars(fused)["forward"], "__self__", fused) is not fused:
+        raise UnsupportedError(
+            "This is a shallow copy of a fused model, as nn.DataParallel makes, and would run the original's weights. "
+            "Use copy.deepcopy, or DistributedDataParallel."
+        )
 
 
 def has_foreign_forward(module: nn.Module) -> bool:

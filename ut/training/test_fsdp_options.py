@@ -53,3 +53,18 @@ def test_nccl_is_not_asked_for_a_mean_that_it_would_leave_unwritten(monkeypatch,
     monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(torch_release))
     monkeypatch.setattr(torch.cuda.nccl, "version", lambda: nccl)
     assert fsdp._nccl_drops_elements(types.SimpleNamespace(device_type="cuda", shape=(4, ranks))) is summed
+
+
+def _seeded_by_rank():
+    mm.init_parallel_state(device_type="cpu")
+    layers = []
+    for seed in dist.get_rank(), 0:
+        torch.manual_seed(seed)
+        layers.append(nn.Linear(3, 4))
+    assert torch.equal(mm.parallelize_model(layers[0]).weight.full_tensor(), layers[1].weight)
+    with pytest.raises(mm.InputError, match="different sizes"):
+        mm.parallelize_model(nn.Linear(3, 4 + dist.get_rank()))
+
+
+def test_ranks_start_from_rank_zeros_weights():
+    run_ranks(2, _seeded_by_rank)

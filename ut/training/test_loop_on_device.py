@@ -146,7 +146,7 @@ def test_the_readme_as_pasted_gets_no_warning(tmp_path, device):
     warnings = re.findall(r".*(?:\.cpp:\d+\]|/torch\w*/|/mm_fsdp_ops/).*Warning.*", done.stderr)
     assert [line for line in warnings if not any(notice in line for notice in NOTICES)] == []
 
-    # Adam's first step moves each weight against the sign of its gradient.
+    # Adam's first steps move each weight against the sign of its gradient.
     _, gradients = models.reference(eager.float(), documents)
     moved = _exported(tmp_path, "llama", lora=False).lm_head.weight - eager.lm_head.weight
     assert (moved.sign() == -gradients["lm_head.weight"].sign()).float().mean() > 0.97

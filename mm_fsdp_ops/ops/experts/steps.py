@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+
+from mm_fsdp_ops.ops.first_order import first_order_only
 
 
 class Steps:
@@ -106,7 +107,7 @@ class _GroupedMatmul(torch.autograd.Function):
         return steps.product(x, weight, groups)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dy: Tensor) -> Any:
         (x, weight), dy = ctx.saved_tensors, _dense(dy)
         dx = ctx.steps.product(dy, weight.mT, ctx.groups) if ctx.needs_input_grad[1] else None
@@ -127,7 +128,7 @@ class _Permute(torch.autograd.Function):
         return x.index_select(0, tokens)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, drows: Tensor) -> Any:
         return drows.index_select(0, *ctx.saved_tensors).unflatten(0, (ctx.tokens, -1)).sum(1), None, None
 
@@ -144,7 +145,7 @@ class _Unpermute(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dy: Tensor) -> Any:
         places, scores, picked = ctx.saved_tensors
         order = torch.empty_like(places).scatter_(0, places, torch.arange(len(places), device=places.device))

@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mm_fsdp_ops.core.devices import sent_to
 from mm_fsdp_ops.core.errors import InputError
+from mm_fsdp_ops.ops.first_order import first_order_only
 from mm_fsdp_ops.ops.loss.formula import Formula, only_product
 from mm_fsdp_ops.sequence.cpu_copies import values_on_cpu
 from mm_fsdp_ops.sequence.selection import among_zeros
@@ -165,7 +165,7 @@ class _LogProbs(torch.autograd.Function):
         return chosen, entropies
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dchosen: Tensor, dentropies: Tensor) -> Any:
         rows, words, normalizers, entropies, *tensors = ctx.saved_tensors
         sums, ctx.sums = ctx.sums, None  # They are handed over, so a second backward pass computes its own.

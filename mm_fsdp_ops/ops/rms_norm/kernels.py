@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mm_fsdp_ops import emulator
 from mm_fsdp_ops.core.devices import import_torch_npu
 from mm_fsdp_ops.core.registry import EMULATED, TORCH
+from mm_fsdp_ops.ops.first_order import first_order_only
 from mm_fsdp_ops.ops.tokenwise.kernel import (
     INT32_ELEMENTS,
     Kernel,
@@ -87,7 +87,7 @@ class _InFewPasses(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dy: Tensor) -> Any:
         x, gamma, rstd = ctx.saved_tensors
 

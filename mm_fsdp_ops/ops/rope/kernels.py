@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mm_fsdp_ops import emulator
 from mm_fsdp_ops.core.devices import import_torch_npu
 from mm_fsdp_ops.core.registry import EMULATED, TORCH
+from mm_fsdp_ops.ops.first_order import first_order_only
 from mm_fsdp_ops.ops.tokenwise.kernel import Kernel, lacking
 
 ASCEND_HEADS, ASCEND_WIDTH = 1000, 896
@@ -49,7 +49,7 @@ class _Ascend(torch.autograd.Function):
         return library.npu_rotary_mul(x, cos, sin, ctx.mode)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dy: Tensor) -> Any:
         dy = dy.contiguous()  # Or the operator would copy it twice.
         return None, ctx.library.npu_rotary_mul_backward(dy, dy, *ctx.saved_tensors, ctx.mode)[0], None, None, None
@@ -80,7 +80,7 @@ class _InPlace(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dy: Tensor) -> Any:
         cos, sin = ctx.saved_tensors
         dx = dy * cos

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn.functional import silu
 
 from mm_fsdp_ops import emulator
 from mm_fsdp_ops.core.devices import import_torch_npu
 from mm_fsdp_ops.core.registry import EMULATED, TORCH
+from mm_fsdp_ops.ops.first_order import first_order_only
 from mm_fsdp_ops.ops.tokenwise.kernel import Kernel, import_liger, lacking, liger_kernel, too_large_for_liger
 
 ASCEND_DIMS = 8
@@ -59,7 +59,7 @@ class _Liger(torch.autograd.Function):
         return liger.swiglu_forward(gate, up)[2]
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dy: Tensor) -> Any:
         gate, up = ctx.saved_tensors
         torch.autograd.graph.increment_version([gate, up])
@@ -82,7 +82,7 @@ class _InPlace(torch.autograd.Function):
         return silu(gate).mul_(up)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dy: Tensor) -> Any:
         gate, up = ctx.saved_tensors
         dgate = dy * up

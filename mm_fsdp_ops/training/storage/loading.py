@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -20,6 +19,7 @@ from mm_fsdp_ops.distributed.agreement import on_every_rank
 from mm_fsdp_ops.patches.transformers import pretrained, saved
 from mm_fsdp_ops.training.check import check_if_possible
 from mm_fsdp_ops.training.fsdp import parallelize_model
+from mm_fsdp_ops.training.same_start import take_from_rank_zero
 from mm_fsdp_ops.training.storage import copies, shards, weight_files
 from mm_fsdp_ops.training.storage.lazy import Lazy
 
@@ -112,20 +112,18 @@ def _allocate(model: nn.Module, device: torch.device, offloaded: bool) -> None:
 
 
 def _set_aside(model: nn.Module, state: parallel.ParallelState) -> dict[str, Lazy]:
-    """Put meta weights in the place of lazy ones, and return those. New weights become those of rank 0."""
+    """Put meta weights in the place of lazy ones, and return those."""
     sources: dict[str, Lazy] = {}
     stand_ins: dict[Any, nn.Parameter] = {}
     for name, weight in model.named_parameters():
         if isinstance(weight, Lazy):
             if weight.source.overwritten is not None:
-                _take_from_rank_zero(weight.source.overwritten, state)
+                take_from_rank_zero(weight.source.overwritten, state)
             sources[name] = weight
             stand_ins[weight] = nn.Parameter(
                 torch.empty(weight.shape, dtype=weight.dtype, device="meta"), weight.requires_grad
             )
             stand_ins[weight]._backward_hooks = weight._backward_hooks
-        else:
-            _take_from_rank_zero(weight.detach(), state)
     for module in model.modules():
         module._parameters.update({name: stand_ins[x] for name, x in module._parameters.items() if x in stand_ins})
         module._buffers.update({name: x.read().clone() for name, x in module._buffers.items() if isinstance(x, Lazy)})
@@ -134,9 +132,3 @@ def _set_aside(model: nn.Module, state: parallel.ParallelState) -> dict[str, Laz
 
 def _is_stored(weight: Tensor) -> bool:
     return isinstance(weight, Lazy) and weight.source.overwritten is None
-
-
-def _take_from_rank_zero(values: Tensor, state: parallel.ParallelState) -> None:
-    first = values.to(state.device).contiguous()
-    dist.broadcast(first, 0, state.world_group)
-    values.copy_(first)

@@ -3,19 +3,11 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from mm_fsdp_ops.training.storage.lazy import Lazy
-
-
-def reshard(model: nn.Module) -> None:
-    """A forward pass with no backward pass leaves weights gathered, and their modules then hold other objects."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
 
 
 def _place(weight: DTensor) -> list[slice]:

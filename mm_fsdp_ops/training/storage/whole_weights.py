@@ -13,7 +13,8 @@ from torch.distributed.tensor import DTensor
 
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.patches.transformers import saved
-from mm_fsdp_ops.training.storage import merging, shards
+from mm_fsdp_ops.training import gathered
+from mm_fsdp_ops.training.storage import merging
 from mm_fsdp_ops.training.storage.gathering import Gatherer
 
 
@@ -68,7 +69,7 @@ class WholeWeights(NamedTuple):
     def of(cls, model: nn.Module, dtype: torch.dtype | None, merge_adapters: bool) -> WholeWeights:
         if dtype is not None and dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise InputError(f"dtype is {dtype!r}. Pass None, torch.float32, torch.bfloat16 or torch.float16.")
-        shards.reshard(model)
+        gathered.reshard(model)
         owner = saved.owner_of(model)
         gatherer = Gatherer(_device_of(owner))
         merged = merge_adapters and saved.has_adapters(owner)

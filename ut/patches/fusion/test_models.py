@@ -252,3 +252,16 @@ def test_the_heads_input_is_freed_before_the_layers_backward_pass(backend):
     finally:
         gc.enable()
     assert alive == [False]
+
+
+@pytest.mark.parametrize("op", sorted(ALL))
+def test_a_second_derivative_and_a_shallow_copy_are_refused(patched, op):
+    model, batch = models.build("llama").train(), models.packed(DOCUMENTS)
+    with mm.fuse_model(model, [op]):
+        with pytest.raises(mm.UnsupportedError, match="no second derivative"):
+            torch.autograd.grad(model(**batch).loss, model.model.embed_tokens.weight, create_graph=True)
+        copies = {module: module._replicate_for_data_parallel() for module in model.modules()}
+        for module, replica in copies.items():
+            replica._modules = {name: copies[child] for name, child in module._modules.items()}
+        with pytest.raises(mm.UnsupportedError, match="shallow copy"):
+            copies[model](**batch)

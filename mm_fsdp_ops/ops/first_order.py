@@ -1,0 +1,25 @@
+"""Refuses a second derivative through a backward pass that is written by hand."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from mm_fsdp_ops.core.errors import UnsupportedError
+
+
+def first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's `once_differentiable` raises only if the incoming gradient needs one. Otherwise it drops terms."""
+
+    @functools.wraps(backward)
+    def checked(*arguments: Any) -> Any:
+        if torch.is_grad_enabled():  # The caller passed create_graph=True.
+            raise UnsupportedError(
+                "A fused operator has no second derivative. Leave out create_graph=True, or undo fuse_model."
+            )
+        return backward(*arguments)
+
+    return checked

@@ -1,0 +1,41 @@
+"""Gives all ranks the same weights before they are sharded.
+
+Each rank keeps its own rows of its own copy. If the copies differed, as a new head or an adapter does under different
+seeds, a weight would be a mixture, and its replicas under HSDP would never agree.
+"""
+
+from __future__ import annotations
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from mm_fsdp_ops.core.errors import InputError
+from mm_fsdp_ops.distributed.agreement import on_every_rank
+from mm_fsdp_ops.distributed.state import ParallelState
+
+
+def start_from_rank_zero(model: nn.Module, state: ParallelState) -> None:
+    """As DDP does, but only the weights that differ are sent. Every rank calls this."""
+    weights = [x.detach() for x in model.parameters() if type(x) is nn.Parameter and not x.is_meta]
+    if state.world_group.size() == 1 or dist.get_backend(state.world_group) == "fake":
+        return
+    _, (counts,) = on_every_rank(lambda: (None, [sum(x.numel() + 1 for x in weights)]), 1)
+    if len(set(counts)) > 1:
+        raise InputError("The ranks have built models of different sizes. Give all of them the same files and code.")
+    _, checksums = on_every_rank(lambda: (None, [_checksum(x) for x in weights]), len(weights))
+    for weight, of_each_rank in zip(weights, checksums, strict=True):
+        if len(set(of_each_rank)) > 1:
+            take_from_rank_zero(weight, state)
+
+
+def take_from_rank_zero(values: Tensor, state: ParallelState) -> None:
+    first = values.to(state.device).contiguous()
+    dist.broadcast(first, 0, state.world_group)
+    values.copy_(first)
+
+
+def _checksum(x: Tensor) -> int:
+    """The sum of its bits as integers, which does not depend on the order of the terms and takes no copy."""
+    dtype = torch.int32 if x.nbytes % 4 == 0 and x.storage_offset() == 0 else torch.uint8
+    return int(x.contiguous().view(-1).view(dtype).sum(dtype=torch.int32)) if x.numel() else 0
