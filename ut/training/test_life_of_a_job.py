@@ -22,7 +22,7 @@ PROMPT = torch.tensor([[5, 9, 7]])
 
 
 def lives(seed):
-    """Each life is a mesh, options and a list of events. It ends with a kill, and the next resumes from the last save."""
+    """Each life is a mesh, options and a list of events. It ends with a kill, and the next resumes the last save."""
     rng = random.Random(seed)
 
     def event(action):

@@ -76,8 +76,8 @@ def save_checkpoint(
         )
     if moments := rank_state.differing(model_state.whole_moments(state), ranks):
         raise UnsupportedError(
-            f"The optimiser's {moments[0]} is no DTensor and differs among the ranks, so only one rank's would be saved. "
-            "Put that optimiser in extra, which keeps a state for each rank."
+            f"The optimiser's {moments[0]} is no DTensor and differs among the ranks, so only one rank's would be "
+            "saved. Put that optimiser in extra, which keeps a state for each rank."
         )
     ranks.first(partial(_require_free, run, step))
     folders.require_shared(run, ranks)
@@ -221,8 +221,8 @@ def _newest_manifest(run: Path, ranks: Ranks) -> dict[str, Any] | None:
     for rank, view in enumerate(views):
         if view != views[0]:
             raise InputError(
-                f"The newest checkpoint in {run} is {views[0] or 'none'} on rank 0, but {view or 'none'} on rank {rank}. "
-                "Choose a folder that all nodes share, or copy the checkpoint to every node."
+                f"The newest checkpoint in {run} is {views[0] or 'none'} on rank 0, but {view or 'none'} on rank "
+                f"{rank}. Choose a folder that all nodes share, or copy the checkpoint to every node."
             )
     return manifest or None
 

@@ -53,8 +53,8 @@ class Ranks:
             dist.all_gather_object(results, mine, self.group)
         except RuntimeError as error:
             raise InputError(
-                "A rank has died, or has been busy with the disk for longer than the timeout. If the disk is only slow, "
-                f"give init_parallel_state a longer one. {error}"
+                "A rank has died, or has been busy with the disk for longer than the timeout. If the disk is only "
+                f"slow, give init_parallel_state a longer one. {error}"
             ) from error
         if failure := next((x for x in results if isinstance(x, Exception)), None):
             raise failure
@@ -75,7 +75,7 @@ def reason_of(error: BaseException) -> str:
 def written_whole(folder: Path, ranks: Ranks, suffix: str = PARTIAL) -> Iterator[Path]:
     """Yields a new folder that takes the name of `folder` at the end. A failure inside must raise on all ranks.
 
-    Each call has a folder of its own. So if two jobs write to one name, one of them gets it whole, and the other raises.
+    Each call has a folder of its own. So if two jobs write to one name, one gets it whole, and the other raises.
     """
     target = Path(os.path.realpath(folder))
     scratch = target.with_name(ranks.first(lambda: _scratch_name(target.name, suffix)))

@@ -54,8 +54,8 @@ def _by_name(optimizer: Optimizer, names: Mapping[Tensor, str]) -> State:
     )
     if state.keys() != {"state", "param_groups"} or not is_flat:
         raise UnsupportedError(
-            f"{type(optimizer).__name__} keeps more than tensors and numbers for each weight. Put it in extra, and pass "
-            "optimizer=[]."
+            f"{type(optimizer).__name__} keeps more than tensors and numbers for each weight. Put it in extra, and "
+            "pass optimizer=[]."
         )
     groups = [group | {"params": [in_order[number] for number in group["params"]]} for group in state["param_groups"]]
     return {"state": {in_order[number]: x for number, x in state["state"].items()}, "param_groups": groups}
@@ -75,8 +75,8 @@ def require_finite(state: State, model: nn.Module) -> None:
         for name, is_bad in zip(by_name, torch.stack(list(by_name.values())).tolist(), strict=True):
             if is_bad:
                 raise InputError(
-                    f"The state {name} is not finite, so nothing was saved or deleted. Resume from the last checkpoint, "
-                    "and skip any step in which clip_grad_norm returns a norm that is not finite."
+                    f"The state {name} is not finite, so nothing was saved or deleted. Resume from the last "
+                    "checkpoint, and skip any step in which clip_grad_norm returns a norm that is not finite."
                 )
 
 

@@ -1,4 +1,4 @@
-"""What each rank keeps for itself in a checkpoint: its random state, that of the objects in `extra`, its own buffers."""
+"""What each rank keeps for itself in a checkpoint: its random state, the state of `extra`, its own buffers."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ def folder_of(run: Path, step: int) -> Path:
 
 
 def steps_in(run: Path) -> list[int]:
-    """In order. A damaged checkpoint counts, so that it is not passed over in silence. A folder of the user's does not."""
+    """In order. A damaged checkpoint counts, so that it is not passed over in silence. A user's folder does not."""
     try:
         names = os.listdir(run)
     except FileNotFoundError:
