@@ -1,8 +1,7 @@
-"""Reads documents from a text or JSONL file, and packs them into rows."""
+"""Reads documents from a file, and packs them into rows."""
 
 import bisect
 import itertools
-import json
 import random
 import re
 from collections.abc import Iterable
@@ -10,66 +9,75 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-import chat
-import formats
+import conversations
+import records
 import torch
 from torch import Tensor
 
 from mm_fsdp_ops import InputError
 
+UNREAD_SUFFIXES = ".xml", ".yaml", ".yml", ".tab", ".psv"
+
 
 def read_documents(path: Path | None, field: str = "text", as_text: bool = False) -> list[Any]:
-    """JSONL, under any name, has a string or a conversation on each line. In text, blank lines separate documents."""
+    """Strings or conversations, read as the file's suffix says. In a text file, blank lines separate documents."""
     if path is None:
         return [paragraph for topic in sorted(topics) for paragraph in _paragraphs(topics[topic])]
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Pass a text or JSONL file as --data.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 ({error.reason} at byte {error.start}). Save it as UTF-8.") from error
-    if "\0" in text:
-        raise InputError(f"{path} holds NUL bytes, so it is binary or UTF-16. Save it as UTF-8 text.")
-    found = "text" if as_text else formats.format_of(text, path.suffix.lower(), field)
-    if found == "JSONL":
-        lines = enumerate(text.split("\n"), 1)
-        documents = [_field_of(line, field, f"{path}, line {number}") for number, line in lines if line.strip()]
-        if conversations := [x for x in documents if isinstance(x, chat.Conversation)]:
-            if len(conversations) < len(documents):
-                raise InputError(f"{conversations[0].where} has messages, but other lines have text. Keep to one kind.")
-            return conversations
-    elif found == "text":
-        documents = _paragraphs(text)
+    suffix = path.suffix.lower()
+    if suffix in records.READERS and not as_text:
+        documents = [_document_of(record, field, where) for where, record in records.READERS[suffix](path)]
     else:
-        raise InputError(
-            f"{path} looks like {found}. Convert it to JSONL, with one object like {json.dumps({field: '...'})} on "
-            "each line, or pass --as-text to train on it as it is."
-        )
-    if not any(map(str.strip, documents)):
+        text = records.read_text(path)
+        if not as_text and (suffix in UNREAD_SUFFIXES or _is_plainly_json(text)):
+            raise InputError(
+                f"{path} holds records, and would be read as text. Save it as JSONL, with a name that ends in .jsonl, "
+                "or pass --as-text to train on it as it is."
+            )
+        documents = _paragraphs(text)
+    documents = [document for document in documents if not isinstance(document, str) or document.strip()]
+    if not documents:
         raise InputError(f"{path} has no text. Pass a file with at least one document.")
-    return [document for document in documents if document.strip()]
+    chats = [document for document in documents if not isinstance(document, str)]
+    if 0 < len(chats) < len(documents):
+        raise InputError(f"{chats[0].where} has messages, but other records have text. Keep to one kind.")
+    return documents
+
+
+def _is_plainly_json(text: str) -> bool:
+    """It starts with a JSON object, or half of its lines do."""
+    opening = re.compile(r'[\s\[]*\{\s*"')
+    lines = [line for line in text.split("\n") if line.strip()]
+    objects = [line for line in lines if opening.match(line)]
+    return bool(opening.match(text)) or 2 * len(objects) >= len(lines) > 0
 
 
 def _paragraphs(text: str) -> list[str]:
     return [part.strip("\n").rstrip() for part in re.split(r"\n(?:[^\S\n]*\n)+", text) if part.strip()]
 
 
-def _field_of(line: str, field: str, where: str) -> Any:
-    try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{where}: {error.msg} (column {error.colno}). Put one JSON object on each line.") from error
-    record = record if isinstance(record, dict) else {}
-    value = record.get(field, record.get("messages") if field == "text" else None)
-    if isinstance(value, list):
-        if unused := next((name for name in ("system", "chat_template_kwargs") if record.get(name)), None):
-            raise InputError(f'{where}: "{unused}" would be ignored. Put it in the messages, or in the chat template.')
-        value = chat.checked(chat.Conversation(value, record.get("tools") or None, where))
-    elif not isinstance(record.get(field), str):
-        raise InputError(f"{where}: no string under {field!r}. Name the field of the text or messages with --field.")
-    if re.search("[\ud800-\udfff]", value if isinstance(value, str) else value.key()):
+def _document_of(record: Any, field: str, where: str) -> str | conversations.Conversation:
+    if not isinstance(record, dict):
+        raise InputError(f'{where} is no object. Write each record like {{"{field}": "..."}}.')
+    value = record.get(field)
+    may_be_elsewhere = field == "text" and not value
+    messages = record.get("messages") or record.get("conversations")
+    document: str | conversations.Conversation
+    if conversations.holds_messages(value):
+        document = conversations.from_messages(value, record, where)
+    elif may_be_elsewhere and messages:
+        document = conversations.from_messages(messages, record, where)
+    elif may_be_elsewhere and "prompt" in record and "completion" in record:
+        document = conversations.from_completion(record, where)
+    elif isinstance(value, str):
+        document = value
+    else:
+        raise InputError(
+            f"{where}: no string under {field!r}, among the fields {list(record)}. Name the field of the text or "
+            "messages with --field. A table needs a header, and commas (in a .tsv file, tabs) between its cells."
+        )
+    if re.search("[\ud800-\udfff]", document if isinstance(document, str) else document.key()):
         raise InputError(f"{where}: the text holds half of a surrogate pair. Remove or complete that \\u escape.")
-    return value
+    return document
 
 
 def pack(documents: Iterable[list[int]], tokens: int, seed: int) -> Tensor:

@@ -72,7 +72,7 @@ def main(options: argparse.Namespace) -> None:
         return [mm.pack_samples([sample(options.seed + seed, model.config, encode) for seed in seeds], model.config)]
 
     job = {"model": options.model or options.family, "samples": options.samples}
-    training.train(model, batches_at, options, job, tokenizer)
+    training.train(model, batches_at, options, job)
 
 
 if __name__ == "__main__":

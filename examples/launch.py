@@ -111,5 +111,9 @@ def errors_in_one_line(rank: int = 0) -> Iterator[None]:
         if int(os.environ.get("LOCAL_RANK", rank)) == 0:
             print("error:", *str(error).split(), file=sys.stderr)
         sys.exit(1)
+    except ModuleNotFoundError as error:
+        if error.name not in ("datasets", "trl"):
+            raise
+        sys.exit(f"error: This data needs {error.name}. Run: pip install datasets trl")
     finally:
         mm.destroy_parallel_state()

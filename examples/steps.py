@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any, NamedTuple
 
 import chat
@@ -21,6 +21,8 @@ class Steps(NamedTuple):
     """The same, for data that the run never reaches."""
     highest_token: int
     checksum: int
+    stop_tokens: Set[int] = frozenset()
+    """Those that end the answers of chat data."""
 
 
 def of_text(texts: list[str], tokenizer: Any, options: Any) -> Steps:
@@ -58,7 +60,9 @@ def of_chat(conversations: list[chat.Conversation], tokenizer: Any, config: Any,
     if len(unseen := [index for index, x in enumerate(origins) if x.key() not in seen]) >= options.rows:
         held_out = functools.partial(batch, _packs(unseen, lengths, options))
     checksum = functools.reduce(lambda crc, x: zlib.crc32(repr((x["input_ids"], _labels(x))).encode(), crc), samples, 0)
-    return Steps(functools.partial(batch, packs_at), held_out, max(max(x["input_ids"]) for x in samples), checksum)
+    highest_token = max(max(sample["input_ids"]) for sample in samples)
+    stop_tokens = chat.stop_tokens(samples, tokenizer)
+    return Steps(functools.partial(batch, packs_at), held_out, highest_token, checksum, stop_tokens)
 
 
 def _labels(sample: dict[str, list[int]]) -> list[int]:

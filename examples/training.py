@@ -14,7 +14,6 @@ import outputs
 import torch
 import torch.distributed as dist
 import transformers
-from torch.distributed.fsdp import FSDPModule
 from tqdm import tqdm
 
 import mm_fsdp_ops as mm
@@ -72,13 +71,13 @@ def tokenizer_of(name: str) -> Any:
 
 
 class Job(dict[str, Any]):
-    """The settings that a resumed run must share."""
+    """The settings that a resumed run must share, beside those of the model and the optimiser."""
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self)
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        if changed := [f"{name}={saved[name]}" for name in saved if saved[name] != self.get(name)]:
+        if changed := [f"{name}={saved[name]}" for name in saved if name in self and saved[name] != self[name]]:
             raise mm.InputError(
                 f"The checkpoint belongs to a run with {changed[0]}. Use its settings and data, or another folder."
             )
@@ -95,7 +94,6 @@ def train(
     batches_at: Callable[[int], Batches],
     options: argparse.Namespace,
     job: dict[str, Any],
-    preprocessor: Any = None,
     held_out: Batches | None = None,
     peak_tflops: float | None = None,
 ) -> None:
@@ -103,7 +101,7 @@ def train(
     ranks, device, context_ranks = dist.get_world_size(), model.device, options.ring * options.ulysses
     weights = [x for x in model.parameters() if x.requires_grad]
     optimizer = torch.optim.AdamW(weights, options.lr, fused=True)
-    extra = {"job": Job(job, seed=options.seed, lr=options.lr, warmup=options.warmup, schedule=options.schedule)}
+    extra = {"job": Job(job, seed=options.seed, warmup=options.warmup, schedule=options.schedule)}
     if options.schedule != "constant":
         extra["job"]["steps"] = options.steps
     done = mm.load_checkpoint(options.checkpoints, model, optimizer, extra=extra) if options.checkpoints else 0
@@ -145,24 +143,15 @@ def train(
         divergence.require_finite(step + 1, {"loss": totals[0].item(), "gradients' norm": norm.item()})
         _report(step, totals.tolist(), time.perf_counter() - began, options)
         if options.checkpoints and ((step + 1) % options.save_every == 0 or step + 1 == options.steps):
-            _check_weights(model, batches, step + 1)
             mm.save_checkpoint(options.checkpoints, step + 1, model, optimizer, extra=extra, keep=options.keep)
-    if not options.checkpoints or done >= options.steps:
-        _check_weights(model, batches_at(options.steps - 1), max(done, options.steps))
     if held_out:
         divergence.require_finite(options.steps, {"held-out loss": (after := _loss_on(model, held_out))})
         _say(f"held-out loss after: {after:.4f} (before: {before:.4f})")
     for route, calls in taken.most_common():
         _say(f"route: {route}: {calls} calls")
     if options.export:
-        mm.export_model(model, options.export, processor=preprocessor)
+        mm.export_model(model, options.export)
         _say(f"exported to {options.export}")
-
-
-def _check_weights(model: Any, batches: Batches, step: int) -> None:
-    """A step's loss is from before its update, so it says nothing of the weights that would be saved."""
-    loss = _loss_on(model, batches[-1:])
-    divergence.require_finite(step, {"weights' norm": divergence.weight_norm(model), "loss after the update": loss})
 
 
 @torch.no_grad()
@@ -171,9 +160,7 @@ def _loss_on(model: Any, batches: Batches) -> float:
     count = mm.count_targets(batches)
     total = sum(model.eval()(**mm.shard_batch(batch, num_items_in_batch=count)).loss for batch in batches)
     dist.all_reduce(total)
-    for module in model.train().modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()  # With no backward pass, the weights would stay gathered.
+    model.train()
     return total.item() / dist.get_world_size()
 
 

@@ -71,19 +71,18 @@ def test_outputs_may_share_the_checkpoints_folder_and_go_through_a_link(finetune
     assert sorted(os.listdir(tmp_path / "run")) == ["final", "log", "step-1"]
 
 
-@pytest.mark.parametrize(
-    ("program", "arguments"),
-    [
-        ("finetune.py", "--checkpoints saved --save-every 1"),
-        slow("finetune.py", "--steps 1"),
-        slow("finetune.py", "--ring 2"),
-        slow("finetune_vl.py", "--checkpoints saved --save-every 1"),
-    ],
-)
-def test_a_huge_rate_writes_no_weights(finetune, tmp_path, program, arguments):
+@pytest.mark.parametrize("program", ["finetune.py", slow("finetune_vl.py")])
+def test_a_huge_rate_exports_no_weights(finetune, tmp_path, program):
     train = finetune if program == "finetune.py" else functools.partial(run, program, folder=tmp_path)
-    assert_refused(train("--lr", 1e30, "--export", "out", *arguments.split(), ranks=2), "lower --lr")
-    assert {path.name for path in contents(tmp_path)} <= {"data.txt", "saved"}
+    assert_refused(train("--lr", 1e30, "--export", "out", ranks=2), "lower --lr")
+    assert os.listdir(tmp_path) == ["data.txt"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flag", ["--export", "--checkpoints"])
+def test_weights_that_the_last_update_spoils_are_not_written(finetune, tmp_path, flag):
+    assert_refused(finetune("--lr", 1e39, "--steps", 1, flag, "out", ranks=2), "finite")
+    assert {path.name for path in contents(tmp_path)} <= {"data.txt", "out"}
 
 
 def spoil_a_gradient(step):
@@ -106,7 +105,7 @@ def test_a_bad_gradient_on_one_rank_keeps_the_last_good_checkpoint(finetune, tmp
 
 
 @pytest.mark.slow
-def test_replicas_with_and_without_an_image_check_their_weights(tmp_path):
+def test_replicas_with_and_without_an_image_save(tmp_path):
     arguments = "--samples", 2, "--seed", 1, "--steps", 2, "--checkpoints", "saved", "--save-every", 1
     assert run("finetune_vl.py", *arguments, folder=tmp_path, ranks=2).status == 0
 

@@ -84,6 +84,7 @@ def test_a_damaged_or_foreign_checkpoint_is_refused_and_left_alone(finetune, tmp
         assert_refused(finetune("--checkpoints", folder, ranks=2), "is corrupt")
         assert [path.name for path in folder.iterdir()] == ["step-1"]
     assert_refused(finetune("--checkpoints", "sound", "--tokens", 16), "tokens=32")
+    assert finetune("--checkpoints", "sound", "--lr", 1e-5).status == 1
 
 
 @pytest.mark.parametrize(
@@ -141,7 +142,7 @@ def test_files_as_people_save_them(tmp_path, name):
     [
         (b'{"text": "a"}\n\n{"text": "b"\n', "line 3: Expecting"),
         (b'{"body": "a"}', "line 1: no string under 'text'"),
-        (b'["a"]', "line 1: no string"),
+        (b'["a"]', "item 1 is no object"),
         ('{"text": "a"}'.encode("utf-16"), "not UTF-8"),
         ('{"text": "a"}'.encode("utf-16-le"), "UTF-16"),
         (b"\n", "has no text"),
