@@ -79,8 +79,8 @@ class Template(NamedTuple):
     def _prompt_ending(self) -> tuple[str, str]:
         """What the template adds to ask for an answer: the part that a finished turn has too, and the rest."""
         prompt = self.render([_QUESTION], prompting=True)[0]
-        start = len(os.path.commonprefix([prompt, self.render([_QUESTION])[0]]))
-        end = len(os.path.commonprefix([prompt, self.render([_QUESTION, _ANSWER])[0]]))
+        start = _common_length(prompt, self.render([_QUESTION])[0])
+        end = _common_length(prompt, self.render([_QUESTION, _ANSWER])[0])
         return prompt[start:end], prompt[end:]
 
     def takes_strings(self) -> bool:
@@ -96,6 +96,10 @@ class Template(NamedTuple):
         ending = answer.learnt.rpartition(_ANSWER["content"])[2]
         if not ending.strip() or ("assistant" in after_question and ending.endswith(after_question)):
             raise UnfitTemplate(_NO_BOUNDS)
+
+
+def _common_length(first: str, second: str) -> int:
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071
 
 
 def samples_of(conversation: Conversation, tokenizer: Any) -> list[Sample]:

@@ -88,7 +88,7 @@ def checked(conversation: Conversation) -> Conversation:
 
 
 def _checked_message(given: Any, where: str) -> Message:
-    message = copy.deepcopy(given) if isinstance(given, dict) else {}
+    message = dict(given) if isinstance(given, dict) else {}
     if "from" in message and "role" not in message:
         message = _from_sharegpt(message, where)
     if message.get("role") not in ROLES:
@@ -131,6 +131,7 @@ def _from_sharegpt(turn: Message, where: str) -> Message:
 
 
 def _checked_call(call: Any, where: str) -> dict[str, Any]:
+    call = copy.deepcopy(call)  # Even one object that is listed twice must become two calls.
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict):
         raise InputError(f'{where}: a tool call is malformed. Give it a "function" with a "name" and "arguments".')

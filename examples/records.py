@@ -55,17 +55,19 @@ def read_csv(path: Path, separator: str = ",") -> Records:
     if not text:
         return []
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    most_columns = text.partition("\n")[0].count(separator) + 1
+    first_line = text.partition("\n")[0]
+    most_columns = first_line.count(separator) + 1
     header, *rows = _load(
         "csv",
         text.encode(),
         f"Cannot read {path} as a table. Start it with a header, separate its cells by {separator!r}, and put quotes "
         "around a cell that holds that or a quote.",
         sep=separator,
+        skipinitialspace=f"{separator} " in first_line,
         engine="python",  # The C parser drops stray quotes, and fills up short rows.
         header=None,  # Under a header that is too short, pandas would take each row's first cell for an index.
         chunksize=None,
-        converters=dict.fromkeys(range(most_columns), str),  # "007" is no number,
+        converters=dict.fromkeys(range(most_columns), lambda cell: cell),  # "007" is no number,
         na_filter=False,  # and "None" and "NA" are answers like any other.
     )
     names = [name.strip() for name in header.values()]

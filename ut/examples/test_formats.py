@@ -107,6 +107,11 @@ def test_prose_that_resembles_them_is_text(tmp_path, documents):
         assert [x.strip() for x in read_documents(path)] == [x.strip() for x in documents]
 
 
+def test_spaces_after_the_commas_of_a_table(tmp_path):
+    (tmp_path / "data.csv").write_text('id, text\n1, "Red fish."\n')
+    assert read_documents(tmp_path / "data.csv") == ["Red fish."]
+
+
 def test_the_remedy_works(finetune, tmp_path):
     (tmp_path / "data.txt").write_text(JSONL)
     assert_refused(finetune(), "--as-text")
