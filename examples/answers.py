@@ -48,7 +48,7 @@ def with_tags(messages: list[Message]) -> tuple[list[Message], list[Tag]]:
                 message[key] = tagged(message[key], turn, repr(message[key][:40]))
         for number, call in enumerate(message.get("tool_calls", ()), 1):
             function = call.get("function", call)
-            for key in function.keys() - {"id", "type", "index"}:
+            for key in sorted(function.keys() - {"id", "type", "index"}):
                 function[key] = tagged(function[key], turn, f"the {key} of tool call {number}")
     return messages, tags
 
