@@ -17,6 +17,7 @@ SOURCES = Path(__file__).with_name("cann")
 LIBRARIES = "ascendcl acl_op_compiler acl_tdt_channel ge_runner graph hccl hcomm nnopbase opapi"
 """torch_npu opens CANN under these names. All of them lead to our one library."""
 VENDOR_NAME = re.compile(rb"(?<=\0)(?:acl[A-Za-z]\w+|(?:Hccl|Msprof|rt)[A-Z]\w+)(?=\0)")
+COLLECTIVE = re.compile("Hccl(All|Reduce|Gather|Scatter)")
 LEFT_OUT = re.compile("HcclCreateSubComm|HcclCommInitCluster|SilentCheck|MemcpyBatch|HostRegister|ErrorVerbose|ValueW")
 """Optional functions whose stubs would lose work. Without them torch_npu takes another way, as on an older CANN."""
 
@@ -79,7 +80,7 @@ def _stubs(package: Path) -> str:
 
     lines = ['extern "C" {', "int rig_kernel(const char*);", "static char object[4096];"]
     for name in sorted(name for name in names if not LEFT_OUT.search(name)):
-        if name in kernels:
+        if name in kernels or COLLECTIVE.match(name):
             result = f'rig_kernel("{name}")'
         elif re.match("acl(op)?Create", name):  # These return an object, which must not be null.
             result = "(long)object"

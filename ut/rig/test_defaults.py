@@ -4,6 +4,7 @@ import os
 import sys
 import types
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -29,10 +30,21 @@ def _allocator(environment, modules):
 
 @pytest.mark.parametrize(
     ("environment", "modules", "expandable"),
-    [({}, [], True), ({ALLOCATOR: "max_split_size_mb:64"}, [], False), ({}, ["vllm"], False)],
+    [({}, [], True), ({ALLOCATOR: "max_split_size_mb:64"}, [], False), ({}, ["vllm"], False), ({"PYTORCH_ALLOC_CONF": "expandable_segments:True"}, [], True)],
 )
 def test_segments_are_expandable_unless_the_user_or_vllm_decides(environment, modules, expandable):
     assert run_ranks(1, _allocator, environment, modules, fresh=True) == [(expandable, environment.get(ALLOCATOR))]
+
+
+def _device_opened_first():
+    torch.npu.set_device(0)
+    with mock.patch("mm_fsdp_ops.core.allocator.warn_once") as warning:
+        expandable, _ = _allocator({}, [])
+    return expandable != warning.called
+
+
+def test_it_warns_exactly_if_it_comes_too_late():
+    assert run_ranks(1, _device_opened_first, fresh=True) == [True]
 
 
 def _group_settings(environment, trainer_was_first):
@@ -41,7 +53,10 @@ def _group_settings(environment, trainer_was_first):
         dist.init_process_group("hccl")
     state = mm.init_parallel_state()
     options = state.world_group._get_backend(state.device).options
-    return os.environ.get("HCCL_EXEC_TIMEOUT"), options._timeout, options.hccl_config.get("hccl_op_expansion_mode")
+    found = os.environ.get("HCCL_EXEC_TIMEOUT"), options._timeout, options.hccl_config.get("hccl_op_expansion_mode")
+    mm.destroy_parallel_state()
+    assert {name: x for name, x in os.environ.items() if name.startswith("HCCL_")} == environment
+    return found
 
 
 @pytest.mark.parametrize(
