@@ -29,11 +29,10 @@ def doctor(backend: str, as_json: bool) -> int:
         matching, note = ascend_versions.judge(installed.get("torch"), installed["torch_npu"], cann)
         ascend = {"cann": cann, "matching": matching, "note": note, "hccl": hccl.settings()}
         problems += [note] * (matching is False) + hccl.problems()
-    found, failure = _probe(backend, {})
+    found, failure = _probe(backend, dict(os.environ))
     if failure:
-        found, _ = _probe(backend, {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
-        mend = "Source the matching CANN's set_env.sh, or uninstall torch_npu to work without the NPU."
-        problems.append(f"torch does not load: {failure} {mend if found else 'Reinstall the package that this names.'}")
+        found, remedy = _find_remedy(backend)
+        problems.append(f"torch does not load: {failure} {remedy}")
     needed = {backend, "npu"} if ascend and backend == "auto" else {backend}
     problems += [x["note"] for x in found.get("backends", ()) if x["name"] in needed and not x["available"]]
     problems += filter(None, (found.get("patch"), found.get("collectives")))
@@ -44,12 +43,30 @@ def doctor(backend: str, as_json: bool) -> int:
     return int(bool(problems))
 
 
+def _find_remedy(backend: str) -> tuple[dict[str, Any], str]:
+    """Probe without each likely cause in turn. Returns the report of the probe that works, if any, and the remedy."""
+    # torch's error for a malformed setting seldom names the variable.
+    settings = {name: value for name, value in os.environ.items() if name.startswith(("TORCH_", "PYTORCH_"))}
+    others = {name: value for name, value in os.environ.items() if name not in settings}
+    found = _probe(backend, others)[0] if settings else {}
+    if found:
+        culprits = list(settings)
+        if len(settings) > 1:
+            fail_alone = [name for name in settings if _probe(backend, others | {name: settings[name]})[1]]
+            culprits = fail_alone or culprits
+        listed = " and ".join(f"{name}={settings[name]}" for name in culprits)
+        return found, f"It loads without {listed}. Correct or unset that in the environment."
+
+    found, _ = _probe(backend, others | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
+    if found:
+        return found, "Source the matching CANN's set_env.sh, or uninstall torch_npu to work without the NPU."
+    return found, "Reinstall the package that this names."
+
+
 def _probe(backend: str, environment: dict[str, str]) -> tuple[dict[str, Any], str | None]:
     command = [sys.executable, "-m", "mm_fsdp_ops.checks.probe", backend]
     try:
-        done = subprocess.run(
-            command, env=os.environ | environment, capture_output=True, errors="replace", timeout=PROBE_SECONDS
-        )
+        done = subprocess.run(command, env=environment, capture_output=True, errors="replace", timeout=PROBE_SECONDS)
     except subprocess.TimeoutExpired:
         return {}, f"it did not answer in {PROBE_SECONDS} seconds."
     if done.returncode == 0:

@@ -111,7 +111,17 @@ def test_doctor_survives_a_torch_npu_that_breaks_import_torch(tmp_path):
     assert status == 1
     assert "PROBLEM: torch_npu 2.1.0 needs torch 2.1.0" in out
     assert "PROBLEM: torch does not load: ImportError: libhccl.so" in out
+    assert "set_env.sh" in out
     assert "sliding window" in out
+
+
+@pytest.mark.slow
+def test_doctor_names_the_variable_that_breaks_import_torch(monkeypatch):
+    monkeypatch.setenv("TORCH_LOGS", "nonsense")
+    monkeypatch.setenv("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
+    status, out = doctor()
+    assert status == 1
+    assert "It loads without TORCH_LOGS=nonsense. Correct or unset" in out
 
 
 @pytest.mark.parametrize(
