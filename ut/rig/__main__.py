@@ -23,6 +23,7 @@ def environment_for(rig: build.Rig, folder: str) -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": "lo",
         **os.environ,
         findings.RUN: folder,
+        findings.WORKING_FOLDER: os.getcwd(),
         "PYTHONPATH": first_in("PYTHONPATH", Path(__file__).with_name("startup"), rig.packages),
         "LD_LIBRARY_PATH": first_in("LD_LIBRARY_PATH", rig.cann / "lib64"),
         "ASCEND_HOME_PATH": str(rig.cann),
@@ -49,13 +50,20 @@ def main(command: list[str]) -> int:
     if not command or command[0].startswith("-"):
         print(__doc__, file=sys.stderr)
         return 0 if command in (["-h"], ["--help"]) else 2
+    kept = os.environ.get("NPU_RIG_LOG")
+    if kept:
+        try:
+            open(kept, "a").close()
+        except OSError as error:
+            print(f"npu-rig: cannot write NPU_RIG_LOG={kept}: {error.strerror}. Name another file.", file=sys.stderr)
+            return 2
     rig = build.prepare()
     with tempfile.TemporaryDirectory(prefix="npu-rig-", ignore_cleanup_errors=True) as folder:
         Path(folder, "log").touch()
         status = run(command, environment_for(rig, folder))
         found = findings.read(folder)
-        print(findings.summary(found), file=sys.stderr)
-        if kept := os.environ.get("NPU_RIG_LOG"):
+        print(findings.summary(found, status), file=sys.stderr)
+        if kept:
             shutil.copyfile(Path(folder, "log"), kept)
     return status or int(any(finding.kind in findings.FAULTS for finding in found))
 

@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 RUN = "NPU_RIG_RUN"
 """The environment variable that names the run's folder. It is set only on the rig."""
+WORKING_FOLDER = "NPU_RIG_WORKING_FOLDER"
+"""The one that names the folder in which the user started the run. The command may leave it."""
 
 FAULTS = {
-    "stream race": "Two streams use the same memory, and neither waits for the other.",
+    "stream race": "Two streams, or a stream and the host, use the same memory, and neither waits for the other.",
     "mixed devices": "An operator was given tensors of two devices.",
     "HCCL dtype": "A collective was given a dtype that HCCL lacks.",
     "ranks disagree": "The ranks of a group made different calls.",
-    "no values": "torch_npu launched a kernel that the rig did not see, so its result is garbage. Mend the rig.",
+    "not computed": "torch_npu launched a kernel that the rig did not see, so its result is garbage. Mend the rig.",
 }
 """These give a wrong result or an error on a device, and so they fail the run."""
 WASTE = {
@@ -44,8 +46,8 @@ def read(folder: str | Path | None = None) -> list[Finding]:
     return [Finding(*line.split("\t", 2)) for line in lines]
 
 
-def summary(findings: Iterable[Finding]) -> str:
-    """Each finding once, with the ranks that had it, and then the places at which the host waited most often."""
+def summary(findings: Iterable[Finding], status: int) -> str:
+    """Each finding once, with the ranks that had it, the places at which the host waited most, and a verdict."""
     ranks_of: dict[str, dict[str, set[str]]] = {kind: {} for kind in FAULTS | WASTE}
     syncs: Counter[str] = Counter()
     for kind, rank, text in findings:
@@ -59,9 +61,12 @@ def summary(findings: Iterable[Finding]) -> str:
         if found := ranks_of[kind]:
             lines.append(f"npu-rig: {kind}, {len(found)} found. {meaning}")
             lines += [f"  rank {', '.join(sorted(found[text], key=int))}: {text}" for text in list(found)[:SHOWN]]
-    if not lines:
-        lines.append("npu-rig: no findings")
+    verdict = "see the findings above" if lines else "no findings"
     if syncs:
         lines.append(f"npu-rig: {syncs.total()} host syncs on all ranks, most often at:")
         lines += [f"  {count:6} {text}" for text, count in syncs.most_common(SHOWN)]
+    if status:
+        lines.append(f"npu-rig: the command FAILED with status {status}; {verdict} for the part that ran")
+    else:
+        lines.append(f"npu-rig: the command ended with status 0; {verdict}")
     return "\n".join(lines)

@@ -14,6 +14,8 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from ut.rig import findings
+
 _cann = ctypes.CDLL("librig.so")
 _cann.rig_access.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_bool, ctypes.c_char_p
 _cann.rig_begin_operator.argtypes = ctypes.c_char_p, ctypes.c_bool
@@ -24,6 +26,7 @@ _TELLING = "/fsdp/", "/optim/", "/checkpoint/"
 """Parts of torch that queue work by themselves, so that a place in them says more than their caller does."""
 _OURS = {str(Path(__file__).with_name(name)) for name in ("library.py", "values.py")}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_WORKING_FOLDER = os.environ[findings.WORKING_FOLDER] + os.sep
 
 
 def pinned_bytes() -> int:
@@ -71,12 +74,14 @@ def _short_name(file: str) -> str | None:
         return None
     if file in _OURS or (file.startswith(_STANDARD_LIBRARY) and "site-packages" not in file):
         return None
-    return "/".join(Path(file).parts[-3:]).lstrip("/")
+    if "/site-packages/" in file:
+        return "site-packages/" + file.rpartition("/site-packages/")[2]
+    return os.path.normpath(file).removeprefix(_WORKING_FOLDER)
 
 
 @ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_char), ctypes.c_size_t)
 def _write_place(buffer: ctypes.Array[ctypes.c_char], size: int) -> None:
-    text = f"a call at {place()}".encode(errors="replace")[: size - 1] + b"\0"
+    text = place().encode(errors="replace")[: size - 1] + b"\0"
     ctypes.memmove(buffer, text, len(text))
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C import DispatchKey
 from torch._ops import OpOverload
 
 from mm_fsdp_ops import emulator
@@ -27,8 +28,15 @@ def counterpart(operator: OpOverload) -> Callable[..., Any]:
     if operator.namespace != "npu":
         return operator
     if name not in emulator.__all__:
-        raise NotImplementedError(f"The rig has no values for torch_npu's {name}. Add them to ut/rig/on_cpu.py.")
+        raise unsupported(name, "it is torch_npu's own operator, and the emulator lacks it")
     return getattr(emulator, name)
+
+
+def unsupported(name: str, reason: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"The rig cannot compute {name}: {reason}. This says nothing about a real NPU. "
+        "Avoid the operator, or write a function for it in ut/rig/on_cpu.py."
+    )
 
 
 def _computes(*names: str) -> Callable[[Any], Any]:
@@ -37,6 +45,17 @@ def _computes(*names: str) -> Callable[[Any], Any]:
         return function
 
     return register
+
+
+def _gradient(forward: Callable[[Tensor], Tensor], x: Tensor, grad: Tensor) -> Tensor:
+    """torch_npu has backward operators of its own for some of torch's. torch's autograd gives what they compute."""
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False),  # It is off inside a mode.
+        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(forward(x), x, grad)[0]
 
 
 # torch's operators, in forms that its CPU backend refuses or lacks.
@@ -67,15 +86,37 @@ def _histc(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return x.float().histc(*args, **kwargs)
 
 
+@_computes("log_sigmoid_backward")
+def _log_sigmoid_backward(grad: Tensor, x: Tensor, buffer: Tensor) -> Tensor:
+    """The CPU's kernel reads the buffer, which torch_npu leaves empty."""
+    return _gradient(aten.log_sigmoid, x, grad)
+
+
 @_computes("matmul_backward")
 def _matmul_backward(grad: Tensor, left: Tensor, right: Tensor, needed: list[bool]) -> tuple[Tensor | None, ...]:
-    if right.dim() == 1:
+    """The gradients are not yet summed over broadcast dimensions."""
+    left_is_vector, right_is_vector = left.dim() == 1, right.dim() == 1
+    if right_is_vector:
         grad, right = grad[..., None], right[:, None]
-    if left.dim() == 1:
+    if left_is_vector:
         grad, left = grad[..., None, :], left[None]
-    dleft = (grad @ right.mT).sum_to_size(left.shape) if needed[0] else None
-    dright = (left.mT @ grad).sum_to_size(right.shape) if needed[1] else None
+    dleft = dright = None
+    if needed[0]:
+        dleft = (grad @ right.mT).squeeze(-2) if left_is_vector else grad @ right.mT
+    if needed[1]:
+        dright = (left.mT @ grad).squeeze(-1) if right_is_vector else left.mT @ grad
     return dleft, dright
+
+
+@_computes("max_pool3d_with_indices_backward")
+def _max_pool3d_backward(*args: Any) -> Tensor:
+    """torch_npu's indices are int32."""
+    return aten.max_pool3d_with_indices_backward(*args[:-1], args[-1].long())
+
+
+@_computes("adaptive_max_pool3d_backward")
+def _adaptive_max_pool3d_backward(grad: Tensor, x: Tensor, indices: Tensor) -> Tensor:
+    return aten.adaptive_max_pool3d_backward(grad, x, indices.long())
 
 
 @_computes("linear_backward")
@@ -113,10 +154,53 @@ def _unchanged(x: Tensor, *_: Any, **__: Any) -> Tensor:
     return x
 
 
-@_computes("repeat_interleave_backward_int")
-def _repeat_interleave_backward(grad: Tensor, x: Tensor, repeats: int, dim: int | None = None) -> Tensor:
-    dim = (dim or 0) % grad.dim()
-    return grad.unflatten(dim, (-1, repeats)).sum(dim + 1)
+def _backward_of(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For an operator that takes the result's gradient and then the arguments of `forward`."""
+
+    def backward(grad: Tensor, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return _gradient(lambda x: forward(x, *args, **kwargs), x, grad)
+
+    return backward
+
+
+_WRITTEN_HERE |= {
+    "repeat_interleave_backward_int": _backward_of(torch.repeat_interleave),
+    "repeat_interleave_backward_tensor": _backward_of(torch.repeat_interleave),
+    "npu_binary_cross_entropy_with_logits_backward": _backward_of(aten.binary_cross_entropy_with_logits),
+    "kl_div_backward": _backward_of(aten.kl_div),
+    "l1_loss_backward": _backward_of(aten.l1_loss),
+    "npu_renorm_backward": _backward_of(aten.renorm),
+}
+
+
+@_computes("kl_div_target_backward")
+def _kl_div_target_backward(grad: Tensor, x: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return _gradient(lambda target: aten.kl_div(x, target, *args, **kwargs), target, grad)
+
+
+@_computes("npu_gather_backward")
+def _gather_backward(grad: Tensor, shape: list[int], dim: int, index: Tensor, sparse_grad: bool) -> Tensor:
+    return grad.new_zeros(shape).scatter_add_(dim, index, grad)
+
+
+@_computes("npu_fusion_attention_v3")
+def _attention(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    """Stock SDPA calls this. It has tensors where `npu_fusion_attention` has lists and numbers.
+
+    It does not return the number of scores, which the emulator's backward needs, so that travels as the offset.
+    """
+    lengths = [x.tolist() if isinstance(x, Tensor) else x for x in args[14:16]]
+    *results, seed, _, numels = emulator.npu_fusion_attention(*args[:14], *lengths, *args[16:], **kwargs)
+    return *results, torch.tensor(seed), torch.tensor(numels)
+
+
+@_computes("npu_fusion_attention_grad_v3")
+def _attention_backward(*args: Any, **kwargs: Any) -> tuple[Tensor | None, ...]:
+    for name in "actual_seq_qlen", "actual_seq_kvlen":
+        if kwargs.get(name) is not None:
+            kwargs[name] = kwargs[name].tolist()
+    seed, numels = int(kwargs.pop("seed", 0)), int(kwargs.pop("offset", 0))
+    return emulator.npu_fusion_attention_grad(*args, **kwargs, seed=seed, numels=numels)
 
 
 @_computes("npu_moe_token_permute_grad_v2")

@@ -1,5 +1,6 @@
 """Small programs for test_rig.py to run on the rig, each with one fault or with its cure. The argument names some."""
 
+import io
 import sys
 
 import torch
@@ -28,11 +29,27 @@ def memory_reused_too_soon(cured):
     torch.zeros(64, device="npu")
 
 
-def host_reads_too_soon(cured):
+def _copied_to_the_host(cured):
     on_host = torch.empty(64, pin_memory=True).copy_(torch.ones(64, device="npu"), non_blocking=True)
     if cured:
         torch.npu.synchronize()
-    on_host.exp()
+    return on_host
+
+
+def host_reads_too_soon(cured):
+    _copied_to_the_host(cured).exp()
+
+
+def host_lists_too_soon(cured):
+    _copied_to_the_host(cured).tolist()
+
+
+def numpy_reads_too_soon(cured):
+    _copied_to_the_host(cured).numpy()
+
+
+def host_saves_too_soon(cured):
+    torch.save(_copied_to_the_host(cured), io.BytesIO())
 
 
 def collective_not_waited_for(cured):

@@ -30,7 +30,12 @@ def _allocator(environment, modules):
 
 @pytest.mark.parametrize(
     ("environment", "modules", "expandable"),
-    [({}, [], True), ({ALLOCATOR: "max_split_size_mb:64"}, [], False), ({}, ["vllm"], False), ({"PYTORCH_ALLOC_CONF": "expandable_segments:True"}, [], True)],
+    [
+        ({}, [], True),
+        ({ALLOCATOR: "max_split_size_mb:64"}, [], False),
+        ({}, ["vllm"], False),
+        ({"PYTORCH_ALLOC_CONF": "expandable_segments:True"}, [], True),
+    ],
 )
 def test_segments_are_expandable_unless_the_user_or_vllm_decides(environment, modules, expandable):
     assert run_ranks(1, _allocator, environment, modules, fresh=True) == [(expandable, environment.get(ALLOCATOR))]

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
 from ut.ranks import run_ranks
 from ut.rig import findings
@@ -20,7 +21,10 @@ PLANTED = {
     "missing_wait": ("stream race", "sin at ut/rig/planted.py"),
     "memory_reused_too_soon": ("stream race", "cos at ut/rig/planted.py"),
     "host_reads_too_soon": ("stream race", "reads on the host"),
-    "collective_not_waited_for": ("stream race", "AllReduce"),
+    "host_lists_too_soon": ("stream race", "may still write from the device"),
+    "numpy_reads_too_soon": ("stream race", "numpy at ut/rig/planted.py"),
+    "host_saves_too_soon": ("stream race", "reads on the host"),
+    "collective_not_waited_for": ("stream race", "AllReduce at ut/rig/planted.py"),
     "tensor_left_on_the_cpu": ("mixed devices", "index_select at ut/rig/planted.py"),
     "index_left_on_the_cpu": ("index on the CPU", "index at ut/rig/planted.py"),
     "second_device": ("second device", "device 1, by"),
@@ -66,7 +70,80 @@ def test_a_fault_fails_a_command_that_succeeded(planted):
 
 @pytest.mark.parametrize(("script", "status"), [("true", 0), ("exit 7", 7), ("kill -9 $$", 137)])
 def test_it_passes_on_the_exit_status(script, status):
-    assert on_a_new_rig("sh", "-c", script).returncode == status
+    done = on_a_new_rig("sh", "-c", script)
+    assert (done.returncode, "FAILED" in done.stderr) == (status, status != 0)
+    assert f"with status {status}; no findings" in done.stderr
+
+
+def test_a_log_that_cannot_be_written_is_refused_before_the_command_runs(tmp_path):
+    done = on_a_new_rig("touch", tmp_path / "ran", NPU_RIG_LOG=str(tmp_path / "missing/log"))
+    assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
+    assert "cannot write NPU_RIG_LOG" in done.stderr
+
+
+EXPRESSIONS = {
+    "conjugate": lambda x, i: torch.view_as_real(complex_of(x) * complex_of(x.flip(0)).conj()),
+    "negated view": lambda x, i: complex_of(x).conj().imag.clone(),
+    "polar": lambda x, i: torch.view_as_real(torch.polar(x.abs(), x)),
+    "complex matmul": lambda x, i: torch.view_as_real(complex_of(x).mm(complex_of(x).mH)),
+    "zero gradient": lambda x, i: x.sgn() + x,
+    "broadcast matmul": lambda x, i: x.view(2, 1, 4, 4) @ x.view(1, 2, 4, 4) @ x[0, :4],
+    "gather": lambda x, i: x.gather(1, i),
+    "repeat by a number": lambda x, i: x.repeat_interleave(2),
+    "repeat by a tensor": lambda x, i: x.repeat_interleave(i[:, 0], 0),
+    "logsigmoid": lambda x, i: F.logsigmoid(x),
+    "binary cross entropy": lambda x, i: F.binary_cross_entropy_with_logits(x, (x > 0.5).float(), x[0].detach().abs()),
+    "kl_div": lambda x, i: F.kl_div(x.log_softmax(1), x.detach().flip(0).softmax(1), reduction="batchmean"),
+    "l1_loss": lambda x, i: F.l1_loss(x, x.flip(0)),
+    "inverse": lambda x, i: torch.linalg.inv(x[:, :4]),
+    "max_pool3d": lambda x, i: F.max_pool3d(x.view(1, 1, 2, 4, 4), 2),
+    "sdpa": lambda x, i: sdpa(x),
+    "causal sdpa": lambda x, i: sdpa(x, is_causal=True),
+    "masked sdpa": lambda x, i: sdpa(x, attn_mask=i[:, :1] >= i[:, 0]),
+}
+UNSUPPORTED = {
+    "another shape": lambda x: F.max_pool2d(x[None, None], 2),
+    "another dtype": lambda x: complex_of(x).expm1(),
+    "torch_npu's own": lambda x: torch.view_as_real(torch.fft.rfft(x)).sum().backward(),
+}
+
+
+def complex_of(x):
+    return torch.view_as_complex(x.view(4, 4, 2))
+
+
+def sdpa(x, **options):
+    x = x.view(1, 2, 4, 4)
+    return F.scaled_dot_product_attention(x, x.cos(), x.sin(), **options)
+
+
+def _expressions():
+    def leaf(device):
+        return torch.randn(4, 8, generator=torch.Generator().manual_seed(0)).to(device).requires_grad_()
+
+    def value_and_gradient(expression, device):
+        x, index = leaf(device), torch.tensor([[0, 2], [1, 1], [7, 3], [5, 0]], device=device)
+        value = expression(x, index)
+        value.sin().sum().backward()
+        return value.detach().cpu(), x.grad.cpu()
+
+    expected = {name: value_and_gradient(expression, "cpu") for name, expression in EXPRESSIONS.items()}
+    actual = {name: value_and_gradient(expression, "npu") for name, expression in EXPRESSIONS.items()}
+    torch.testing.assert_close(actual, expected)
+
+    # The output is linear in the values, so this holds only if the backward drops what the forward dropped.
+    query, values = leaf("npu").detach().view(1, 2, 4, 4), leaf("npu")
+    total = F.scaled_dot_product_attention(query, query, values.view_as(query), dropout_p=0.5).sum()
+    total.backward()
+    torch.testing.assert_close((values.grad * values).sum().cpu(), total.cpu())
+
+    for expression in UNSUPPORTED.values():
+        with pytest.raises(NotImplementedError, match="The rig cannot compute"):
+            expression(leaf("npu"))
+
+
+def test_values_and_gradients_are_the_cpus_or_it_says_that_it_cannot():
+    run_ranks(1, _expressions)
 
 
 def _values():
@@ -85,15 +162,15 @@ def _values():
         assert x.tolist() == torch.tensor([0, 3, 3]).to(dtype).tolist()
     order = torch.tensor([2, 0, 1], device="npu").argsort()
     assert (order.tolist(), torch.where(order > 0)[0].tolist()) == ([1, 2, 0], [0, 1])
-    assert torch.nn.functional.one_hot(order).argmax(1).tolist() == [1, 2, 0]
+    assert F.one_hot(order).argmax(1).tolist() == [1, 2, 0]
     assert str(torch.arange(2.0, device="npu") / 4) == "tensor([0.0000, 0.2500], device='npu:0')"
 
     x, state = torch.ones(200, device="npu", requires_grad=True), torch.npu.get_rng_state()
-    (dropped := torch.nn.functional.dropout(x, 0.5)).sum().backward()
+    (dropped := F.dropout(x, 0.5)).sum().backward()
     assert (torch.equal(x.grad, dropped), dropped.unique().tolist()) == (True, [0, 2])
-    assert not torch.equal(torch.nn.functional.dropout(x, 0.5), dropped)
+    assert not torch.equal(F.dropout(x, 0.5), dropped)
     torch.npu.set_rng_state(state)
-    assert torch.equal(torch.nn.functional.dropout(x, 0.5), dropped)
+    assert torch.equal(F.dropout(x, 0.5), dropped)
 
 
 def test_values_in_threads_in_print_and_from_the_devices_generator():

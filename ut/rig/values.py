@@ -10,7 +10,7 @@ import sys
 import threading
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -26,6 +26,7 @@ from ut.rig import library, on_cpu
 SIZES_ONLY = os.environ.get("NPU_RIG_SIZES_ONLY") == "1"
 """Floating-point tensors get no values, so that a model of real size takes no time and no memory."""
 
+PLAIN = Tensor, torch.nn.Parameter
 NO_KERNEL = {
     *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "empty_with_format", "resize_", "set_"),
     *("record_stream", "is_pinned", "_pin_memory", "_unsafe_view", "is_set_to", "is_same_size", "_local_scalar_dense"),
@@ -33,11 +34,15 @@ NO_KERNEL = {
 }
 """Like views, these need no values: they only allocate, describe or read a tensor."""
 SHAPED_BY_VALUES = {"nonzero", "masked_select", "_unique2", "unique_consecutive", "unique_dim", "bincount"}
-SHAPED_BY_VALUES |= {"equal", "allclose", "one_hot", "masked_scatter_backward"}
+SHAPED_BY_VALUES |= {"equal", "allclose", "one_hot", "masked_scatter_backward", "_unique", "_linalg_check_errors"}
 """torch_npu would wait for a kernel to learn the result's shape or value, so these run on the CPU alone."""
 LAUNCHED_BY_AUTOGRAD = "one_hot", "where", "argsort", "argsort.stable", "__ior__.Tensor", "__ior__.Scalar"
 """torch_npu launches these from its autograd layer, above every mode. They have no gradient, so they can skip it."""
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+HOST_READS = "tolist", "numpy", "__dlpack__", "__reduce_ex__"
+"""Methods that read a CPU tensor with no operator. The last serves pickle and `torch.save`."""
+UNTAGGED_RANDOM = {"_npu_dropout", "npu_fusion_attention", "npu_fusion_attention_v3"}
+"""These draw from the device's generator, but lack the tag that says so."""
 COPIES = {"copy_", "_to_copy", "_foreach_copy_", "_copy_from", "_copy_from_and_resize"}
 
 
@@ -61,11 +66,15 @@ class Call:
         return f"{self.name} at {library.place()}"
 
     @functools.cached_property
+    def arguments(self) -> dict[str, Any]:
+        names = [argument.name for argument in self.operator._schema.arguments]
+        return dict(zip(names, self.args, strict=False)) | self.kwargs
+
+    @functools.cached_property
     def written(self) -> list[Tensor]:
         """The arguments that it changes."""
         schema = self.operator._schema.arguments
-        given = dict(zip((argument.name for argument in schema), self.args, strict=False)) | self.kwargs
-        return tensors_in([given.get(x.name) for x in schema if x.alias_info and x.alias_info.is_write])
+        return tensors_in([self.arguments.get(x.name) for x in schema if x.alias_info and x.alias_info.is_write])
 
     def note_accesses(self, on_host: bool) -> None:
         for x in self.tensors:
@@ -79,9 +88,18 @@ class Values(_python_dispatch.TorchDispatchMode):
         return False  # The wrapper that hides a mode from torch.compile would double the cost of each operator.
 
     def __torch_dispatch__(self, operator: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A conjugate, a negation or a zero gradient may be only a flag on a tensor. Inside a mode, torch ignores them.
+        with (
+            torch._C._SetExcludeDispatchKeyGuard(DispatchKey.Conjugate, False),
+            torch._C._SetExcludeDispatchKeyGuard(DispatchKey.Negative, False),
+            torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ZeroTensor, False),
+        ):
+            return self._dispatch(operator, types, args, kwargs)
+
+    def _dispatch(self, operator: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
         if FakeTensor in types or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
             return operator(*args, **kwargs or {})
-        if any(kind not in (Tensor, torch.nn.Parameter) for kind in types):
+        if any(kind not in PLAIN for kind in types):
             return NotImplemented  # A subclass such as DTensor calls again, with plain tensors.
 
         call = Call(operator, args, kwargs or {})
@@ -129,10 +147,23 @@ def install() -> None:
     torch._C._push_on_torch_dispatch_stack(MODE)
     threading.setprofile(in_new_thread)
     _python_dispatch._disable_current_modes = all_other_modes_off
+    for name in HOST_READS:
+        setattr(Tensor, name, _noting_a_host_read(getattr(Tensor, name)))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name in LAUNCHED_BY_AUTOGRAD:
             _overrides.impl(name, torch.library.fallthrough_kernel, "AutogradPrivateUse1")
+
+
+def _noting_a_host_read(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def read(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        is_watched = torch._C._len_torch_dispatch_stack() > 0  # on_cpu.py reads device memory, with the mode off.
+        if is_watched and library.pinned_bytes() and type(x) in PLAIN and x.is_cpu and torch._C._has_storage(x):
+            library.access(x, False, f"{method.__name__} at {library.place()}")
+        return method(x, *args, **kwargs)
+
+    return read
 
 
 @functools.cache
@@ -165,10 +196,19 @@ def _run_twice(call: Call) -> Any:
 
 
 def _report_mixed_devices(call: Call) -> None:
-    if len(call.devices) > 1 and call.name not in COPIES:
+    if len(call.devices) > 1 and call.name not in COPIES and not _takes_the_rest_on_the_host(call):
         is_allowed = call.name in INDEXING and all(x.is_cpu or x.device == call.args[0].device for x in call.tensors)
         devices = " and ".join(sorted(map(str, call.devices)))
         library.report("index on the CPU" if is_allowed else "mixed devices", f"{call.what} got {devices}")
+
+
+def _takes_the_rest_on_the_host(call: Call) -> bool:
+    """Attention's lengths and seed belong on the CPU."""
+    if call.name not in ("npu_fusion_attention_v3", "npu_fusion_attention_grad_v3"):
+        return False
+    on_host = "actual_seq_qlen", "actual_seq_kvlen", "seed", "offset"
+    others = tensors_in([x for name, x in call.arguments.items() if name not in on_host])
+    return all(x.device == call.npu for x in others)
 
 
 def _is_shaped_by_values(call: Call) -> bool:
@@ -200,7 +240,11 @@ def _run_on_cpu_alone(call: Call) -> Any:
 
 def _run_on_cpu(call: Call) -> Any:
     kwargs = {name: cpu_view(x) for name, x in call.kwargs.items() if name not in ("pin_memory", "non_blocking")}
-    return on_cpu.counterpart(call.operator)(*map(cpu_view, call.args), **kwargs)
+    compute = on_cpu.counterpart(call.operator)
+    try:
+        return compute(*map(cpu_view, call.args), **kwargs)
+    except NotImplementedError as error:
+        raise on_cpu.unsupported(call.name, "torch lacks it on the CPU for these arguments") from error
 
 
 def _fill_in(result: Any, values: Any, call: Call) -> Any:
@@ -213,13 +257,20 @@ def _fill_in(result: Any, values: Any, call: Call) -> Any:
     if not isinstance(result, Tensor):
         return None if result is None else values
     if values is not None and result.numel():
+        if call.name == "matmul_backward" and values.numel() != result.numel():
+            values = values.sum_to_size(result.shape)  # torch_npu leaves only some broadcasts for autograd to sum.
+        if values.numel() != result.numel():
+            shapes = f"torch_npu gives a result of shape {list(result.shape)}, and the CPU one of {list(values.shape)}"
+            raise on_cpu.unsupported(call.name, shapes)
+        if values.is_complex() and not result.is_complex() and call.operator.namespace == "aten":
+            raise on_cpu.unsupported(call.name, "torch_npu gives a real result, and the CPU a complex one")
         cpu_view(result).copy_(values.reshape(result.shape))
     return result
 
 
 def _drawing_from_the_device(call: Call) -> Any:
     """Random values follow the device's generator, so that saving and restoring its state is put to the test."""
-    if torch.Tag.nondeterministic_seeded not in call.operator.tags and call.name != "_npu_dropout":
+    if torch.Tag.nondeterministic_seeded not in call.operator.tags and call.name not in UNTAGGED_RANDOM:
         return nullcontext()
     generator = call.kwargs.get("generator") or torch.npu.default_generators[call.npu.index or 0]
     return _seeded(zlib.crc32(generator.get_state().numpy()))
@@ -262,4 +313,7 @@ def cpu_view(x: Any) -> Any:
     if not storage.nbytes():
         raise RuntimeError("An operator was given a tensor whose memory is freed, such as a resharded weight.")
     memory = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), view.device, storage.nbytes())
-    return view.set_(memory, x.storage_offset(), x.shape, x.stride())
+    view.set_(memory, x.storage_offset(), x.shape, x.stride())
+    torch._C._set_conj(view, x.is_conj())
+    torch._C._set_neg(view, x.is_neg())
+    return view

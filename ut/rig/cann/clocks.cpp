@@ -78,9 +78,10 @@ void report_races(const Use& use, Clock& clock, uintptr_t start, uintptr_t end) 
       bool conflicts = use.how == Access::write || earlier.how == Access::write;
       if (!conflicts || clock[earlier.stream] >= earlier.time) continue;
       std::string does = use.how == Access::write ? " writes" : " reads";
-      std::string where = use.stream == HOST ? " on the host" : "";
+      std::string here = use.stream == HOST ? " on the host" : "";
+      std::string there = use.stream == HOST ? " from the device" : " on another stream";
       std::string may_do = earlier.how == Access::write ? " may still write" : " may still read";
-      report("stream race", use.what + does + where + " what " + earlier.what + may_do + " on another stream");
+      report("stream race", use.what + does + here + " what " + earlier.what + may_do + there);
     }
   }
 }

@@ -49,11 +49,15 @@ void report_sync() {
   running.has_synced = !running.place.empty();
 }
 
-std::string place() {
-  if (!running.place.empty()) return running.place;
-  char buffer[1024] = "a call from outside Python";
-  if (PlaceFinder find = find_place) find(buffer, sizeof buffer);
-  return buffer;
+std::string place() { return running.place.empty() ? with_place("a call") : running.place; }
+
+std::string with_place(const std::string& name) {
+  if (!running.place.empty()) return name + " in " + running.place;
+  PlaceFinder find = find_place;
+  if (!find) return name + " from outside Python";
+  char line[1024] = "";
+  find(line, sizeof line);
+  return name + " at " + line;
 }
 
 bool values_follow() { return running.values_follow; }

@@ -17,7 +17,7 @@ constexpr size_t ROOT_INFO_BYTES = 4108;
 class Call {
  public:
   Call(const char* function, Dtype dtype, Mail* mail, Stream stream)
-      : mail(*mail), dtype(dtype), stream(stream), name(function), what(name + " in " + place()) {
+      : mail(*mail), dtype(dtype), stream(stream), name(function), what(with_place(name)) {
     if (dtype >= DTYPE_COUNT) refuse("dtype " + std::to_string(dtype));
     name += std::string(" in ") + DTYPE_NAMES[dtype];
   }

@@ -1,7 +1,7 @@
 // Kernels. build.py gives each one a stub that computes nothing, since values.py computes its operator on the CPU.
 //
-// A few kernels are also launched where Python sees no operator: by the process group, and to make a tensor of the
-// number in `x[i] = 1`. Those are written out here.
+// A few kernels are also launched where Python sees no operator: by the process group, to make a tensor of the number
+// in `x[i] = 1`, and for the masks of SDPA in torch_npu 2.7.1. Those are written out here.
 #include <cstring>
 #include <functional>
 #include <vector>
@@ -58,13 +58,24 @@ void access_tensor(Stream stream, const Tensor& x, Access how) {
 Executor* filling(Tensor target, Tensor source) {
   return new Executor([=](Stream stream) {
     if (values_follow()) return;
-    if (target.dtype != source.dtype) return report("no values", "a cast in " + place());
+    if (target.dtype != source.dtype) return report("not computed", with_place("a cast"));
     access_tensor(stream, source, Access::read);
     access_tensor(stream, target, Access::write);
     if (sizes_only()) return;
     int64_t bytes = item_size(target.dtype), copied = count_of(source), count = count_of(target);
     for (int64_t i = 0; i < copied; i++) memcpy(address_of(target, i), address_of(source, i), bytes);
     for (int64_t i = copied; i < count; i++) memset(address_of(target, i), 0, bytes);
+  });
+}
+
+// Has `compute` make one boolean mask of another.
+Executor* making_a_mask(Tensor target, Tensor source, std::function<void(const Tensor&, const Tensor&)> compute) {
+  return new Executor([=](Stream stream) {
+    if (values_follow()) return;
+    if (target.dtype != BOOL || source.dtype != BOOL) return report("not computed", with_place("a mask of numbers"));
+    access_tensor(stream, source, Access::read);
+    access_tensor(stream, target, Access::write);
+    compute(target, source);
   });
 }
 
@@ -84,7 +95,7 @@ void store(char* address, int dtype, Scalar value) {
     case INT16: return store_as<int16_t>(address, value);
     case INT32: return store_as<int32_t>(address, value);
     case INT64: return store_as<int64_t>(address, value);
-    default: report("no values", "a number of dtype " + std::to_string(dtype) + " in " + place());
+    default: report("not computed", with_place("a number of dtype " + std::to_string(dtype)));
   }
 }
 
@@ -100,7 +111,7 @@ extern "C" {
 
 // Every stub calls this. If no values follow, the kernel's result stays unwritten, which must not pass in silence.
 int rig_kernel(const char* name) {
-  if (!values_follow()) report("no values", std::string(name) + " in " + place());
+  if (!values_follow()) report("not computed", with_place(name));
   return OK;
 }
 
@@ -146,13 +157,36 @@ int aclnnConstantPadNdGetWorkspaceSize(Tensor* source, void*, void*, Tensor* tar
   return OK;
 }
 
+int aclnnLogicalNotGetWorkspaceSize(Tensor* source, Tensor* target, uint64_t*, Executor** executor) {
+  *executor = making_a_mask(*target, *source, [](const Tensor& to, const Tensor& from) {
+    for (int64_t i = 0, count = count_of(to); i < count; i++) *address_of(to, i) = !*address_of(from, i);
+  });
+  return OK;
+}
+
+int aclnnTriuGetWorkspaceSize(Tensor* source, int64_t diagonal, Tensor* target, uint64_t*, Executor** executor) {
+  *executor = making_a_mask(*target, *source, [=](const Tensor& to, const Tensor& from) {
+    int64_t rows = to.sizes.end()[-2], columns = to.sizes.back();
+    for (int64_t start = 0; start < count_of(to); start += columns) {
+      char *to_row = address_of(to, start), *from_row = address_of(from, start);
+      int64_t first_kept = start / columns % rows + diagonal;
+      for (int64_t i = 0; i < columns; i++) {
+        to_row[i * to.strides.back()] = i >= first_kept && from_row[i * from.strides.back()];
+      }
+    }
+  });
+  return OK;
+}
+
+int aclnnLogicalNot(void*, uint64_t, Executor* executor, Stream stream) { return launch(executor, stream); }
+int aclnnTriu(void*, uint64_t, Executor* executor, Stream stream) { return launch(executor, stream); }
 int aclnnInplaceCopy(void*, uint64_t, Executor* executor, Stream stream) { return launch(executor, stream); }
 int aclnnInplaceFillScalar(void*, uint64_t, Executor* executor, Stream stream) { return launch(executor, stream); }
 int aclnnConstantPadNd(void*, uint64_t, Executor* executor, Stream stream) { return launch(executor, stream); }
 
 // The older way to run an operator. CANN compiles it on the spot for each new shape, which takes seconds.
 int aclopCompileAndExecute(const char* name, ...) {
-  report("compiled operator", std::string(name) + " in " + place());
+  report("compiled operator", with_place(name));
   return rig_kernel(name);
 }
 

@@ -53,7 +53,7 @@ void Mail::receive(int peer, const std::string& call, void* data, size_t bytes, 
   std::string message = path(peer, rank, received[peer]++);
   std::string peers_name = "rank " + std::to_string(peer) + " of the group";
   if (!appears_in_time(message, timeout_seconds)) {
-    report("ranks disagree", peers_name + " never joined " + call + " in " + place());
+    report("ranks disagree", peers_name + " never joined " + with_place(call));
     throw HcclError{TIMED_OUT};
   }
   std::ifstream file(message, std::ios::binary);
@@ -64,7 +64,7 @@ void Mail::receive(int peer, const std::string& call, void* data, size_t bytes, 
   if (their_call != call || their_bytes != bytes) {
     std::string ours = call + " of " + std::to_string(bytes) + " bytes";
     std::string theirs = their_call + " of " + std::to_string(their_bytes);
-    report("ranks disagree", ours + " in " + place() + " meets " + theirs + " on " + peers_name);
+    report("ranks disagree", with_place(ours) + " meets " + theirs + " on " + peers_name);
     throw HcclError{BAD_PARAMETER};
   }
   file.read(static_cast<char*>(data), bytes);

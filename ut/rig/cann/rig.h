@@ -19,6 +19,8 @@ void report(const char* kind, const std::string& text);
 void report_sync();
 // The operator that this thread is running, and the line of Python that called it.
 std::string place();
+// As "AllReduce at train.py:12", or inside an operator as "aclnnCast in copy_ at train.py:12".
+std::string with_place(const std::string& name);
 // Whether values.py will compute the results of the operator that this thread is running.
 bool values_follow();
 // Whether only sizes count: nothing is computed in floating point, and this process plays all ranks.
