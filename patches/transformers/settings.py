@@ -59,7 +59,7 @@ def first_wrong_buffer(model: nn.Module) -> str | None:
         x for x in type(outermost).__mro__ if not x.__module__.startswith(("torch.", "mm_fsdp_ops.", "abc"))
     )
 
-    def without_values(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
+    def without_values(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
     try:

@@ -41,7 +41,8 @@ def keep_attention() -> tuple[Any, Any]:
     """
     modes = create_selective_checkpoint_contexts(_policy)
     for mode in modes:
-        mode.__class__ = _for_attention_alone(type(mode))
+        stock: type = type(mode)
+        mode.__class__ = _for_attention_alone(stock)
     return modes
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import _get_fqns, get_model_state_dict, set_model_state_dict
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only
+from torch.utils._pytree import MappingKey, keystr, tree_leaves_with_path, tree_map_only
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.training.storage import rank_state
@@ -63,12 +63,12 @@ def _by_name(optimizer: Optimizer, names: Mapping[Tensor, str]) -> State:
 
 def require_finite(state: State, model: nn.Module) -> None:
     """For this rank's part. A buffer may hold infinities, as a mask does."""
-    buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
+    buffers = {(MappingKey("model"), MappingKey(name)) for name, _ in model.named_buffers(remove_duplicate=False)}
     flags: dict[torch.device, dict[str, Tensor]] = {}
     for path, x in tree_leaves_with_path(state):
         if isinstance(x, Tensor) and x.is_floating_point():
             local = x.to_local() if isinstance(x, DTensor) else x
-            is_buffer = path[0].key == "model" and path[1].key in buffers
+            is_buffer = path in buffers
             is_bad = local.isnan() if is_buffer else ~local.isfinite()
             flags.setdefault(local.device, {})[keystr(path)] = is_bad.any()
     for by_name in flags.values():

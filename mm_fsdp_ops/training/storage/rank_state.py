@@ -33,7 +33,7 @@ def holes_in(state: Any) -> dict[str, Any]:
     return {keystr(path): path for path, x in tree_leaves_with_path(state) if x is None}
 
 
-def with_sharded(state: Any, sharded: Mapping[str, DTensor]) -> Any:
+def with_sharded(state: Any, sharded: Mapping[str, Tensor]) -> Any:
     return tree_map_with_path(lambda path, x: sharded.get(keystr(path), x), state) if sharded else state
 
 
