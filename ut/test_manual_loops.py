@@ -45,10 +45,13 @@ def _own_loop(name):
     exec(code, given := given | {"data": [{"input_ids": x} for x in DOCS]})
     exec(code.replace('"tuned"', '"resumed"'), given)  # The epochs are over, so it only loads and exports.
     models.reference(eager := eager_from(name), DOCS)
-    step = eager_from("resumed").lm_head.weight - eager.lm_head.weight
-    assert (step * -eager.lm_head.weight.grad.sign()).median().item() == pytest.approx(
-        3e-5, 0.02
-    )  # Adam's first three.
+    moved = eager_from("resumed").lm_head.weight - eager.lm_head.weight
+    downhill = moved * -eager.lm_head.weight.grad.sign()
+    assert downhill.median().item() == pytest.approx(3e-5, 0.02)  # Adam's first three steps are as long as its rate.
+
+    if hasattr(torch.optim, "Muon"):
+        exec(block("docs/training.md", "Muon").replace('"run"', '"with-muon"'), given)
+        assert [len(x.param_groups[0]["params"]) for x in given["optimizers"]] == [14, 7]
 
     given["state"] = mm.init_parallel_state()
     exec(block("docs/large-jobs.md", "get_peft_model"), given)
@@ -93,6 +96,8 @@ def _fragments():
         "model": model,
         "micro_batches": [models.packed(DOCS[:1]), models.packed(DOCS[1:])],
     }
+    exec(block("docs/training.md", "held_out"), given := given | {"held_out": given["micro_batches"]})
+    assert_close(given["loss"] / 2, models.expected("llama", DOCS)[0], 1e-5)
     exec(block("docs/training.md", "count_targets(micro"), given)
     models.assert_same_gradients(models.gradients(model), models.expected("llama", DOCS)[1])
     exec(block("docs/context-parallelism.md", "log_probs"), given := given | {"batch": models.packed(DOCS)})

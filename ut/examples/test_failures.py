@@ -81,7 +81,7 @@ def test_a_huge_rate_exports_no_weights(finetune, tmp_path, program):
 @pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--export", "--checkpoints"])
 def test_weights_that_the_last_update_spoils_are_not_written(finetune, tmp_path, flag):
-    assert_refused(finetune("--lr", 1e39, "--steps", 1, flag, "out", ranks=2), "finite")
+    assert_refused(finetune("--lr", 1e30, "--steps", 1, flag, "out", ranks=2), "finite")
     assert {path.name for path in contents(tmp_path)} <= {"data.txt", "out"}
 
 

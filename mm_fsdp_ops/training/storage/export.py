@@ -127,8 +127,8 @@ def _is_finite(data: memoryview, dtype: torch.dtype) -> bool:
     """On the host, where the least and the greatest value are sure to show a NaN, and take no memory to find."""
     if not dtype.is_floating_point or not data.nbytes:
         return True
-    least, greatest = torch.frombuffer(data, dtype=dtype).aminmax()
-    return bool(least.isfinite() and greatest.isfinite())
+    extremes = torch.stack(torch.frombuffer(data, dtype=dtype).aminmax())
+    return bool(extremes.float().square().isfinite().all())  # A weight too large to square overflows in any pass.
 
 
 def _require_a_limit(name: str, values: Tensor, lazy: Tensor, gatherer: Gatherer) -> None:
@@ -139,7 +139,7 @@ def _require_a_limit(name: str, values: Tensor, lazy: Tensor, gatherer: Gatherer
         remedy = "Resume from a checkpoint before training diverged"
         if values.dtype == torch.float16:
             remedy += ", or if the weight is too large for float16, pass dtype=torch.bfloat16"
-        raise InputError(f"{name} is not finite in {values.dtype}, so nothing was exported. {remedy}.")
+        raise InputError(f"{name} is not finite in {values.dtype}, or nearly so. Nothing was exported. {remedy}.")
 
 
 def _append(path: Path, block: memoryview) -> None:

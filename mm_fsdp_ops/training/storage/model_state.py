@@ -68,15 +68,19 @@ def require_finite(state: State, model: nn.Module) -> None:
     for path, x in tree_leaves_with_path(state):
         if isinstance(x, Tensor) and x.is_floating_point():
             local = x.to_local() if isinstance(x, DTensor) else x
-            is_buffer = path in buffers
-            is_bad = local.isnan() if is_buffer else ~local.isfinite()
+            if path in buffers:
+                is_bad = local.isnan()
+            elif path[0] == MappingKey("model"):
+                is_bad = ~local.float().square().isfinite()  # A weight too large to square overflows in any pass.
+            else:
+                is_bad = ~local.isfinite()
             flags.setdefault(local.device, {})[keystr(path)] = is_bad.any()
     for by_name in flags.values():
         for name, is_bad in zip(by_name, torch.stack(list(by_name.values())).tolist(), strict=True):
             if is_bad:
                 raise InputError(
-                    f"The state {name} is not finite, so nothing was saved or deleted. Resume from the last "
-                    "checkpoint, and skip any step in which clip_grad_norm returns a norm that is not finite."
+                    f"The state {name} is not finite or about to overflow, so nothing was saved or deleted. Resume "
+                    "from the last checkpoint, and skip any step whose clip_grad_norm is not finite."
                 )
 
 
