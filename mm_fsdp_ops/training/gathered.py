@@ -14,8 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.utils._pytree import tree_leaves
 
+from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.patches.transformers.structure import submodels
 
 
@@ -31,6 +33,11 @@ def release_after_passes(model: nn.Module) -> None:
     passes = _Passes(model)
     model.register_forward_pre_hook(passes.begin, prepend=True)
     model.register_forward_hook(passes.end, always_call=True)
+    vars(model)["_call_impl"] = passes.ended_by_interrupts(model._call_impl)
+    for state in _states(model):
+        for group in _groups(state):
+            # The first pass makes tensors that all later ones refill. Made in inference mode, they could not train.
+            group.wait_for_unshard = torch.inference_mode(False)(torch.no_grad()(group.wait_for_unshard))
     for part in {model, *submodels(model)}:
         vars(part)["named_parameters"] = functools.partial(passes.stored_weights, part)
     if hasattr(model, "generate"):
@@ -51,6 +58,7 @@ class _Passes:
     @torch.compiler.disable
     def begin(self, *_: Any) -> None:
         if self._depth == 0 and not _in_backward_pass():
+            _require_last_backward_pass_whole(self._model)
             if self._awaits_backward:  # The stored weights may have changed since these were gathered.
                 reshard(self._model)
             self._stored = [module._parameters.get(name) for module, name in self._places]
@@ -61,7 +69,9 @@ class _Passes:
         self._depth = max(self._depth - 1, 0)
         if self._depth or _in_backward_pass():
             return
-        self._awaits_backward = torch.is_grad_enabled() and output is not None  # It is None after an error.
+        if output is None:  # After an error.
+            _leave_forward_pass(self._model)
+        self._awaits_backward = torch.is_grad_enabled() and output is not None
         if not self._awaits_backward:
             reshard(self._model)
             return
@@ -71,6 +81,18 @@ class _Passes:
 
     def _note_backward_pass(self, grad: Tensor) -> None:
         self._awaits_backward = False
+
+    def ended_by_interrupts(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        """torch runs the `end` hook after an `Exception`, but not after these."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return call(*args, **kwargs)
+            except (KeyboardInterrupt, SystemExit):
+                self.end(self._model, args, None)
+                raise
+
+        return run
 
     def as_one(self, generate: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(generate)
@@ -92,6 +114,34 @@ class _Passes:
         pairs = zip(self._places, self._stored, strict=True)
         stored_for = {module._parameters.get(name): stored for (module, name), stored in pairs}
         return ((name, stored_for.get(x, x)) for name, x in named)
+
+
+def _states(model: nn.Module) -> list[Any]:
+    return [module._get_fsdp_state() for module in model.modules() if isinstance(module, FSDPModule)]
+
+
+def _groups(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):
+        return state._fsdp_param_groups
+    return [state._fsdp_param_group] if state._fsdp_param_group else []  # Older releases of torch have one at most.
+
+
+def _leave_forward_pass(model: nn.Module) -> None:
+    """After an error FSDP2 takes the pass to be still running, and would not put the outer weights back."""
+    for state in _states(model):
+        state._state_ctx.iter_forward_root = None
+        for each in state, *_groups(state):
+            if each._training_state is TrainingState.FORWARD:
+                each._training_state = TrainingState.IDLE
+
+
+def _require_last_backward_pass_whole(model: Any) -> None:
+    if model._get_fsdp_state()._state_ctx.post_backward_final_callback_queued:
+        remedy = "Call model.reset_iter_state() and drop the gradients, or start"
+        raise UnsupportedError(
+            "An error cut the last backward pass short. FSDP2 would finish no later one, and gradients would be lost. "
+            f"{remedy if hasattr(model, 'reset_iter_state') else 'Start'} the job again from a checkpoint."
+        )
 
 
 def _in_backward_pass() -> bool:

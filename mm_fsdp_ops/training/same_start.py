@@ -16,7 +16,7 @@ from mm_fsdp_ops.distributed.state import ParallelState
 
 
 def start_from_rank_zero(model: nn.Module, state: ParallelState) -> None:
-    """As DDP does, but only the weights that differ are sent. Every rank calls this."""
+    """Only the weights that differ are sent. Buffers stay each rank's own. Every rank calls this."""
     weights = [x.detach() for x in model.parameters() if type(x) is nn.Parameter and not x.is_meta]
     if state.world_group.size() == 1 or dist.get_backend(state.world_group) == "fake":
         return
@@ -36,6 +36,7 @@ def take_from_rank_zero(values: Tensor, state: ParallelState) -> None:
 
 
 def _checksum(x: Tensor) -> int:
-    """The sum of its bits as integers, which does not depend on the order of the terms and takes no copy."""
+    """The sum of its bits as integers, which does not depend on the order of the terms."""
     dtype = torch.int32 if x.nbytes % 4 == 0 and x.storage_offset() == 0 else torch.uint8
-    return int(x.contiguous().view(-1).view(dtype).sum(dtype=torch.int32)) if x.numel() else 0
+    pieces = x.contiguous().view(-1).view(dtype).split(2**22) if x.numel() else ()  # Each is copied to be widened.
+    return int(sum(piece.sum(dtype=torch.int64) for piece in pieces))

@@ -35,6 +35,8 @@ def _settings_in(config: Any, prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in config.to_dict().items():
         if name in config.sub_configs and value is not None:
             yield from _settings_in(getattr(config, name), f"{prefix}.{name}")
+        elif name == "problem_type" and value is None:  # transformers fills it in at the first loss.
+            continue
         elif name not in _NO_EFFECT and not name.startswith("_"):
             yield f"{prefix}.{name}", value
 
@@ -45,7 +47,7 @@ def computed_buffers(model: nn.Module) -> dict[str, Tensor]:
     return {
         f"{path}.{name}": module._buffers[name]
         for path, module in (outermost.named_modules() if outermost is not None else ())
-        for name in module._non_persistent_buffers_set
+        for name in sorted(module._non_persistent_buffers_set)
         if module._buffers.get(name) is not None
     }
 

@@ -1,10 +1,12 @@
 """Random sequences of all that a job does, against one eager process that is never interrupted."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from torch.distributed.tensor import DTensor
 
 import mm_fsdp_ops as mm
@@ -13,9 +15,10 @@ from ut import models
 from ut.ranks import run_ranks
 
 MESHES = [(2, {}), (2, {"ring_size": 2}), (1, {}), (2, {"ulysses_size": 2})]
-PASSES = "evaluate", "evaluate with gradients", "generate"
+PASSES = "evaluate", "evaluate with gradients", "evaluate in inference mode", "generate", "fail", "be interrupted"
 """None of these has a backward pass."""
-ACTIONS = *["train"] * 4, *PASSES, "freeze", "unfreeze", "save", "export"
+ERRORS = {"fail": torch.OutOfMemoryError, "be interrupted": KeyboardInterrupt}
+ACTIONS = *["train"] * 6, *PASSES, "freeze", "unfreeze", "save", "export"
 FREEZABLE = "lm_head", "embed_tokens", "layers.0.", "norm"
 ADAMW = {"lr": 1e-3, "eps": 1e-3}
 PROMPT = torch.tensor([[5, 9, 7]])
@@ -68,8 +71,10 @@ class Job:
             return self.freeze(self.frozen | {event["part"]} if action == "freeze" else set())
         if action == "generate":
             return self.model.eval().generate(PROMPT, max_new_tokens=3, do_sample=False)
+        if action in ERRORS:
+            return self.fail(ERRORS[action], documents(event))
         if action in PASSES:
-            with torch.set_grad_enabled(action == "evaluate with gradients"):
+            with torch.inference_mode("inference" in action), torch.set_grad_enabled("gradients" in action):
                 return self.loss(documents(event), backward=False)
         if action != "train":
             return getattr(self, action)(number)
@@ -82,6 +87,11 @@ class Job:
         self.optimizer.step()
         self.optimizer.zero_grad()
         return torch.stack(figures)
+
+    def fail(self, error, docs):
+        hook = self.model.model.layers[1].mlp.register_forward_pre_hook(mock.Mock(side_effect=error))
+        with hook, pytest.raises(error):
+            self.loss(docs, backward=False)
 
     def start(self, number):
         self.optimizer = self.optimizer or torch.optim.AdamW(self.model.parameters(), **ADAMW)
@@ -129,9 +139,8 @@ class Eager(Job):
     def export(self, number):
         exported = type(self.model).from_pretrained(self.folder / f"export-{number}").state_dict()
         for name, weight in self.model.state_dict().items():
-            assert (exported[name] - weight).abs().max() < 2e-6, (
-                f"{name} in export {number}"
-            )  # A step moves it by 1e-3.
+            error = (exported[name] - weight).abs().max()
+            assert error < 2e-6, f"{name} in export {number}"  # A step moves it by 1e-3.
 
 
 def _live(folder, family, sizes, options, events, first):
@@ -162,3 +171,48 @@ def test_a_job_ends_as_one_eager_process_does(tmp_path, seed):
                 assert_close(actual.float(), expected.float(), 1e-4, f"event {number}, {event}")
         last_save = max(place for place, event in enumerate(events) if event["action"] == "save")
         kept += [(event, number) for number, event in enumerate(events[:last_save], 100 * life)]
+
+
+def _first_passes(folder):
+    """Each kind as the very first pass, which is when FSDP2 makes its buffers and a user makes the optimiser."""
+    mm.apply_transformers_attention_patch()
+    state = mm.init_parallel_state(device_type="cpu")
+    for action in PASSES:
+        job, eager = Sharded(mm.parallelize_model(models.build("llama"))), Eager(models.build("llama", "eager"))
+        job.folder, job.state = folder, state
+        event = {"seed": 0, "between": action, "clip": None}
+        for each in action, "start", "train", "train":
+            actual, expected = (x.run(event | {"action": each}, 0) for x in (job, eager))
+        assert_close(actual, expected, 1e-5, action)
+
+    job.model.model.layers[0].register_forward_hook(lambda *call: _fail_in_backward(call[2]))
+    with pytest.raises(torch.OutOfMemoryError):
+        job.loss(documents(event), backward=True)
+    mm.save_checkpoint(folder / "rescued", 1, job.model, job.optimizer)
+    with pytest.raises(mm.UnsupportedError, match="cut the last backward pass short"):
+        job.model(PROMPT)
+    if hasattr(job.model, "reset_iter_state"):
+        job.model.reset_iter_state()
+        assert_close(job.model(PROMPT).logits, eager.model(PROMPT).logits, 1e-5)
+
+
+def _fail_in_backward(output):
+    output.register_hook(mock.Mock(side_effect=torch.OutOfMemoryError))
+
+
+def test_any_pass_may_come_first_or_fail(tmp_path):
+    run_ranks(2, _first_passes, tmp_path)
+
+
+def _classify(folder):
+    mm.init_parallel_state(device_type="cpu")
+    for step in 0, 1:
+        model = transformers.LlamaForSequenceClassification(models.build("llama", "eager").config)
+        optimizer = torch.optim.AdamW(mm.parallelize_model(model).parameters())
+        assert mm.load_checkpoint(folder, model, optimizer) == step
+        model(PROMPT, labels=torch.tensor([1])).loss.backward()
+        mm.save_checkpoint(folder, step + 1, model, optimizer)
+
+
+def test_a_setting_that_transformers_fills_in_is_no_change(tmp_path):
+    run_ranks(1, _classify, tmp_path)

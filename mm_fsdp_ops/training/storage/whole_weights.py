@@ -91,7 +91,8 @@ def _device_of(model: nn.Module) -> torch.device:
         raise InputError(f"{unfilled} is on the meta device, and has no values. Load the model with load_model.")
     for weight in model.parameters():
         if isinstance(weight, DTensor):  # Its shard may be offloaded.
-            return torch.device(weight.device_mesh.device_type)
+            # With its index, since another thread may take the weights, and would have another current device.
+            return torch.empty(0, device=weight.device_mesh.device_type).device
     return next(model.parameters()).device
 
 
