@@ -53,6 +53,7 @@ class Swap:
         self.function = forward
         setattr(forward, _MARK, self)  # A wrapper that is made with functools.wraps carries it on.
         vars(module)["forward"] = MethodType(forward, module)
+        _hide_from_hub_kernels(type(module))
 
     def undo(self) -> None:
         """If another library has wrapped the forward since, ours stays inside it and only passes calls on."""
@@ -61,6 +62,20 @@ class Swap:
         if getattr(attributes.get("forward"), "__func__", None) is self.function:
             del attributes["forward"]
             attributes.update({} if self.earlier is None else {"forward": self.earlier})
+
+
+def _hide_from_hub_kernels(cls: Any) -> None:
+    """transformers has the `kernels` package choose forwards anew at each change between `train()` and `eval()`.
+
+    That would drop ours. The package skips a module that fails its class's condition, so a swapped one is made to.
+    """
+    condition = getattr(cls, "kernel_condition", None)
+    if condition is not None and getattr(condition, "func", None) is not _unless_fused:
+        cls.kernel_condition = staticmethod(functools.partial(_unless_fused, condition))
+
+
+def _unless_fused(condition: Callable[[nn.Module], bool], module: nn.Module) -> bool:
+    return not is_fused(module) and condition(module)
 
 
 @contextmanager

@@ -11,10 +11,12 @@ from unittest import mock
 import peft
 import pytest
 import torch
+import transformers
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops import emulator
 from mm_fsdp_ops.ops.loss import tiles
+from mm_fsdp_ops.patches.fusion.swap import is_fused
 from mm_fsdp_ops.training.fuse import OPS
 from ut import models
 from ut.patches.fusion.fused import DOCUMENTS, assert_same, build, rows, step
@@ -265,3 +267,13 @@ def test_a_second_derivative_and_a_shallow_copy_are_refused(patched, op):
             replica._modules = {name: copies[child] for name, child in module._modules.items()}
         with pytest.raises(mm.UnsupportedError, match="shallow copy"):
             copies[model](**batch)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_a_change_of_mode_keeps_all_that_is_fused(family, tmp_path):
+    build(family, "eager").save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)  # Only this turns on the hub's kernels.
+    mm.fuse_model(model)
+    fused = [name for name, module in model.named_modules() if is_fused(module)]
+    assert "model.norm" in fused
+    assert [name for name, module in model.train().eval().named_modules() if is_fused(module)] == fused
