@@ -54,11 +54,17 @@ class _Passes:
         self._places = [(module, name) for module in model.modules() for name in module._parameters]
         self._stored: list[Any] = []
         """What was in each place before that pass."""
+        self._left: list[tuple[Tensor, Tensor, bool]] = []
+        """Each copy that it left gathered, the stored weight, and the copy's `requires_grad` then."""
 
     @torch.compiler.disable
     def begin(self, *_: Any) -> None:
         if self._depth == 0 and not _in_backward_pass():
             _require_last_backward_pass_whole(self._model)
+            for copy, stored, required_grad in self._left:
+                if copy.requires_grad != required_grad:  # The user has frozen the copy, and meant the weight.
+                    stored.requires_grad_(copy.requires_grad)
+            self._left = []
             if self._awaits_backward:  # The stored weights may have changed since these were gathered.
                 reshard(self._model)
             self._stored = [module._parameters.get(name) for module, name in self._places]
@@ -75,12 +81,15 @@ class _Passes:
         if not self._awaits_backward:
             reshard(self._model)
             return
+        for (module, name), stored in zip(self._places, self._stored, strict=True):
+            if (copy := module._parameters.get(name)) is not stored and copy is not None:
+                self._left.append((copy, stored, copy.requires_grad))
         for x in tree_leaves(output):
             if type(x) is Tensor and x.grad_fn is not None:
                 x.register_hook(self._note_backward_pass)
 
     def _note_backward_pass(self, grad: Tensor) -> None:
-        self._awaits_backward = False
+        self._awaits_backward, self._left = False, []
 
     def ended_by_interrupts(self, call: Callable[..., Any]) -> Callable[..., Any]:
         """torch runs the `end` hook after an `Exception`, but not after these."""

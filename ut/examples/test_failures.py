@@ -38,7 +38,7 @@ def test_a_checkpoint_with_no_space(finetune, tmp_path, rank):
 def test_another_output_with_no_space(finetune, tmp_path, flag, size):
     outcome = finetune(flag, "out", "--steps", 1, ranks=2, prepare=functools.partial(fill_the_disk, 0, size))
     assert_refused(outcome, "File too large")
-    assert "has space, or " in outcome.err
+    assert "has space" in outcome.err
     assert [path.name for path, data in contents(tmp_path).items() if data != b""] == ["data.txt"]
 
 

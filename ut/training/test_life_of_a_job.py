@@ -180,8 +180,11 @@ def _first_passes(folder):
     for action in PASSES:
         job, eager = Sharded(mm.parallelize_model(models.build("llama"))), Eager(models.build("llama", "eager"))
         job.folder, job.state = folder, state
-        event = {"seed": 0, "between": action, "clip": None}
-        for each in action, "start", "train", "train":
+        event = {"seed": 0, "between": action, "clip": "ours"}
+        for x in job, eager:
+            x.run(event | {"action": action}, 0)
+            x.model.model.norm.requires_grad_(False)  # Through a layer, whose weight may be a gathered copy.
+        for each in "start", "train", "train":
             actual, expected = (x.run(event | {"action": each}, 0) for x in (job, eager))
         assert_close(actual, expected, 1e-5, action)
 

@@ -235,6 +235,9 @@ def test_keep_deletes_and_counts_only_checkpoints(tmp_path):
 def _not_finite(folder):
     model, optimizer = stepped(*trainee())
     mm.save_checkpoint(folder, 1, model, optimizer)
+    torch.nn.init.constant_((critic := torch.nn.Linear(1, 1)).bias, torch.nan)
+    with pytest.raises(mm.InputError, match=r"critic.*bias.* is not finite"):
+        mm.save_checkpoint(folder, 2, model, optimizer, keep=1, extra={"critic": critic})
     for tensor, value in (optimizer.state[model.weight]["exp_avg_sq"], torch.inf), (model.weight, torch.nan):
         if dist.get_rank() == 1:
             tensor.detach().to_local().fill_(value)

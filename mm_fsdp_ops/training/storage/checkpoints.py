@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_map_only
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
+from mm_fsdp_ops.core.log import warn_once
 from mm_fsdp_ops.training import gathered
 from mm_fsdp_ops.training.storage import background as threads
 from mm_fsdp_ops.training.storage import changes, folders, model_state, rank_state, steps, tensor_files
@@ -66,7 +67,8 @@ def save_checkpoint(
         states = {name: x.state_dict() for name, x in objects.items()}
         own.update({name: rank_state.frozen(f"extra[{name!r}]", x) for name, x in states.items()})
         state["extra"] = {name: tensors for name, x in states.items() if (tensors := rank_state.sharded_in(x))}
-        model_state.require_finite(state, model)
+        trained = {name: states[name] for name, x in objects.items() if isinstance(x, (nn.Module, Optimizer))}
+        model_state.require_finite(state | {"extra": state["extra"] | trained}, model)
         return step, rank_state.replica()
 
     all_steps, replicas = zip(*ranks.each(collect), strict=True)
@@ -100,7 +102,7 @@ def _require_free(run: Path, step: int) -> None:
     if (newest := max(steps.steps_in(run), default=-1)) >= step:
         raise InputError(
             f"{run} has a checkpoint of step {newest} already, so one of step {step} would never be resumed. Call "
-            "load_checkpoint first, or choose another folder."
+            "load_checkpoint first, save only after a new step, or choose another folder."
         )
     if (taken := steps.folder_of(run, step)).exists():
         raise InputError(f"{taken} exists and is no checkpoint. Move it away, or make it after the save.")
@@ -171,6 +173,8 @@ def load_checkpoint(
     own = _own_state(newest, manifest, objects, ranks)
     if lacking := objects.keys() - own["extra"].keys() - (_schedulers(objects).keys() if accept_changes else set()):
         raise InputError(f"{newest} has no state for extra[{min(lacking)!r}]. Leave that out, or use another folder.")
+    if left_out := own["extra"].keys() - objects.keys():
+        warn_once(f"The checkpoint has extra[{min(left_out)!r}]. It was not asked for, so it is not restored.")
     restoration = model_state.Restoration(tensor_files.Stored(newest, ranks), model, optimizers)
     states = {name: own["extra"][name] for name in objects if name in own["extra"]}
     for name in (name for name in states if name in manifest["sharded"]):

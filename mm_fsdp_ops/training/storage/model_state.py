@@ -62,13 +62,14 @@ def _by_name(optimizer: Optimizer, names: Mapping[Tensor, str]) -> State:
 
 
 def require_finite(state: State, model: nn.Module) -> None:
-    """For this rank's part. A buffer may hold infinities, as a mask does."""
-    buffers = {(MappingKey("model"), MappingKey(name)) for name, _ in model.named_buffers(remove_duplicate=False)}
+    """For this rank's part. A buffer may hold infinities, as a mask does, and so may a module in `extra`."""
+    names = (name for name, _ in model.named_buffers(remove_duplicate=False))
+    buffers: set[Any] = {(MappingKey("model"), MappingKey(name)) for name in names}
     flags: dict[torch.device, dict[str, Tensor]] = {}
     for path, x in tree_leaves_with_path(state):
         if isinstance(x, Tensor) and x.is_floating_point():
             local = x.to_local() if isinstance(x, DTensor) else x
-            if path in buffers:
+            if path in buffers or path[0] == MappingKey("extra"):
                 is_bad = local.isnan()
             elif path[0] == MappingKey("model"):
                 is_bad = ~local.float().square().isfinite()  # A weight too large to square overflows in any pass.
