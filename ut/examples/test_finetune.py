@@ -57,7 +57,8 @@ def test_a_run_killed_in_a_save_resumes_on_other_meshes_and_exports(finetune, tm
     finetune("--metrics", "whole", "--export", "expected")
     saving = "--checkpoints", "saved", "--save-every", 2, "--metrics", "parts"
     assert finetune(*saving, "--ring", 2, ranks=2, prepare=die_in_the_second_save) is None
-    assert sorted(path.name for path in (tmp_path / "saved").iterdir()) == ["step-2", "step-4.partial"]
+    whole, unfinished = sorted((tmp_path / "saved").iterdir())
+    assert (whole.name, unfinished.match("step-4.*.partial")) == ("step-2", True)
     assert "resumed after step 2" in finetune(*saving, "--ulysses", 3, "--steps", 4, ranks=3).out
     assert "resumed after step 4" in finetune(*saving, "--export", "actual", ranks=2).out
     assert losses(tmp_path / "parts") == pytest.approx(losses(tmp_path / "whole"), abs=1e-4)

@@ -31,7 +31,8 @@ def steps_in(run: Path) -> list[int]:
     except FileNotFoundError:
         return []
     except OSError as error:
-        raise InputError(f"Cannot read {run}: {folders.reason_of(error)}. Choose another folder.") from error
+        reason = folders.reason_of(error)
+        raise InputError(f"Cannot read {run}: {reason}. Choose another folder for checkpoints.") from error
     signs = MANIFEST, tensor_files.INDEX, rank_state.file_name(0)
     ours = [name for name in names if re.fullmatch(NAME, name) and any((run / name / x).exists() for x in signs)]
     return sorted(int(name.removeprefix("step-")) for name in ours)
