@@ -38,12 +38,13 @@ def steps(bench_options: list[str]) -> list[Step]:
     command = "-m", "mm_fsdp_ops"
     workers = str(min((os.cpu_count() or 1) // 2, 4))
     tests = "-m", "pytest", str(ROOT / "ut"), "-m", "cuda or npu", "-k", "not test_verify", "-n", workers
+    of_the_rig = "--ignore", str(ROOT / "ut/rig")  # Those test the rig itself, on several of its devices.
     return [
         Step("doctor", [*command, "doctor", "--json"], 40),
         Step("verify", [*command, "verify", "--json"], 110),
         Step("bench", [*command, "bench", "--json", "--workload", "one", "--workload", "mixed", *bench_options], 120),
         Step("fused step", [str(ROOT / "benchmarks/fused_step.py")], 60),
-        Step("tests", [*tests, "-v", "--tb=short", "-p", "no:cacheprovider"], TOTAL_SECONDS),
+        Step("tests", [*tests, *of_the_rig, "-v", "--tb=short", "-p", "no:cacheprovider"], TOTAL_SECONDS),
     ]
 
 
