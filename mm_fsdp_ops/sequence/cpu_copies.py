@@ -20,6 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mm_fsdp_ops.core.autograd import in_backward_pass
 from mm_fsdp_ops.core.errors import InputError
 
 T = TypeVar("T")
@@ -47,7 +48,7 @@ def one_forward_pass() -> Iterator[None]:
 
 def between_passes() -> bool:
     """Whether neither a model's forward pass nor a backward pass is running, as for a direct call of attention."""
-    return _forward_pass.get() is None and torch._C._current_graph_task_id() == -1
+    return _forward_pass.get() is None and not in_backward_pass()
 
 
 class PerTensor(Generic[T]):

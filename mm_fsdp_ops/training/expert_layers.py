@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
+from mm_fsdp_ops.core.autograd import in_backward_pass
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.patches.fusion import experts, split_experts
@@ -89,7 +90,7 @@ def shard(layer: ExpertLayer, state: ParallelState, options: dict[str, Any]) -> 
 
 def _keep_for_backward(module: Any, *_: Any) -> None:
     """A shared expert starts the recomputation before this unit's backward pass, and FSDP2 would gather it twice."""
-    if torch._C._current_graph_task_id() != -1:
+    if in_backward_pass():
         state = module._get_fsdp_state()
         state._training_state = type(state._training_state).PRE_BACKWARD
         module.unshard()

@@ -17,6 +17,7 @@ from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.utils._pytree import tree_leaves
 
+from mm_fsdp_ops.core.autograd import in_backward_pass
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.patches.transformers.structure import submodels
 
@@ -59,7 +60,7 @@ class _Passes:
 
     @torch.compiler.disable
     def begin(self, *_: Any) -> None:
-        if self._depth == 0 and not _in_backward_pass():
+        if self._depth == 0 and not in_backward_pass():
             _require_last_backward_pass_whole(self._model)
             for copy, stored, required_grad in self._left:
                 if copy.requires_grad != required_grad:  # The user has frozen the copy, and meant the weight.
@@ -73,7 +74,7 @@ class _Passes:
     @torch.compiler.disable
     def end(self, model: nn.Module, args: Any, output: Any) -> None:
         self._depth = max(self._depth - 1, 0)
-        if self._depth or _in_backward_pass():
+        if self._depth or in_backward_pass():
             return
         if output is None:  # After an error.
             _leave_forward_pass(self._model)
@@ -118,7 +119,7 @@ class _Passes:
     def stored_weights(self, part: nn.Module, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         """`named_parameters`. A pass with gradients may still get its backward pass, so its weights stay gathered."""
         named = type(part).named_parameters(part, *args, **kwargs)
-        if not self._awaits_backward or self._depth or _in_backward_pass():
+        if not self._awaits_backward or self._depth or in_backward_pass():
             return named
         pairs = zip(self._places, self._stored, strict=True)
         stored_for = {module._parameters.get(name): stored for (module, name), stored in pairs}
@@ -151,7 +152,3 @@ def _require_last_backward_pass_whole(model: Any) -> None:
             "An error cut the last backward pass short. FSDP2 would finish no later one, and gradients would be lost. "
             f"{remedy if hasattr(model, 'reset_iter_state') else 'Start'} the job again from a checkpoint."
         )
-
-
-def _in_backward_pass() -> bool:
-    return torch._C._current_graph_task_id() != -1

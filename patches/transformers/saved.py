@@ -14,6 +14,7 @@ import transformers
 from torch import Tensor, nn
 
 from mm_fsdp_ops.core.errors import UnsupportedError
+from mm_fsdp_ops.patches.transformers.precision import fp32_patterns
 from mm_fsdp_ops.patches.transformers.structure import submodels
 
 
@@ -166,10 +167,7 @@ def _cast_by_stock(model: Any, weights: dict[str, Tensor], dtype: torch.dtype) -
     names = [name for name, weight in weights.items() if weight.is_floating_point() and weight.dtype != dtype]
     if not names or dtype.itemsize >= 4:
         return names
-    listed = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
-    if dtype == torch.float16:
-        listed += model._keep_in_fp32_modules or ()
-    declared = _declared_in_fp32(model, dtype)
+    listed, declared = fp32_patterns(model, dtype), _declared_in_fp32(model, dtype)
 
     def stays(name: str) -> bool:
         in_host = re.sub(r"^base_model\.model\.|base_layer\.|modules_to_save\.[^.]+\.", "", name)

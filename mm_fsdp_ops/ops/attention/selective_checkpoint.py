@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.checkpoint import CheckpointPolicy, _is_compiling, create_selective_checkpoint_contexts
 
+from mm_fsdp_ops.core.autograd import in_backward_pass
 from mm_fsdp_ops.core.log import warn_once
 from mm_fsdp_ops.ops.attention.engine import Tape
 
@@ -128,7 +129,7 @@ def run_once(attend: Attend, query: Tensor) -> tuple[Tensor, Tape]:
 
 
 def warn_if_recomputing() -> None:
-    if torch._C._current_graph_task_id() != -1 and not is_keeping():
+    if in_backward_pass() and not is_keeping():
         warn_once(
             "skip_flash_attn_recompute cannot reach this checkpoint, so attention is recomputed. Use "
             "parallelize_model's checkpointing, or pass context_fn=mm_fsdp_ops.keep_attention to checkpoint()."
