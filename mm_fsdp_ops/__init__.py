@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from mm_fsdp_ops.sequence.gather import gather_sequence as gather_sequence
     from mm_fsdp_ops.sequence.plan import plan_sequence as plan_sequence
     from mm_fsdp_ops.sequence.sampler import PackingSampler as PackingSampler
-    from mm_fsdp_ops.training.check import check_model as check_model
+    from mm_fsdp_ops.exactness.guard import check_model as check_model
     from mm_fsdp_ops.training.clipping import clip_grad_norm as clip_grad_norm
     from mm_fsdp_ops.training.fsdp import parallelize_model as parallelize_model
     from mm_fsdp_ops.training.fuse import fuse_model as fuse_model
@@ -50,7 +50,7 @@ _MODULE_OF = {
     "Route": "ops.attention.routing",
     "UnsupportedError": "core.errors",
     "apply_transformers_attention_patch": "training.startup",
-    "check_model": "training.check",
+    "check_model": "exactness.guard",
     "clip_grad_norm": "training.clipping",
     "count_targets": "sequence.counts",
     "destroy_parallel_state": "training.parallel_state",

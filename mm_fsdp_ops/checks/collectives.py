@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from mm_fsdp_ops.distributed.agreement import on_every_rank
+from mm_fsdp_ops.distributed.agreement import of_every_rank
 from mm_fsdp_ops.distributed.link import GroupLink, Parcel
 from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.ops.verification import require
@@ -18,7 +18,7 @@ from mm_fsdp_ops.sequence.selection import among_zeros
 
 
 def checks(state: ParallelState, dtypes: list[torch.dtype]) -> dict[str, Callable[[], None]]:
-    found: dict[str, Callable[[], None]] = {"all_gather of int64": _counts}
+    found: dict[str, Callable[[], None]] = {"agreement between the hosts": _counts}
     found["all_to_all and indexing with nothing to move"] = functools.partial(_nothing, state)
     for dtype in dtypes:
         for name, check in ("uneven all_to_all with empty splits", _all_to_all), ("one-sided send and receive", _send):
@@ -27,8 +27,8 @@ def checks(state: ParallelState, dtypes: list[torch.dtype]) -> dict[str, Callabl
 
 
 def _counts() -> None:
-    _, (shared,) = on_every_rank(lambda: (None, [2**40 + dist.get_rank()]), 1)
-    require(shared.tolist() == [2**40 + rank for rank in range(dist.get_world_size())], f"got {shared}")
+    shared = of_every_rank(2**40 + dist.get_rank())
+    require(shared == [2**40 + rank for rank in range(dist.get_world_size())], f"got {shared}")
 
 
 def _nothing(state: ParallelState) -> None:

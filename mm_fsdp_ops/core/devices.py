@@ -51,11 +51,14 @@ def same_device() -> Callable[[], None]:
     return functools.partial(runtime.set_device, runtime.current_device())
 
 
-def sent_to(device: torch.device, values: np.ndarray) -> torch.Tensor:
-    """A small array on the device. A plain `to` would make the host wait for all the work that is queued there."""
-    if device.type not in ("npu", "cuda"):
-        return torch.from_numpy(values).to(device)
-    return torch.from_numpy(values).pin_memory().to(device, non_blocking=True)
+def sent_to(device: torch.device, values: np.ndarray | torch.Tensor) -> torch.Tensor:
+    """These values on the device. A plain `to` would make the host wait for all the work that is queued there."""
+    tensor = values if isinstance(values, torch.Tensor) else torch.from_numpy(values)
+    if device.type not in ("npu", "cuda") or not tensor.is_cpu or tensor.requires_grad:
+        return tensor.to(device)
+    # Always a new buffer, since the caller may refill its own before the device has read it.
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    return pinned.copy_(tensor).to(device, non_blocking=True)
 
 
 def avoid_compiled_convolutions(device: torch.device) -> None:

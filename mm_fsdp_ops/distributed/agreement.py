@@ -1,49 +1,53 @@
-"""One small collective through which all ranks share a few numbers, or one rank's error."""
+"""All ranks share a small result, or all raise together. No rank waits for its device."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numpy as np
-import torch
 import torch.distributed as dist
 
-from mm_fsdp_ops.core.devices import COLLECTIVE_BACKENDS, sent_to
-from mm_fsdp_ops.core.errors import MMError
-from mm_fsdp_ops.distributed import state as parallel
-from mm_fsdp_ops.distributed.collectives import all_gather
+from mm_fsdp_ops.core.errors import InputError, MMError
+from mm_fsdp_ops.distributed import host_group
 
 T = TypeVar("T")
 
 
-def on_every_rank(work: Callable[[], tuple[T, Sequence[int]]], width: int) -> tuple[T, np.ndarray]:
-    """`work` gives a result and `width` integers. Return the result, and all ranks' integers as `[width, ranks]`.
+def on_every_rank(work: Callable[[], T], group: dist.ProcessGroup | None = None) -> list[T]:
+    """Run `work`, and return every rank's result. If it raises on one rank, it raises on all, and none is left waiting.
 
-    If `work` refuses its input on one rank, every rank raises, so that none is left waiting.
+    Every rank of `group` calls this, and the default is all ranks. Results are pickled, so keep them small.
     """
-    if not dist.is_initialized() or dist.get_world_size() == 1:
-        result, numbers = work()
-        return result, np.array(numbers)[:, None]
-    failure, numbers = None, [0] * width
+    if not dist.is_initialized() or dist.get_world_size(group) == 1:
+        return [work()]
+    if dist.get_backend() == "fake":  # In a dry run, one process stands for all.
+        return [work()] * dist.get_world_size(group)
+    group = group or host_group.for_main_thread()
     try:
-        result, numbers = work()
-    except MMError as error:
-        failure = error
-    state, world = parallel.current, dist.get_world_size()
-    group, device = (state.world_group, state.device) if state else (None, _collective_device())
-    # An all-gather, since HCCL reduces int64 slowly on an Atlas A2, and by its documents perhaps not at all on an A3.
-    mine = sent_to(device, np.array([failure is not None, *numbers], np.int64))
-    all_gather(table := mine.repeat(world), mine, group)
-    shared = table.cpu().numpy().reshape(world, -1).T
-    if shared[0].any():
-        failures: list[Any] = [None] * world
-        dist.all_gather_object(failures, failure, group=group)
-        culprit = int(shared[0].argmax())
-        raise failure or type(failures[culprit])(f"On rank {culprit}: {failures[culprit]}")
-    return result, shared[1:]
+        result = work()
+    except Exception as error:
+        _gather(error if isinstance(error, MMError | OSError) else RuntimeError(repr(error)), group)
+        raise
+    results = _gather(result, group)
+    for rank, failure in enumerate(results):
+        if isinstance(failure, OSError):
+            raise failure
+        if isinstance(failure, Exception):
+            raise type(failure)(f"On rank {rank}: {failure}")
+    return results
 
 
-def _collective_device() -> torch.device:
-    served = dist.get_backend_config()
-    return torch.device(next((x for x, name in COLLECTIVE_BACKENDS.items() if f"{x}:{name}" in served), "cpu"))
+def of_every_rank(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
+    return on_every_rank(lambda: value, group)
+
+
+def _gather(value: object, group: dist.ProcessGroup | None) -> list[Any]:
+    values: list[Any] = [None] * dist.get_world_size(group)
+    try:
+        dist.all_gather_object(values, value, group)
+    except RuntimeError as error:
+        raise InputError(
+            "A rank has died, has left out a call that every rank must make, or has been busy for longer than the "
+            f"timeout. If it is only slow, as on a slow disk, give init_parallel_state a longer one. {error}"
+        ) from error
+    return values

@@ -103,7 +103,7 @@ def make_state(
     return state
 
 
-def let_gloo_rest() -> None:
+def let_gloo_threads_finish() -> None:
     """torch 2.7 joins a group's threads while it holds the GIL, which they need to free the last call's tensors."""
     time.sleep(0.1)
 
@@ -113,7 +113,7 @@ def destroy_groups(state: ParallelState) -> None:
     if not dist.is_initialized():
         return
     if state.device.type == "cpu":
-        let_gloo_rest()
+        let_gloo_threads_finish()
     for group in reversed(state.owned_groups):
         dist.destroy_process_group(group)
     if not dist.is_initialized():

@@ -9,19 +9,22 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from mm_fsdp_ops.core import settings
+from mm_fsdp_ops.core.devices import sent_to
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.log import warn_once
 from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.distributed.state import ParallelState
-from mm_fsdp_ops.sequence import labels, origin
+from mm_fsdp_ops.sequence import recent_shards
 from mm_fsdp_ops.sequence.boundaries import OFFSET_KEYS
-from mm_fsdp_ops.sequence.counts import Divisor, Tally, counted_over_replicas
+from mm_fsdp_ops.sequence.counts import Count, Tally, tallies_of_replicas, total_of
 from mm_fsdp_ops.sequence.documents import IGNORED, Documents, read_documents
 from mm_fsdp_ops.sequence.plan import Plan, checked_windows, plan_sequence
-from mm_fsdp_ops.sequence.shard import SHARD_KEY, Shard
+from mm_fsdp_ops.sequence.record import READ_ON_HOST, RECORD_KEY, BatchRecord, options_in, shard_in
+from mm_fsdp_ops.sequence.shard import Shard
 
 Planner = Callable[[list[int], int, int], Plan]
 """Places documents of these lengths, given the ring size and the Ulysses size."""
@@ -53,9 +56,10 @@ def shard_batch(
         windows: Each layer's `sliding_window`, or None for a layer that has none, to balance the work of such a model.
 
     Returns:
-        A new dictionary to pass whole, as `model(**result)`, on this rank's device. With labels it has
-        `shift_labels`, the target that each token predicts. Under context parallelism it is one row with no
-        padding, and every tensor that was shaped `[rows, tokens, ...]` is cut with its tokens.
+        A new dictionary to pass whole, as `model(**result)`, on this rank's device. Its `batch_record` holds what
+        this call has found out. With labels it has `shift_labels`, the target that each token predicts, and
+        `num_items_in_batch`. Under context parallelism it is one row with no padding, and every tensor that was
+        shaped `[rows, tokens, ...]` is cut with its tokens.
 
     Raises:
         InputError: On every rank, if a batch is malformed or sharded already, or ranks of one replica disagree.
@@ -63,58 +67,88 @@ def shard_batch(
             In a data loader's worker, if there are several ranks.
     """
     planner = functools.partial(plan_sequence, causal=bool(causal), windows=checked_windows(windows))
-    return place_batch(batch, planner, num_items_in_batch, check)
-
-
-def place_batch(
-    batch: Mapping[str, Any], planner: Planner, num_items_in_batch: float | Tensor | None = None, check: bool = True
-) -> dict[str, Any]:
-    """`shard_batch`, with any planner."""
     state = parallel.current
-    sharded = state is not None and state.cp_size > 1
+    local: dict[str, Any] = {}
 
-    def read() -> tuple[Documents, Tally]:
-        documents = read_documents(batch)
-        if sharded:
-            _check_shardable(batch)
-        checksum = _checksum(batch, planner) if sharded and check else 0
-        return documents, Tally(documents.target_count, documents.first_labels, checksum)
+    def place() -> Tally:
+        local.update(place_batch(batch, planner))
+        documents, shard = local[RECORD_KEY].documents, local[RECORD_KEY].shard
+        checksum = _checksum(batch, planner) if shard and check else 0
+        return Tally(documents.target_count, documents.first_labels, checksum, options_in(batch, documents.shape))
 
-    documents, count = counted_over_replicas(read)
-    # Copies, since the caller may refill its buffers before the model reads them.
-    local = {name: _own(value) for name, value in batch.items() if name != "num_items_in_batch"}
-    packed = len(documents.offsets) - 1 > documents.shape[0]
-    if sharded or packed:
-        local["position_ids"] = documents.positions.clone(memory_format=torch.contiguous_format)
-    if documents.targets is not None:
-        local["shift_labels"] = documents.targets
-        if batch.get("labels") is None:
-            local["labels"] = documents.targets  # A model computes no loss without it.
-        elif not sharded and batch.get("shift_labels") is None:
-            local["labels"][:, 1:] = documents.targets[:, :-1]  # So that shifting them crosses no boundary either.
-    if state is not None and sharded:
-        local = _take_shard(local, documents, state, planner)
-        origin.remember(local)
-    elif packed and settings.active is None:
-        _drop_needless_mask(local, documents)
-    if documents.targets is not None or documents.document_labels is not None:
+    tallies = tallies_of_replicas(place)  # The one collective. It comes last, so that it spreads any error.
+    record = local[RECORD_KEY]
+    record.options = frozenset().union(*(tally.options for tally in tallies))
+    if local.get("labels") is not None:
         given = batch.get("num_items_in_batch") if num_items_in_batch is None else num_items_in_batch
-        local["num_items_in_batch"] = Divisor.of(count, given)
-        local.setdefault("use_cache", False)
-    if documents.targets is not None and not sharded and batch.get("shift_labels") is None:
-        real = documents.without_padding(batch["labels"])
-        local["num_items_in_batch"].unshifted = real != local["labels"], real
+        _set_divisor(record, total_of(tallies), given)
+        local["num_items_in_batch"] = record.divisor
+    moved = on_device(local, state.device if state else None)
+    if record.shard is not None:
+        recent_shards.remember(record.shard, moved, local)
+    return moved
+
+
+@torch.inference_mode(False)  # Inference tensors count no versions, so edits of them could not be seen.
+def place_batch(batch: Mapping[str, Any], planner: Planner) -> dict[str, Any]:
+    """This rank's keywords, still without a divisor and where the batch lies. It talks to no other rank."""
+    documents = read_documents(batch)
+    state = parallel.current
+    is_sharded = state is not None and state.cp_size > 1
+    record = BatchRecord(documents)
+
+    # Copies, since the caller may refill its buffers before the model reads them.
+    local = {name: _private_copy(value) for name, value in batch.items() if name != "num_items_in_batch"}
+    if is_sharded or documents.is_packed:
+        local["position_ids"] = documents.positions.clone(memory_format=torch.contiguous_format)
     if documents.document_labels is not None:
-        local["labels"] = local["num_items_in_batch"].document_labels = documents.document_labels.clone()
-    if state is not None:
-        local = {name: x.to(state.device) if isinstance(x, Tensor) else x for name, x in local.items()}
-    origin.mark(local)
-    labels.stamp(local)
-    return local
+        local["labels"] = documents.document_labels.clone()
+    if documents.targets is not None:
+        local["shift_labels"] = documents.targets.clone()
+        if batch.get("labels") is None:
+            local["labels"] = local["shift_labels"]  # A model computes no loss without it.
+        elif not is_sharded and batch.get("shift_labels") is None:
+            record.unshifted_labels = documents.without_padding(batch["labels"])
+            local["labels"][:, 1:] = documents.targets[:, :-1]  # So that shifting them crosses no boundary either.
+    if local.get("labels") is not None:
+        local.setdefault("use_cache", False)
+
+    if state is not None and is_sharded:
+        _check_shardable(batch)
+        record.shard = _plan_shard(local, documents, state, planner)
+        local = _tokens_of_shard(local, record.shard)
+    elif documents.is_packed and settings.active is None:
+        _drop_needless_mask(local, documents)
+    return local | {RECORD_KEY: record}
 
 
-def _own(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) and value.dim() < 4 and not value.is_floating_point() else value
+@torch.inference_mode(False)
+def on_device(local: dict[str, Any], device: torch.device | None) -> dict[str, Any]:
+    """Move the result of `place_batch`. Its record keeps what the forward pass will read on the host."""
+    moved = dict(local)
+    for name, value in local.items():
+        if isinstance(value, Tensor):
+            moved[name] = sent_to(device or value.device, value)
+            if name in READ_ON_HOST and value.dim() < 4:
+                local[RECORD_KEY].note_returned(name, moved[name], value.detach().cpu())
+    return moved
+
+
+def _set_divisor(record: BatchRecord, counted: Count, given: float | Tensor | None) -> None:
+    total = counted if given is None else given
+    targets = float(total)
+    if not targets >= 0:
+        raise InputError(f"num_items_in_batch is {given}. Pass the count of targets, as count_targets gives it.")
+    ranks = dist.get_world_size() if dist.is_initialized() else 1  # Gradients are averaged over them.
+    record.divisor = (targets or 1.0) / ranks
+    record.divisor_with_first_labels = (targets + getattr(total, "first_labels", 0) or 1.0) / ranks
+    record.share_of_step = counted / targets if targets else 1.0
+
+
+def _private_copy(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.dim() < 4 and (value.is_inference() or not value.is_floating_point()):
+        return value.clone()
+    return value
 
 
 def _drop_needless_mask(local: dict[str, Any], documents: Documents) -> None:
@@ -137,8 +171,10 @@ def _checksum(batch: Mapping[str, Any], planner: Planner) -> int:
     for name, value in sorted(batch.items()):
         if isinstance(value, Tensor):
             flat = value.detach().flatten()
-            flat = flat[:: len(flat) // SAMPLED_VALUES + 1].float() if value.is_floating_point() else flat
-            checksum = zlib.crc32(flat.cpu().numpy().tobytes(), zlib.crc32(f"{name}{value.shape}".encode(), checksum))
+            if value.is_floating_point():
+                flat = flat[:: len(flat) // SAMPLED_VALUES + 1].float()
+            checksum = zlib.crc32(f"{name}{value.shape}".encode(), checksum)
+            checksum = zlib.crc32(flat.cpu().numpy().tobytes(), checksum)
         elif name in OFFSET_KEYS:
             checksum = zlib.crc32(repr(value).encode(), checksum)
     return checksum
@@ -150,7 +186,7 @@ def _check_shardable(batch: Mapping[str, Any]) -> None:
             "Context parallelism needs the patch: stock attention would see only its own shard. "
             "Call apply_transformers_attention_patch() first."
         )
-    if SHARD_KEY in batch:
+    if shard_in(batch) is not None:
         raise InputError("This batch is sharded already. Call shard_batch once, on the collator's dictionary.")
     mask = batch.get("attention_mask")
     if batch.get("position_bias") is not None or (mask is not None and mask.dim() == 4):
@@ -160,26 +196,30 @@ def _check_shardable(batch: Mapping[str, Any]) -> None:
         )
 
 
-def _take_shard(batch: dict[str, Any], documents: Documents, state: ParallelState, planner: Planner) -> dict[str, Any]:
-    # A batch of nothing but padding still needs a step, so plan its first token, which predicts nothing.
-    kept, lengths = (
-        (documents.kept, documents.lengths.tolist()) if len(documents.kept) else (np.zeros(1, np.int64), [1])
-    )
+def _plan_shard(batch: dict[str, Any], documents: Documents, state: ParallelState, planner: Planner) -> Shard:
+    kept, lengths = documents.kept, documents.lengths.tolist()
+    if not len(kept):  # A batch of nothing but padding still needs a step. Its first token predicts nothing.
+        kept, lengths = np.zeros(1, np.int64), [1]
     plan = planner(lengths, state.ring_size, state.ulysses_size)
-    low, high = map(int, documents.positions.flatten(-2)[..., kept].aminmax())
-    shard = Shard(plan, state, documents.shape, kept, documents.holes, range(low, high + 1))
+    lowest, highest = map(int, documents.positions.flatten(-2)[..., kept].aminmax())
+    shard = Shard(plan, state, documents.shape, kept, documents.holes, range(lowest, highest + 1))
     shard.input_ids = batch.get("input_ids")
-    shard.media = {name: x for name, x in batch.items() if name.endswith(MEDIA_SUFFIXES) and x is not None}
-    index = torch.from_numpy(kept[plan.token_indices(state.cp_rank).numpy()] if shard.count else kept[:1])
+    shard.media = {name: value for name, value in batch.items() if name.endswith(MEDIA_SUFFIXES) and value is not None}
+    return shard
+
+
+def _tokens_of_shard(batch: dict[str, Any], shard: Shard) -> dict[str, Any]:
+    """One row with this rank's tokens. A rank that has none gets one filler token, with no target."""
+    index = torch.from_numpy(shard.own_tokens)
     local: dict[str, Any] = {}
     for name, value in batch.items():
         if name in ("attention_mask", *OFFSET_KEYS, *shard.media):
             continue
         if name == "position_ids":
             value = value.flatten(-2)[..., None, index.to(value.device)]
-        elif isinstance(value, Tensor) and value.shape[:2] == documents.shape:
+        elif isinstance(value, Tensor) and value.shape[:2] == shard.shape:
             value = value.flatten(0, 1)[None, index.to(value.device)]
             if name in ("labels", "shift_labels") and not shard.count:
                 value = torch.full_like(value, IGNORED)
         local[name] = value
-    return local | {SHARD_KEY: shard, "use_cache": False}
+    return local | {"use_cache": False}

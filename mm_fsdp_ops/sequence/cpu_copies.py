@@ -109,6 +109,11 @@ class CpuCopy:
 _copies: PerTensor[CpuCopy] = PerTensor()
 
 
+def provide_copy(tensor: Tensor, on_host: Tensor) -> None:
+    """Tell this forward pass the tensor's values, which then need no transfer."""
+    _copies.put(tensor, CpuCopy(on_host.long().numpy()))
+
+
 def queue_for_copy(*tensors: object) -> None:
     """Have these tensors copied with the next transfer of this forward pass. Whatever is no tensor is skipped."""
     if forward := _forward_pass.get():

@@ -41,15 +41,24 @@ class Documents(NamedTuple):
         return lengths[lengths > 0]
 
     @property
+    def is_packed(self) -> bool:
+        return len(self.offsets) - 1 > self.shape[0]
+
+    @property
     def holes(self) -> bool:
         """Whether some document has padding between its real tokens."""
         gaps = np.flatnonzero(np.diff(self.kept) > 1) + 1
         return not np.isin(gaps, np.cumsum(self.lengths)).all()
 
+    @property
+    def real(self) -> np.ndarray:
+        """`[B, T]`: False on padding."""
+        real = np.zeros(self.shape, bool)
+        real.flat[self.kept] = True
+        return real
+
     def without_padding(self, labels: Tensor) -> Tensor:
-        real = np.zeros(labels.numel(), bool)
-        real[self.kept] = True
-        return _only(labels, real)
+        return _only(labels, self.real)
 
     @property
     def target_count(self) -> int:

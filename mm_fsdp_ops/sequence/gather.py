@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from mm_fsdp_ops.core.devices import sent_to
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.distributed.collectives import all_to_all
+from mm_fsdp_ops.sequence.record import shard_in
 from mm_fsdp_ops.sequence.selection import among_zeros
-from mm_fsdp_ops.sequence.shard import SHARD_KEY, Shard
 
 
 def gather_sequence(tensor: Tensor, local_batch: Mapping[str, Any]) -> Tensor:
@@ -31,7 +31,7 @@ def gather_sequence(tensor: Tensor, local_batch: Mapping[str, Any]) -> Tensor:
     Raises:
         InputError: If `tensor` does not have this rank's number of tokens.
     """
-    shard: Shard | None = local_batch.get(SHARD_KEY)
+    shard = shard_in(local_batch)
     if shard is None:
         mask = local_batch.get("attention_mask")
         if mask is None or mask.shape != tensor.shape[:2]:
@@ -47,5 +47,5 @@ def gather_sequence(tensor: Tensor, local_batch: Mapping[str, Any]) -> Tensor:
     # Uneven all-gathers exist on no backend but NCCL; uneven all-to-alls exist on all three.
     copies = tensor[:, : shard.count].expand(len(counts), -1, *rest).flatten(0, 1)
     gathered = all_to_all(copies, [shard.count] * len(counts), counts, shard.group)
-    index = torch.from_numpy(shard.kept[np.concatenate(shard.held)]).to(tensor.device)
+    index = sent_to(tensor.device, shard.kept[np.concatenate(shard.held)])
     return among_zeros(gathered, index, shard.shape[0] * shard.shape[1]).unflatten(0, shard.shape)

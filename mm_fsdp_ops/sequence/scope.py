@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from mm_fsdp_ops.sequence.boundaries import Offsets, document_starts
 from mm_fsdp_ops.sequence.cpu_copies import cpu_copies, queue_for_copy, values_of
+from mm_fsdp_ops.sequence.record import BatchRecord
 from mm_fsdp_ops.sequence.shard import Shard
 
 
@@ -48,20 +52,36 @@ class Scope:
     """Whether the caller has sharded the sequence for itself."""
     dense_mask: bool = False
     """Whether the model was given a 4-D mask, which replaces the boundaries."""
-    on_all_ranks: bool = False
-    """Set on the outermost scope if the batch comes from `shard_batch`, so that every rank makes this call."""
+    record: BatchRecord | None = None
+    """Given if the batch comes from `shard_batch`. Every rank then makes this call."""
+    forward: Callable[..., Any] | None = None
+    """The class's own function, whose `parameters` follow."""
+    parameters: dict[str, inspect.Parameter] = field(default_factory=dict)
+
+    # What a hook can do besides changing the arguments.
+    instead_of_forward: Callable[[dict[str, Any]], Any] | None = None
+    """Takes the arguments, and gives the output."""
+    after_forward: list[Callable[[Any], Any]] = field(default_factory=list)
+    """Each takes the output and returns it, changed or not. The last one runs first."""
+
+    # What the hooks and layers of one call tell each other. These are set on the outermost scope.
+    in_check: bool = False
+    """The checker makes this call, and each replica is on its own."""
+    own_loss: Enum | None = None
+    """The checker's verdict on the head's own loss."""
     innermost: Scope | None = None
-    """Set on the outermost scope: the last one with tokens, which is the backbone's."""
+    """The last scope with tokens, which is the backbone's."""
     scored_documents: int = 0
-    """Set on the outermost scope once a classifier has given a score to each document."""
+    """How many documents a classifier has given a score to."""
+    has_exact_balancing_loss: bool = False
     stock_documents: Tensor | None = None
-    """Set on the outermost scope if transformers' own mask has numbered each token's document."""
+    """Each token's document, if transformers' own mask has numbered them."""
     misplaces_overlay: bool = False
-    """Set on the outermost scope if transformers' own mask looks up a model's overlay by position in a document."""
+    """transformers' own mask looks up a model's overlay by the position in a document."""
     attended_across_ranks: bool = False
-    """Set on the outermost scope once an attention layer has received the shard."""
+    """An attention layer has received the shard."""
     handles_media: bool = False
-    """Set on the outermost scope if some model in it has a hook that shares out images."""
+    """Some model in the call has a hook that shares out images."""
 
     @property
     def outermost(self) -> Scope:
@@ -96,6 +116,9 @@ class Scope:
             yield
         finally:
             SCOPE.reset(token)
+            # These refer back to the scope, and a cycle would keep the batch on the device until a collection.
+            self.innermost = self.instead_of_forward = None
+            self.after_forward.clear()
 
 
 SCOPE: ContextVar[Scope | None] = ContextVar("mm_fsdp_ops.scope", default=None)

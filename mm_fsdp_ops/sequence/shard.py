@@ -1,4 +1,4 @@
-"""One rank's part of a batch. It travels in the model's keywords, so several batches can be in flight."""
+"""One rank's part of a batch."""
 
 from __future__ import annotations
 
@@ -12,9 +12,6 @@ from torch.distributed import ProcessGroup
 from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.sequence.documents import Documents
 from mm_fsdp_ops.sequence.plan import Piece, Plan
-
-SHARD_KEY = "sequence_shard"
-"""The model keyword under which `shard_batch` passes the shard."""
 
 
 class Shard:
@@ -73,6 +70,11 @@ class Shard:
     def held(self) -> list[np.ndarray]:
         """For each rank of `group`, the plan's tokens that it holds, in its order."""
         return [self.plan.token_indices(rank).numpy() for rank in (self.state.cp_order if self.state else [0])]
+
+    @property
+    def own_tokens(self) -> np.ndarray:
+        """Where this rank's tokens, or its filler token, lie in the flattened batch."""
+        return self.kept[self.held[self.rank]] if self.count else self.kept[:1]
 
     @property
     def places(self) -> np.ndarray:

@@ -21,11 +21,11 @@ from mm_fsdp_ops.core.log import warn_once
 from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.distributed.collectives import reduce_scatter
 from mm_fsdp_ops.distributed.state import ParallelState
+from mm_fsdp_ops.exactness import guard
 from mm_fsdp_ops.ops.attention.selective_checkpoint import keep_attention
 from mm_fsdp_ops.patches.transformers import checkpointing, precision, sharded_weights
 from mm_fsdp_ops.patches.transformers.refusals import check_shardable
 from mm_fsdp_ops.training import expert_layers, gathered, gradient_hooks, unfilled
-from mm_fsdp_ops.training.check import check_if_possible
 from mm_fsdp_ops.training.dtypes import (
     cast_inputs,
     odd_leaves,
@@ -68,7 +68,9 @@ def parallelize_model(
         activation_checkpointing: Recompute each layer in the backward pass, in training and in eval mode.
         skip_flash_attn_recompute: Make that checkpointing, or the model's own, keep attention's results.
         reshard_after_forward: False keeps a layer's gathered weights until its backward pass.
-        check: Under context parallelism, run `check_model` once on the sharded model.
+        check: Test the sharded model as `check_model` does. A fault refuses the batches that it would spoil: packed
+            ones when they come, and under context parallelism the model itself, at once. If the weights have no values
+            yet, the test waits for the first batch. False skips it, and only finds out what a head's own loss is.
         expert_parallel: Split each layer's experts among as many ranks as the first of `extra_parallel_sizes`, and send
             tokens to them. Weights keep their names and shapes. Clip their gradients with `clip_grad_norm`.
         offload_activations: Keep what `activation_checkpointing` saves in host memory: each layer's input, and
@@ -141,9 +143,10 @@ def parallelize_model(
     gathered.release_after_passes(model)
     gradient_hooks.carry_over(model, hooks, replicated, state.world_group)
     sharded_weights.guard(model, state.dp_size)
-    unfilled.guard(model)
-    if check and state.cp_size > 1 and not state.presharded:
-        check_if_possible(model)
+    guard.watch(model, thorough=check)
+    unfilled.guard(model)  # Its hook goes in front, so that no check runs on weights without values.
+    if check:
+        guard.check_if_possible(model)
     return model
 
 

@@ -12,13 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
+from mm_fsdp_ops.exactness import guard
 from mm_fsdp_ops.ops.loss import tiles
 from mm_fsdp_ops.ops.loss.deferred import DeferredLogits
 from mm_fsdp_ops.patches.fusion.head import deferring
 from mm_fsdp_ops.patches.fusion.swap import swapped
 from mm_fsdp_ops.patches.transformers.structure import submodels, without_balancing_loss
-from mm_fsdp_ops.sequence import labels
+from mm_fsdp_ops.sequence.cpu_copies import one_forward_pass
 from mm_fsdp_ops.sequence.documents import IGNORED
+from mm_fsdp_ops.sequence.record import record_of
 
 
 class TokenLogProbs(NamedTuple):
@@ -57,17 +59,19 @@ def token_log_probs(
     if not isinstance(batch, Mapping) or batch.get("shift_labels") is None:
         raise InputError("The batch has no shift_labels. Give it labels, and pass it through shard_batch.")
     host = next(submodels(model), None) if isinstance(model, nn.Module) else None
-    if (
-        host is None
-        or host.get_output_embeddings() is None
-        or not host.can_generate()
-        or host.config.is_encoder_decoder
-    ):
+    generates = host is not None and host.can_generate() and not host.config.is_encoder_decoder
+    if host is None or not generates or host.get_output_embeddings() is None:
         raise InputError(f"Got a {type(model).__name__}. Pass a transformers causal language model.")
-    labels.require_unedited(batch)
-    keywords = {name: x for name, x in batch.items() if name not in ("labels", "shift_labels", "num_items_in_batch")}
-    with swapped(host, partial(_scored, batch["shift_labels"], float(temperature), bool(entropy))):
-        output = model(**keywords | without_balancing_loss(host))
+    keywords = {name: batch[name] for name in batch if name not in ("labels", "shift_labels", "num_items_in_batch")}
+    keywords |= without_balancing_loss(host, keywords)
+    guard.check_before_call(model, keywords)
+    scored = partial(_scored, batch["shift_labels"], float(temperature), bool(entropy))
+    with one_forward_pass(), swapped(host, scored):
+        record = record_of(batch)
+        if record is not None:
+            record.require_unedited_labels(batch)
+            record.provide_copies(batch)
+        output = model(**keywords)
     if not isinstance(output, Mapping) or "log_probs" not in output:
         raise UnsupportedError(f"{type(model).__name__} does not return its model's result. Pass the model inside.")
     return TokenLogProbs(output["log_probs"], output.get("entropy"))
@@ -94,4 +98,8 @@ def _scores(logits: Tensor, targets: Tensor, temperature: float, entropy: bool) 
     else:
         chosen, entropies = tiles.log_probs_of_whole(logits, targets.flatten(), IGNORED, entropy)
     results = {"log_probs": chosen, "entropy": entropies}
-    return {name: x.view(targets.shape).to(torch.float32, copy=True) for name, x in results.items() if x is not None}
+    return {
+        name: values.view(targets.shape).to(torch.float32, copy=True)
+        for name, values in results.items()
+        if values is not None
+    }

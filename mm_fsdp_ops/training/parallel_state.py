@@ -11,12 +11,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.distributed import state as parallel
-from mm_fsdp_ops.distributed.agreement import on_every_rank
+from mm_fsdp_ops.distributed.agreement import of_every_rank
 from mm_fsdp_ops.distributed.meshes import destroy_groups, make_state
 from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.ops.attention.context.mindspeed_ring import load_mindspeed_ring
 from mm_fsdp_ops.patches.transformers.structure import is_stock_tower
-from mm_fsdp_ops.sequence import origin
+from mm_fsdp_ops.sequence import recent_shards
 from mm_fsdp_ops.training.storage import background
 
 
@@ -100,8 +100,7 @@ def _check_budget(keys: object, ring_engine: str) -> None:
 
 def _require_one_budget(keys: int | None) -> None:
     """Ranks with different budgets would cut their messages differently."""
-    _, (budgets,) = on_every_rank(lambda: (None, [min(keys or 0, 2**62)]), 1)
-    if len(set(budgets)) > 1:
+    if len(set(of_every_rank(keys))) > 1:
         destroy_parallel_state()
         raise InputError("max_fetched_keys differs between the ranks. Pass the same value on all of them.")
 
@@ -119,5 +118,5 @@ def destroy_parallel_state() -> None:
     finally:
         state, parallel.current = parallel.current, None
         if state is not None:
-            origin.forget()
+            recent_shards.forget()
             destroy_groups(state)

@@ -4,11 +4,26 @@ from collections.abc import Collection
 
 from mm_fsdp_ops.core import settings
 from mm_fsdp_ops.core.errors import InputError
-from mm_fsdp_ops.core.patching import MANAGER, Patch, PatchHandle
+from mm_fsdp_ops.core.patching import MANAGER, Editor, Patch, PatchHandle
+from mm_fsdp_ops.exactness import guard
 from mm_fsdp_ops.ops import REGISTRY
 from mm_fsdp_ops.patches import models
 from mm_fsdp_ops.patches.trainers import peers
-from mm_fsdp_ops.patches.transformers import adapters, forward, neftune, registration
+from mm_fsdp_ops.patches.transformers import (
+    adapters,
+    balancing,
+    checkpointing,
+    forward,
+    heads,
+    loss,
+    neftune,
+    refusals,
+    registration,
+    stock_attention,
+)
+
+HOOKS_IN_ORDER = refusals, stock_attention, adapters, peers, guard, checkpointing, loss, balancing, neftune, heads
+"""Each installs its hook round every model's forward. A family's hooks come after these."""
 
 
 def apply_transformers_attention_patch(
@@ -45,9 +60,12 @@ def apply_transformers_attention_patch(
             Patch("transformers.functions", registration.install_functions, ("settings",)),
             Patch("transformers.loading", registration.install_loading, ("transformers.functions",)),
             Patch("transformers.forward", forward.install, ("transformers.loading",)),
-            Patch("transformers.adapters", adapters.install, ("transformers.forward",)),
-            Patch("transformers.neftune", neftune.install, ("transformers.forward",)),
-            Patch("trainers.peers", peers.install, ("transformers.forward",)),
+            Patch("transformers.hooks", _install_hooks, ("transformers.forward",)),
             *(patch for patch in families if patch.name.partition(".")[0] not in skip_families),
         ]
     )
+
+
+def _install_hooks(editor: Editor) -> None:
+    for module in HOOKS_IN_ORDER:
+        module.install(editor)

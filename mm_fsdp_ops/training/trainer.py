@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.distributed import state as parallel
+from mm_fsdp_ops.exactness import guard
 from mm_fsdp_ops.patches.trainers.trainer_packs import check_sampler
 from mm_fsdp_ops.patches.trainers.transformers_trainer import attach, check_trainer
 from mm_fsdp_ops.patches.transformers.refusals import check_shardable
 from mm_fsdp_ops.sequence.sampler import PackingSampler, for_replica
-from mm_fsdp_ops.training.check import check_if_possible
 from mm_fsdp_ops.training.dtypes import warn_of_lost_updates
 from mm_fsdp_ops.training.parallel_state import init_parallel_state
 
@@ -33,8 +33,8 @@ def parallelize_trainer(
     Args:
         trainer: A transformers `Trainer` or TRL's `SFTTrainer`, whose model runs on this package's attention.
         ulysses_size, ring_size: As for `init_parallel_state`, which this calls unless a state exists.
-        check: Under context parallelism, run `check_model` once. If the weights are not on the device yet, or not yet
-            the same on all ranks, that happens before the first step.
+        check: As for `parallelize_model`. If the weights are not on the device yet, or not yet the same on all ranks,
+            the test waits for the first step.
         sampler: A `PackingSampler` over the lengths of `trainer.train_dataset`, with no `dp_rank` or `dp_size`. Each
             training batch is then one of its packs, whatever `per_device_train_batch_size` is. The trainer collates,
             sets the epochs and resumes by itself, on a copy of the sampler.
@@ -62,7 +62,9 @@ def parallelize_trainer(
         )
     packs = None if sampler is None else for_replica(sampler, state.dp_rank, state.dp_size)
     warn_of_lost_updates(trainer.model)
-    with trainer.accelerator.autocast():
-        checked = not check or state.cp_size == 1 or check_if_possible(trainer.model, quietly=True)
-    attach(trainer, state, None if checked else check_if_possible, packs)
+    guard.watch(trainer.model, thorough=check)
+    if check:
+        with trainer.accelerator.autocast():
+            guard.check_if_possible(trainer.model)
+    attach(trainer, state, packs)
     return trainer

@@ -103,8 +103,12 @@ def refuse_shallow_copy(model: nn.Module, args: Any) -> None:
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
-    """Whether someone else has given this one module a forward."""
+    return foreign_forward(module) is not None
+
+
+def foreign_forward(module: nn.Module) -> Callable[..., Any] | None:
+    """The forward that someone else has given this one module, if any."""
     forward = vars(module).get("forward")
     while (swap := getattr(forward, _MARK, None)) and swap.function is getattr(forward, "__func__", None):
         forward = swap.earlier
-    return forward is not None
+    return forward

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
+from mm_fsdp_ops.core.devices import sent_to
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.patching import Editor, Patch, locate
 from mm_fsdp_ops.distributed import state as parallel
@@ -30,6 +31,7 @@ from mm_fsdp_ops.patches.transformers.hooks import (
     shard_of,
     tokens_of,
 )
+from mm_fsdp_ops.sequence.cpu_copies import values_on_cpu
 from mm_fsdp_ops.sequence.fetch import Fetch
 from mm_fsdp_ops.sequence.scope import SCOPE, Scope
 from mm_fsdp_ops.sequence.selection import among_zeros
@@ -73,24 +75,26 @@ def _with_shared_tower(model: Any, scope: Scope, arguments: dict[str, Any]) -> I
         yield {}
         return
 
-    def read() -> tuple[_Batch | None, list[int]]:
+    batch: _Batch | None = None
+
+    def read() -> bool:
+        nonlocal batch
         _check_positions(scope, tokens)
         batch = _read(model, scope, arguments)
-        return batch, [bool(batch and batch.media)]
+        return bool(batch and batch.media)
 
     # Ranks reduce the tower's gradients together, and FSDP2 gathers its weights, so all run it or none does.
-    together = (model.training and torch.is_grad_enabled()) or any(
-        isinstance(x, FSDPModule) for x in model.visual.modules()
-    )
-    in_step = state is not None and not state.presharded and together
-    batch, anywhere = on_every_rank(read, 1) if in_step else read()
-    if not np.any(anywhere):
+    trains = model.training and torch.is_grad_enabled()
+    is_gathered = any(isinstance(module, FSDPModule) for module in model.visual.modules())
+    ranks_run_together = state is not None and not state.presharded and (trains or is_gathered)
+    has_media = any(on_every_rank(read)) if ranks_run_together else read()
+    if not has_media:
         yield {}
         return
     places, features = _features(model.visual, batch, tokens.device)
     is_placeholder = np.zeros(tokens.shape[:2], bool)
     is_placeholder.flat[places] = True
-    index, mask = (torch.from_numpy(x).to(tokens.device) for x in (places, is_placeholder))
+    index, mask = sent_to(tokens.device, places), sent_to(tokens.device, is_placeholder)
 
     @torch.compiler.disable
     def is_running() -> bool:
@@ -100,7 +104,7 @@ def _with_shared_tower(model: Any, scope: Scope, arguments: dict[str, Any]) -> I
         if not is_running():  # Another thread is in this model, with a batch of its own.
             return None
         embeds = kwargs["inputs_embeds"]
-        main, *deepstack = (x.to(embeds.dtype) for x in features)
+        main, *deepstack = (level.to(embeds.dtype) for level in features)
         placed = among_zeros(main, index, mask.numel()).view_as(embeds)
         changes: dict[str, Any] = {"inputs_embeds": torch.where(mask[..., None], placed, embeds)}
         if deepstack:
@@ -109,7 +113,7 @@ def _with_shared_tower(model: Any, scope: Scope, arguments: dict[str, Any]) -> I
 
     changes: dict[str, Any] = {kind.pixels: None for kind in KINDS}
     if batch and batch.positions is not None:
-        changes["position_ids"] = batch.positions.to(tokens.device)
+        changes["position_ids"] = sent_to(tokens.device, batch.positions)
     with model.language_model.register_forward_pre_hook(enter, with_kwargs=True):
         yield changes
 
@@ -139,12 +143,13 @@ def _read(model: Any, scope: Scope, arguments: dict[str, Any]) -> _Batch | None:
     whole_ids = arguments["input_ids"] if shard is None else shard.input_ids
     assert whole_ids is not None
     shard = shard_of(scope, arguments)
-    ids = whole_ids.flatten().cpu().numpy()[shard.kept]
+    ids = values_on_cpu(whole_ids).ravel()[shard.kept]
     media = read_media(model.config, ids, shard.plan.offsets, inputs)
     shape = arguments["input_ids"].shape
     # The model finds rotary positions only for whole rows, and only if it is given no positions at all.
-    cached = any(x is not None and x.get_seq_length() for x in map(arguments.get, CACHE_KEYS))
-    if not media or cached or (positions.dim() == 3 if positions is not None else not scope.is_packed(shape[0])):
+    cached = any(cache is not None and cache.get_seq_length() for cache in map(arguments.get, CACHE_KEYS))
+    needs_positions = scope.is_packed(shape[0]) if positions is None else positions.dim() != 3
+    if not media or cached or not needs_positions:
         return _Batch(shard, media, None)
     mine = torch.zeros(4, shape.numel(), dtype=torch.long)
     whole = four_row_positions(model, ids, shard.plan.offsets, media, inputs.get(SECONDS))
@@ -164,23 +169,26 @@ def share_frames(patches: np.ndarray, ranks: int) -> np.ndarray:
 def _features(tower: Any, batch: _Batch | None, device: torch.device) -> tuple[np.ndarray, list[Tensor]]:
     """Where this rank's placeholders are, and their features: the main ones, then each deepstack level's."""
     if batch is None or not batch.media:
-        return np.zeros(0, np.int64), [x[:0] for x in _encode(tower, [], [], device)]
+        return np.zeros(0, np.int64), [level[:0] for level in _encode(tower, [], [], device)]
     shard, media, _ = batch
     # A tower attends within a frame and no further, so a video's frames may go to different ranks.
-    sides = [np.repeat(x.grids[:, 1:], x.grids[:, 0], 0) for x in media]
-    frames = [frame for x, side in zip(media, sides, strict=True) for frame in x.pixels.split(side.prod(1).tolist())]
+    sides, frames = [], []
+    for kind in media:
+        sides.append(np.repeat(kind.grids[:, 1:], kind.grids[:, 0], 0))
+        frames += kind.pixels.split(sides[-1].prod(1).tolist())
     grids = np.concatenate(sides)
     owners = share_frames(grids.prod(1), len(shard.held))
     mine = np.flatnonzero(owners == shard.rank)
     levels = _encode(tower, [frames[frame] for frame in mine], grids[mine].tolist(), device)
 
     feature_of = np.full(shard.plan.offsets[-1], -1)
-    placeholders = np.concatenate([x.tokens for x in media])
+    placeholders = np.concatenate([kind.tokens for kind in media])
     feature_of[placeholders] = np.arange(len(placeholders))
     maker = np.repeat(owners, grids.prod(1) // tower.config.spatial_merge_size**2)
     wanted = [feature_of[tokens] for tokens in shard.held]
     made = [np.flatnonzero(maker == rank) for rank in range(len(wanted))]
-    features = Fetch(made, [x[x >= 0] for x in wanted], shard.group, device)(torch.stack(levels, 1))
+    fetch = Fetch(made, [of_rank[of_rank >= 0] for of_rank in wanted], shard.group, device)
+    features = fetch(torch.stack(levels, 1))
     return shard.places[wanted[shard.rank] >= 0], list(features.unbind(1))
 
 

@@ -4,45 +4,37 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import torch
-
 from mm_fsdp_ops.core.errors import UnsupportedError
-from mm_fsdp_ops.core.patching import Editor, locate
+from mm_fsdp_ops.core.patching import Editor
 from mm_fsdp_ops.distributed import state as parallel
-from mm_fsdp_ops.patches.transformers.hooks import HOOKS, tokens_of
+from mm_fsdp_ops.patches.transformers.hooks import add_step, tokens_of
 from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
 from mm_fsdp_ops.sequence.scope import Scope
 
 
 def install(editor: Editor) -> None:
-    editor.set(HOOKS, (locate("transformers.modeling_utils:PreTrainedModel"), "peers"), _checking_slices)
+    add_step(editor, "peers", _require_same_slicing)
 
 
-@contextmanager
-def _checking_slices(model: Any, scope: Scope, arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    name = model.config._attn_implementation
-    if is_ours(name) and scope.boundaries.shard is None and tokens_of(arguments) is not None:
-        _require_same_slicing(scope.model, is_presharded(name))
-    yield {}
-
-
-@torch.compiler.disable
-def _require_same_slicing(model: str, presharded: bool) -> None:
+def _require_same_slicing(model: Any, scope: Scope, arguments: dict[str, Any]) -> None:
     """If attention joins other ranks than those that share a sequence, it is wrong in silence.
 
     This runs for each forward, because verl changes its group from one engine to the next.
     """
-    state = parallel.current
-    ours = state.cp_size if state and presharded else 1
+    name, state = model.config._attn_implementation, parallel.current
+    if not is_ours(name) or scope.boundaries.shard is not None or tokens_of(arguments) is None:
+        return
+    if scope.outermost.in_check:  # The checker slices nothing, and its attention joins no ranks.
+        return
+    ours = state.cp_size if state and is_presharded(name) else 1
     peer, theirs, group = max(_sequence_groups(), key=lambda found: found[1], default=("", ours, ""))
     if theirs != ours:
         raise UnsupportedError(
-            f"{peer} slices sequences over {theirs} ranks, but the attention of {model} joins {ours}. Give every model "
-            f"one Ulysses size and call mm_fsdp_ops.init_parallel_state(ulysses_group={group}, presharded=True), or "
-            "leave the patch out."
+            f"{peer} slices sequences over {theirs} ranks, but the attention of {scope.model} joins {ours}. Give every "
+            f"model one Ulysses size and call mm_fsdp_ops.init_parallel_state(ulysses_group={group}, presharded=True), "
+            "or leave the patch out."
         )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -40,21 +40,16 @@ def check_trainer(trainer: Any) -> None:
         raise UnsupportedError(f"parallelize_trainer cannot serve {obstacle}")
 
 
-def attach(
-    trainer: Any,
-    state: ParallelState,
-    before_first_step: Callable[[Any], object] | None,
-    sampler: PackingSampler | None = None,
-) -> None:
-    """Make the trainer deal its batches by replica, and shard each one over the replica's ranks.
+def attach(trainer: Any, state: ParallelState, sampler: PackingSampler | None) -> None:
+    """Make the trainer distribute its batches by replica, and shard each one over the replica's ranks.
 
-    `before_first_step` gets the model as the trainer has wrapped it. `sampler` has the packs of this rank's replica.
+    `sampler` has the packs of this rank's replica.
     """
     if trainer.args.device.type == "cpu":
         # Ranks get "cpu:0", which transformers 5.17 and older hand to torch.load on resuming, and which it refuses.
         trainer.args._setup_devices = torch.device("cpu")
     trainer.__class__ = type(type(trainer).__name__, (_Sharding, type(trainer)), {})
-    trainer._parallel_state, trainer._before_first_step, trainer._packs = state, before_first_step, sampler
+    trainer._parallel_state, trainer._packs = state, sampler
     trainer._windows = windows_of(trainer.model.config)
     # The patch makes every head take the divisor. See compute_loss for the averaging.
     trainer.model_accepts_loss_kwargs, trainer.args.average_tokens_across_devices = True, False
@@ -104,7 +99,6 @@ class _Sharding:
 
     _parallel_state: ParallelState
     _windows: list[int | None] | None
-    _before_first_step: Callable[[Any], object] | None
     _packs: PackingSampler | None
     accelerator: Any
     args: Any
@@ -194,9 +188,6 @@ class _Sharding:
                 "The trainer has wrapped the model in neither DDP nor FSDP, so each rank would learn by itself. Make a "
                 "new trainer, and call train() before evaluate()."
             )
-        if model.training and (pending := self._before_first_step):
-            pending(model)
-            self._before_first_step = None
         self.args.average_tokens_across_devices = model.training
         try:
             return self._stock().compute_loss(model, inputs, return_outputs, num_items_in_batch)

@@ -12,9 +12,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from mm_fsdp_ops.core.errors import UnsupportedError
-from mm_fsdp_ops.sequence import origin
-from mm_fsdp_ops.sequence.counts import Divisor
 from mm_fsdp_ops.sequence.documents import IGNORED
+from mm_fsdp_ops.sequence.record import record_of
 
 
 def counting_once(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -35,16 +34,16 @@ def counting_once(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 def _share_of_the_step(arguments: dict[str, Any]) -> float | Tensor | None:
     """These add up to 1 in the same way as the losses do, whether ranks are averaged or summed."""
-    count, targets = arguments.get("num_items_in_batch"), arguments.get("shift_labels")
-    if isinstance(count, Divisor):
-        return count.share
-    if count is None or targets is None or not origin.is_marked(arguments):
+    record, count, targets = record_of(arguments), arguments.get("num_items_in_batch"), arguments.get("shift_labels")
+    if record is not None and record.has_divisor(arguments):
+        return record.share_of_step
+    if record is None or count is None or targets is None:
         return None
     return (targets != IGNORED).sum() / count
 
 
 def _is_sharded(tuner: Any) -> bool:
-    return any(isinstance(x, DTensor) for name, x in tuner.model.named_parameters() if "lora_A" in name)
+    return any(isinstance(weight, DTensor) for name, weight in tuner.model.named_parameters() if "lora_A" in name)
 
 
 def _regulariser(forward: Callable[..., Any], tuner: Any, loss: Tensor) -> Tensor:

@@ -5,17 +5,16 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from mm_fsdp_ops.core.patching import Editor, locate
+from mm_fsdp_ops.core.patching import Editor
 from mm_fsdp_ops.patches.transformers import adalora
-from mm_fsdp_ops.patches.transformers.hooks import HOOKS, scope_of
+from mm_fsdp_ops.patches.transformers.hooks import add_step, scope_of
 from mm_fsdp_ops.patches.transformers.names import is_ours
 from mm_fsdp_ops.patches.transformers.refusals import refuse
-from mm_fsdp_ops.sequence import origin
+from mm_fsdp_ops.sequence.record import RECORD_KEY
 from mm_fsdp_ops.sequence.scope import Scope
 
 _EXACT = """
@@ -28,23 +27,22 @@ _FOR_EACH_ROW = "adapter_names", "task_ids"
 
 
 def install(editor: Editor) -> None:
-    editor.set(HOOKS, (locate("transformers.modeling_utils:PreTrainedModel"), "adapters"), _checking_injected)
+    add_step(editor, "adapters", _check_injected)
     try:
         import peft
     except ImportError:
         return
     # Prompt learning drops position_ids before the model sees them, so the wrappers must be asked first.
     for wrapper in peft.PeftModel, peft.PeftMixedModel, *peft.PeftModel.__subclasses__():
-        if inspect.isfunction(forward := vars(wrapper).get("forward")):
+        forward = vars(wrapper).get("forward")
+        if inspect.isfunction(forward):
             editor.set(wrapper, "forward", _checking_wrapper(forward))
     editor.set(peft.AdaLoraModel, "forward", adalora.counting_once(peft.AdaLoraModel.forward))
 
 
-@contextmanager
-def _checking_injected(model: Any, scope: Scope, arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _check_injected(model: Any, scope: Scope, arguments: dict[str, Any]) -> None:
     """For adapters that were added to the model itself, as by `load_adapter`."""
     _check(model, scope, {})
-    yield {}
 
 
 def _checking_wrapper(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,7 +50,7 @@ def _checking_wrapper(forward: Callable[..., Any]) -> Callable[..., Any]:
     def check(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         arguments = dict(zip(("input_ids", "attention_mask"), args, strict=False)) | kwargs
         ours = is_ours(getattr(getattr(model, "config", None), "_attn_implementation", None))
-        if hasattr(model, "config") and (ours or origin.from_shard_batch(arguments)):
+        if hasattr(model, "config") and (ours or RECORD_KEY in arguments or "shift_labels" in arguments):
             _check(model, scope_of(model, arguments), arguments)
 
     @functools.wraps(forward)
@@ -63,7 +61,6 @@ def _checking_wrapper(forward: Callable[..., Any]) -> Callable[..., Any]:
     return checked_forward
 
 
-@torch.compiler.disable
 def _check(model: Any, scope: Scope, arguments: dict[str, Any]) -> None:
     problem = next(_problems(getattr(model, "peft_config", {}), scope, arguments), None)
     if problem and not scope.rows_are_documents():

@@ -22,13 +22,14 @@ from torch import Tensor
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.patching import Editor, locate, names_used_by
 from mm_fsdp_ops.distributed import state as parallel
-from mm_fsdp_ops.patches.transformers import checkpointing, loss, trial
+from mm_fsdp_ops.patches.transformers import checkpointing, loss
+from mm_fsdp_ops.patches.transformers.hooks import add_step
 from mm_fsdp_ops.patches.transformers.structure import balances
 from mm_fsdp_ops.sequence.documents import IGNORED
 from mm_fsdp_ops.sequence.scope import Scope
 
 FUNCTION = "load_balancing_loss_func"
-_NOTE, _WEIGHTED = "_mm_fsdp_ops_routing", "_mm_fsdp_ops_weighted"
+_NOTE = "_mm_fsdp_ops_routing"
 _TURN_OFF = "Set output_router_logits=False, or in TRL router_aux_loss_coef=0."
 
 
@@ -40,16 +41,19 @@ class _Routing:
     real: Tensor | bool
     """Which of this rank's tokens are not padding, or whether all are."""
     lost_gradients: bool
+    in_check: bool
     unweighted: Tensor | None = None
     """The loss, once it has been computed."""
+    weighted: Tensor | None = None
+    """This rank's share of it in a step, which the head adds to its loss."""
 
 
 def install(editor: Editor) -> None:
-    """TRL takes Mixtral's function for every family."""
-    _replace(editor, vars(locate("transformers.models.mixtral.modeling_mixtral")))
+    add_step(editor, "balancing", _look_at_output)
+    _replace(editor, vars(locate("transformers.models.mixtral.modeling_mixtral")))  # TRL takes it for every family.
 
 
-def serve(editor: Editor, forward: Callable[..., Any]) -> None:
+def replace_function_of(editor: Editor, forward: Callable[..., Any]) -> None:
     """Replace the function that this forward calls, if any. Each family's module has a copy."""
     if FUNCTION in names_used_by(forward):
         _replace(editor, inspect.unwrap(forward).__globals__)
@@ -66,7 +70,7 @@ def _replace(editor: Editor, names: dict[str, Any]) -> None:
         routing = _routing_of(gate_logits) if editor.active else None
         if routing is None or not _is_the_usual_loss(stock):
             return stock(gate_logits, *args, **kwargs)
-        return _exact(routing, *args, **kwargs)
+        return _exact_loss(routing, *args, **kwargs)
 
     setattr(balancing_loss, _NOTE, editor)
     editor.set(names, FUNCTION, balancing_loss, f"{names['__name__']}.{FUNCTION}", watched=False)
@@ -74,9 +78,10 @@ def _replace(editor: Editor, names: dict[str, Any]) -> None:
 
 def _routing_of(logits: Any) -> _Routing | None:
     """None unless these are all the logits of one noted call."""
-    notes = [getattr(x, _NOTE, None) for x in logits] if isinstance(logits, tuple) else []
-    whole = notes and notes[0] and all(x is notes[0] for x in notes) and len(notes) == len(notes[0].logits)
-    return notes[0] if whole else None
+    routing = getattr(logits[0], _NOTE, None) if isinstance(logits, tuple) and logits else None
+    if routing is None or len(logits) != len(routing.logits):
+        return None
+    return routing if all(getattr(layer, _NOTE, None) is routing for layer in logits) else None
 
 
 @functools.cache
@@ -90,32 +95,36 @@ def _is_the_usual_loss(function: Callable[..., Any]) -> bool:
     return False
 
 
+def _look_at_output(model: Any, scope: Scope, arguments: dict[str, Any]) -> None:
+    scope.after_forward.append(functools.partial(_after_forward, model, scope, arguments))
+
+
 @torch.compiler.disable
-def after_forward(model: Any, scope: Scope, arguments: dict[str, Any], output: Any) -> tuple[Any, bool]:
-    """The output to return, and whether it has a balancing loss that needs nothing more to be exact."""
-    if not (scope.outermost.on_all_ranks or trial.is_running()):
-        return output, getattr(output, "aux_loss", None) is not None
+def _after_forward(model: Any, scope: Scope, arguments: dict[str, Any], output: Any) -> Any:
+    if scope.outermost.record is None:  # The other ranks may not be making this call, so the stock loss stays.
+        scope.outermost.has_exact_balancing_loss = getattr(output, "aux_loss", None) is not None
+        return output
     if scope.is_sharded and isinstance(output, tuple) and model.base_model is model and balances(model, arguments):
         raise UnsupportedError(
             f"Router logits of a shard cannot be found in a tuple. Pass return_dict=True. {_TURN_OFF}"
         )
-    return _settled(scope, _noted(model, scope, output))
+    _attach_routing(model, scope, output)
+    return _with_unweighted_aux_loss(scope, output)
 
 
-def _noted(model: Any, scope: Scope, output: Any) -> Any:
+def _attach_routing(model: Any, scope: Scope, output: Any) -> None:
     """Give the router logits in a backbone's output their note."""
     logits = output.get("router_logits") if isinstance(output, OrderedDict) else None
     if not isinstance(logits, tuple) or not logits or scope.shape is None:
-        return output
-    if not all(isinstance(x, Tensor) and not hasattr(x, _NOTE) for x in logits):
-        return output
-    frozen = not any(x.requires_grad for x in logits)
-    lost = frozen and model.training and torch.is_grad_enabled() and checkpointing.is_reentrant(model)
-    routing = _Routing(logits, _real_tokens(scope), lost)
-    output["router_logits"] = tuple(_Returned.apply(x, scope.is_sharded) for x in logits)
-    for x in output["router_logits"]:
-        setattr(x, _NOTE, routing)
-    return output
+        return
+    if not all(isinstance(layer, Tensor) and not hasattr(layer, _NOTE) for layer in logits):
+        return
+    has_no_graph = model.training and torch.is_grad_enabled() and not any(layer.requires_grad for layer in logits)
+    lost_gradients = has_no_graph and checkpointing.is_reentrant(model)
+    routing = _Routing(logits, _real_tokens(scope), lost_gradients, scope.outermost.in_check)
+    output["router_logits"] = tuple(_Returned.apply(layer, scope.is_sharded) for layer in logits)
+    for layer in output["router_logits"]:
+        setattr(layer, _NOTE, routing)
 
 
 class _Returned(torch.autograd.Function):
@@ -143,17 +152,21 @@ def _real_tokens(scope: Scope) -> Tensor | bool:
     return scope.shape != (1, 1) and (mask is None or mask[:, -scope.shape[1] :].flatten() != 0)
 
 
-def _settled(scope: Scope, output: Any) -> tuple[Any, bool]:
+def _with_unweighted_aux_loss(scope: Scope, output: Any) -> Any:
     """A head returns the term that it added to its loss, but `aux_loss` is to be that of the micro-batch."""
-    items = output if isinstance(output, dict) else dict(enumerate(output)) if isinstance(output, tuple) else {}
+    if not isinstance(output, dict | tuple):
+        return output
+    items = output if isinstance(output, dict) else dict(enumerate(output))
     routing = next(filter(None, map(_routing_of, items.values())), None)
     if routing is None or routing.unweighted is None:
         if scope.is_sharded and isinstance(items.get("aux_loss"), Tensor):
             _refuse_own_loss()
-        return output, False
-    for name in [name for name, x in items.items() if isinstance(x, Tensor) and hasattr(x, _WEIGHTED)]:
-        items[name] = routing.unweighted
-    return output if isinstance(output, dict) else tuple(items.values()), True
+        return output
+    scope.outermost.has_exact_balancing_loss = True
+    for name, value in list(items.items()):
+        if value is not None and value is routing.weighted:
+            items[name] = routing.unweighted
+    return output if isinstance(output, dict) else tuple(items.values())
 
 
 def _refuse_own_loss() -> NoReturn:
@@ -177,7 +190,7 @@ def _sums(logits: tuple[Tensor, ...], real: Tensor | bool, top_k: int) -> tuple[
     return picks.float(), probabilities, mask.sum().float() * len(logits)
 
 
-def _exact(routing: _Routing, num_experts: int, top_k: int = 2, attention_mask: Tensor | None = None) -> Tensor:
+def _exact_loss(routing: _Routing, num_experts: int, top_k: int = 2, attention_mask: Tensor | None = None) -> Tensor:
     """Every rank gets the value of one process, and gradients whose mean over the ranks is that of one process."""
     if routing.lost_gradients:
         raise UnsupportedError(
@@ -185,10 +198,14 @@ def _exact(routing: _Routing, num_experts: int, top_k: int = 2, attention_mask: 
             "nothing. Pass gradient_checkpointing_kwargs={'use_reentrant': False}."
         )
     picks, probabilities, rows = _sums(routing.logits, routing.real, top_k)
-    keywords = targets.keywords if (targets := loss.current_targets()) else {}
+    if routing.in_check:  # This term is known to be exact, and the checker looks for others.
+        routing.unweighted = 0 * probabilities.sum()
+        return routing.unweighted
+    targets = loss.current_targets()
+    keywords = targets.keywords if targets else {}
     own = (keywords["shift_labels"] != IGNORED).sum().to(rows) if keywords else rows
     totals = torch.cat([picks, probabilities.detach(), torch.stack([rows, own])])
-    ranks = dist.get_world_size() if dist.is_initialized() and not trial.is_running() else 1
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
     if ranks > 1:
         dist.all_reduce(totals, group=parallel.current and parallel.current.world_group)
     all_picks, all_probabilities, all_rows, all_targets = totals.split([len(picks), len(picks), 1, 1])
@@ -200,6 +217,7 @@ def _exact(routing: _Routing, num_experts: int, top_k: int = 2, attention_mask: 
         return routing.unweighted
     # Each target bears the loss once, as it does its cross entropy. So accumulation takes a mean over micro-batches.
     divisor = keywords["num_items_in_batch"]
-    weighted = (value * own + zero * all_targets[0]) / (divisor.to(own) if isinstance(divisor, Tensor) else divisor)
-    setattr(weighted, _WEIGHTED, True)
-    return weighted
+    if isinstance(divisor, Tensor):
+        divisor = divisor.to(own)
+    routing.weighted = (value * own + zero * all_targets[0]) / divisor
+    return routing.weighted

@@ -1,30 +1,54 @@
-"""Where a model family plugs in. docs/adding-a-family.md walks through it."""
+"""The one way to hook a model's forward, for this package's own parts and for a model family.
+
+docs/adding-a-family.md walks through it.
+"""
 
 from __future__ import annotations
 
 import importlib.util
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from mm_fsdp_ops.core.errors import PatchError
-from mm_fsdp_ops.core.patching import Editor, Patch
+from mm_fsdp_ops.core.patching import Editor, Patch, locate
 from mm_fsdp_ops.patches.transformers.names import is_presharded
 from mm_fsdp_ops.sequence.documents import Documents, read_documents
+from mm_fsdp_ops.sequence.record import record_of, shard_in
 from mm_fsdp_ops.sequence.scope import Boundaries, Scope
-from mm_fsdp_ops.sequence.shard import SHARD_KEY, Shard
+from mm_fsdp_ops.sequence.shard import Shard
 
 Hook = Callable[[Any, Scope, dict[str, Any]], AbstractContextManager[dict[str, Any]]]
-"""Runs round a model's forward. Given the model, its scope and its arguments, it yields the arguments to change."""
+"""Runs round a model's forward. Given the model, its scope and its arguments, it yields the arguments to change.
+
+To see or change the output, it adds a function to `scope.after_forward`.
+"""
 
 HOOKS: dict[tuple[type, str], Hook] = {}
 """By model class and the hook's name. A class may have several, and they run in the order in which they were added."""
 VISION, RECURRENCE = "vision", "recurrence"
 """A model with a hook of such a name may be packed and sharded although it has a tower, or recurrent layers."""
 CACHE_KEYS = ("past_key_values", "cache")
+
+
+def add_hook(editor: Editor, name: str, hook: Hook) -> None:
+    """Add a hook for every model."""
+    editor.set(HOOKS, (locate("transformers.modeling_utils:PreTrainedModel"), name), hook)
+
+
+def add_step(editor: Editor, name: str, step: Callable[[Any, Scope, dict[str, Any]], None]) -> None:
+    """Add a hook for every model that changes no argument and has nothing to undo, such as a check."""
+
+    @torch.compiler.disable
+    def hook(model: Any, scope: Scope, arguments: dict[str, Any]) -> AbstractContextManager[dict[str, Any]]:
+        step(model, scope, arguments)
+        return nullcontext({})
+
+    add_hook(editor, name, hook)
 
 
 def hooks_of(model: object) -> dict[str, Hook]:
@@ -66,8 +90,9 @@ class Family(NamedTuple):
 
 
 def require_arguments(function: Callable[..., Any], path: str, names: str) -> None:
-    if missing := [name for name in names.split() if name not in inspect.signature(function).parameters]:
-        raise PatchError(f"The patch target {path} has no argument {missing[0]}. Install a supported transformers.")
+    for name in names.split():
+        if name not in inspect.signature(function).parameters:
+            raise PatchError(f"The patch target {path} has no argument {name}. Install a supported transformers.")
 
 
 def scope_of(model: Any, arguments: dict[str, Any], outer: Scope | None = None) -> Scope:
@@ -81,7 +106,7 @@ def scope_of(model: Any, arguments: dict[str, Any], outer: Scope | None = None) 
         given("position_ids", inherited.positions),
         given("cu_seq_lens_q", inherited.q_offsets),
         given("cu_seq_lens_k", inherited.k_offsets),
-        given(SHARD_KEY, inherited.shard),
+        shard_in(arguments) or inherited.shard,
     )
     mask, tokens = arguments.get("attention_mask"), tokens_of(arguments)
     dims = mask.dim() if isinstance(mask, Tensor) else 0
@@ -93,6 +118,7 @@ def scope_of(model: Any, arguments: dict[str, Any], outer: Scope | None = None) 
         shape=(tokens.shape[0], tokens.shape[1]) if isinstance(tokens, Tensor) and tokens.dim() > 1 else None,
         sliced=boundaries.shard is None and is_presharded(getattr(model.config, "_attn_implementation", None)),
         dense_mask=dims == 4,
+        record=record_of(arguments),
     )
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -12,25 +11,23 @@ from mm_fsdp_ops.patches.transformers.heads import is_classifier
 from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS
 from mm_fsdp_ops.patches.transformers.structure import MEDIA_NAMES
 from mm_fsdp_ops.sequence.boundaries import OFFSET_KEYS
+from mm_fsdp_ops.sequence.record import RECORD_KEY, shard_in
 from mm_fsdp_ops.sequence.scope import Scope
-from mm_fsdp_ops.sequence.shard import SHARD_KEY
 
-_KNOWN = {"attention_mask", "position_ids", "num_items_in_batch", SHARD_KEY, *OFFSET_KEYS, *CACHE_KEYS}
+_KNOWN = {"attention_mask", "position_ids", "num_items_in_batch", RECORD_KEY, *OFFSET_KEYS, *CACHE_KEYS}
 _PLACES_IN_THE_ROW = "logits_to_keep", "num_logits_to_keep", "cache_position"
 
 
 def without_plain_cache_position(arguments: dict[str, Any]) -> dict[str, Any]:
     """Counting from 0 is what a model does anyway, and a shard's own count has the right length."""
     places = arguments.get("cache_position")
-    if arguments.get(SHARD_KEY) is None or not isinstance(places, Tensor):
+    if shard_in(arguments) is None or not isinstance(places, Tensor):
         return arguments
     is_plain = places.tolist() == list(range(places.numel()))
     return arguments | {"cache_position": None} if is_plain else arguments
 
 
-def unproven(
-    model: Any, scope: Scope, arguments: dict[str, Any], parameters: Mapping[str, inspect.Parameter]
-) -> Iterator[tuple[str, str]]:
+def unproven(model: Any, scope: Scope, arguments: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """The problem and the remedy for each argument that may count rows, or places in a row.
 
     Switches, plain factors and whatever has a value for each token do neither. A keyword that the forward does not
@@ -46,7 +43,7 @@ def unproven(
                 yield f"was given {name}, which would count places in each shard", "Slice after gather_sequence."
         elif name == "labels" and is_classifier(model):
             continue
-        elif name in parameters and not (isinstance(value, int) and value == parameters[name].default):
+        elif name in scope.parameters and not (isinstance(value, int) and value == scope.parameters[name].default):
             yield (
                 f"was given {name}, which has no value for each token and so may count rows or places in a row",
                 "Leave it out, or pass a tensor shaped [rows, tokens, ...].",

@@ -1,7 +1,7 @@
-"""The loss of a batch from `shard_batch`: a sum over its shifted targets, over their count on all ranks.
+"""The loss of a batch from `shard_batch`: a sum over its `shift_labels`, divided by `num_items_in_batch`.
 
-Several heads drop those two keywords in silence, so they are bound to the model's loss function. A loss that does not
-come from that function is kept or replaced only if own_loss.py or cross_entropy.py shows that this is exact.
+Several heads drop those two keywords in silence, so they are bound to the model's loss function. A loss that comes
+straight from that function is exact. Any other is kept or replaced only on the checker's verdict, or else refused.
 """
 
 from __future__ import annotations
@@ -10,128 +10,99 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NoReturn, TypeVar
+from enum import Enum, auto
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from transformers.loss.loss_utils import LOSS_MAPPING
 
+from mm_fsdp_ops.core.devices import sent_to
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.patching import Editor
-from mm_fsdp_ops.distributed.agreement import on_every_rank
-from mm_fsdp_ops.patches.transformers import own_loss, trial
-from mm_fsdp_ops.patches.transformers.cross_entropy import is_cross_entropy
 from mm_fsdp_ops.patches.transformers.heads import is_classifier
-from mm_fsdp_ops.patches.transformers.structure import is_stock
-from mm_fsdp_ops.sequence import origin
-from mm_fsdp_ops.sequence.counts import Divisor
+from mm_fsdp_ops.patches.transformers.hooks import add_hook
+from mm_fsdp_ops.patches.transformers.structure import is_stock_head
+from mm_fsdp_ops.patches.transformers.watched_labels import Watch
+from mm_fsdp_ops.sequence.cpu_copies import values_on_cpu
 from mm_fsdp_ops.sequence.documents import IGNORED
+from mm_fsdp_ops.sequence.record import BatchRecord
 from mm_fsdp_ops.sequence.scope import Scope
 
-T = TypeVar("T")
 KEYS = ("shift_labels", "num_items_in_batch")
-_UNSHIFTED = ("ForMaskedLM", "ForTokenClassification")
-_BY_HAND = "Leave out labels, and compute the loss from the logits, which gather_sequence puts back in order."
+UNSHIFTED = ("ForMaskedLM", "ForTokenClassification")
+"""The kinds of loss in which a token predicts its own label."""
+_BY_HAND = "leave out labels, and compute the loss from the logits, which gather_sequence puts back in order."
+
+
+class OwnLoss(Enum):
+    """What the checker has found a head's own loss to be."""
+
+    SUM = auto()
+    """The right sum, as a fused loss is. It is kept."""
+    CROSS_ENTROPY = auto()
+    """The plain cross entropy of the logits that the head returns. It is replaced by the exact one."""
+    CROSS_ENTROPY_CALL = auto()
+    """The same, and nothing but one call of torch's `cross_entropy`. That call is skipped too."""
+    UNKNOWN = auto()
+    """The checker is looking at it now."""
 
 
 class Targets:
-    """What one forward call's loss is to be made of, and what its loss function has returned."""
+    """What one forward call's loss is to be made of, and what the head has done with that."""
 
-    def __init__(self, labels: Tensor, keywords: dict[str, Any]) -> None:
-        self.labels, self.keywords = labels, keywords
-        self.used = self.relabelled = False
-        self._as_given = labels.clone()  # A head may edit them in place.
-        self._exact: list[tuple[Tensor, Any]] = []
+    def __init__(self, model: Any, labels: Tensor, keywords: dict[str, Any]) -> None:
+        self.model, self.labels, self.keywords = model, labels, keywords
+        self.function_was_called = False
+        self.watch: Watch | None = None
+        self._labels_as_given = None if is_stock_head(model) else labels.clone()
+        self._labels_version = _version(labels)
+        self._got_other_labels = False
+        self._results: list[tuple[Tensor, int | Tensor]] = []
 
     def call(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        given = [*args[1:2], kwargs.get("labels"), kwargs.get("shift_labels")]
-        self.used = True
-        self.relabelled |= not all(self._is_ours(x) for x in given if isinstance(x, Tensor))
+        """Stands in for the model's loss function."""
+        self._note_call([*args[1:2], kwargs.get("labels"), kwargs.get("shift_labels")])
         loss = function(*args, **kwargs | self.keywords)
         if function in LOSS_MAPPING.values():
-            self._note(loss)
+            self._note_result(loss)
         return loss
 
+    def exact_loss(self, logits: Tensor) -> Tensor:
+        function = LOSS_MAPPING[self.model.loss_type if self.model.loss_type in UNSHIFTED else "ForCausalLM"]
+        sizes = {"vocab_size": logits.shape[-1], "config": self.model.config}
+        return function(logits=logits, labels=self.labels, **sizes, **self.keywords)
+
+    def came_from_function(self, loss: Tensor) -> bool:
+        """A term that is added in place leaves the same tensor, so its version counts too."""
+        for result, stamp in self._results:
+            if result is loss:
+                return torch.equal(loss, stamp) if isinstance(stamp, Tensor) else loss._version == stamp
+        return False
+
+    def were_changed(self) -> bool:
+        """Whether the head has used other labels, or has edited these in place."""
+        labels, before = self.labels, self._labels_as_given
+        is_unwritten = not labels.is_inference() and labels._version == self._labels_version
+        if self._got_other_labels or before is None or is_unwritten or labels is self.keywords["shift_labels"]:
+            return self._got_other_labels
+        if self.model.loss_type in UNSHIFTED:  # Such a loss reads the labels themselves, and only their count is fixed.
+            return not torch.equal(labels == IGNORED, before == IGNORED)
+        return not torch.equal(labels, before)
+
     @torch.compiler.disable
-    def _is_ours(self, x: Tensor) -> bool:
+    def _note_call(self, given: list[Any]) -> None:
+        self.function_was_called = True
         ours = self.labels, self.keywords["shift_labels"]
-        return any(x is y for y in ours) or any(torch.equal(x.flatten(), y.flatten().to(x.device)) for y in ours)
+        for labels in given:
+            if isinstance(labels, Tensor) and not any(labels is known for known in ours):
+                flat = labels.flatten()
+                self._got_other_labels |= not any(torch.equal(flat, known.flatten().to(flat.device)) for known in ours)
 
     @torch.compiler.disable
-    def _note(self, loss: Tensor) -> None:
-        self._exact.append((loss, loss.clone() if loss.is_inference() else loss._version))
-
-    def _came_from_the_function(self, loss: Any) -> bool:
-        """A term that is added in place leaves the same tensor."""
-        stamps = (stamp for x, stamp in self._exact if x is loss)
-        return any(torch.equal(loss, stamp) if loss.is_inference() else loss._version == stamp for stamp in stamps)
-
-    @torch.compiler.disable
-    def made_exact(
-        self,
-        output: Any,
-        model: Any,
-        scope: Scope,
-        arguments: dict[str, Any],
-        forward: Callable[..., Any],
-        balanced: bool,
-    ) -> Any:
-        """`balanced` says that the output has a balancing loss which is exact."""
-        loss, _ = own_loss.loss_and_logits(output)
-        stock = is_stock(forward) and "_loss_function" not in vars(model)
-        if loss is None or (trial.is_running() and not stock):
-            return output
-        # A stock head does the same with any data, so it needs no agreement, and its steps are spared the collective.
-        together = not stock and origin.is_marked(arguments)
-        settled = (balanced and stock and self.used) or self._came_from_the_function(loss)
-        test = None if stock else own_loss.SumTest(model, forward, scope, arguments)
-        if test and together:
-            test.narrow_to(loss)
-
-        def first_look() -> tuple[None, list[bool]]:
-            if self.relabelled or not (stock or self._has_its_labels(model)):
-                _refuse(scope, "changes its labels after they were shifted and counted")
-            return None, [not settled, not settled and test is not None and test.is_due()]
-
-        def second_look() -> tuple[Any, list[bool]]:
-            is_exact = settled or (test is not None and test.has_passed())
-            return output if is_exact else self._replaced_or_kept(output, model, scope, stock, together), []
-
-        _, (unsettled, due) = _agreed(first_look, 2, together)
-        if test and due:
-            test.run()
-        return _agreed(second_look, 0, together)[0] if unsettled else output
-
-    def _replaced_or_kept(self, output: Any, model: Any, scope: Scope, stock: bool, together: bool) -> Any:
-        loss, logits = own_loss.loss_and_logits(output)
-        assert loss is not None
-        count = self.keywords.get("num_items_in_batch", 1)
-        if logits is not None and is_cross_entropy(loss, logits, self._readings(model), count, stock):
-            function = LOSS_MAPPING[model.loss_type if model.loss_type in _UNSHIFTED else "ForCausalLM"]
-            sizes = {"vocab_size": logits.shape[-1], "config": model.config}
-            return own_loss.with_loss(output, function(logits=logits, labels=self.labels, **sizes, **self.keywords))
-        # A term beside the loss function's is averaged over the replicas, but would be added for each micro-batch.
-        counts_once = self.used and (count.share == 1 if isinstance(count, Divisor) else not together)
-        if not (scope.rows_are_documents() and (counts_once or self._is_the_whole_step(model))):
-            _refuse(scope, "computes a loss of its own that may be no sum over tokens")
-        return output
-
-    def _has_its_labels(self, model: Any) -> bool:
-        if model.loss_type in _UNSHIFTED:  # Such a loss reads the labels themselves, and only their count is fixed.
-            return torch.equal(self.labels == IGNORED, self._as_given == IGNORED)
-        return self.labels is self.keywords["shift_labels"] or torch.equal(self.labels, self._as_given)
-
-    def _readings(self, model: Any) -> list[Tensor]:
-        """The targets that a head may have taken from the labels. BART's decoder, for one, does not shift them."""
-        if model.loss_type in _UNSHIFTED:
-            return [self.labels]
-        unshifted = [self.labels] * (model.loss_type == "ForCausalLM" and is_stock(type(model).forward))
-        return [_shifted(self.labels), self.keywords["shift_labels"], *unshifted]
-
-    def _is_the_whole_step(self, model: Any) -> bool:
-        targets = self.labels if model.loss_type in _UNSHIFTED else self.keywords["shift_labels"]
-        count = max(int((targets != IGNORED).sum()), 1)
-        return float(self.keywords.get("num_items_in_batch", count)) == count
+    def _note_result(self, loss: Tensor) -> None:
+        self._results.append((loss, loss.clone() if loss.is_inference() else loss._version))
 
 
 _targets: ContextVar[Targets | None] = ContextVar("mm_fsdp_ops.targets", default=None)
@@ -147,6 +118,7 @@ def install(editor: Editor) -> None:
         return property(lambda model: _bound(stock.fget(model)), stock.fset)
 
     editor.wrap("transformers.modeling_utils:PreTrainedModel.loss_function", binding)
+    add_hook(editor, "loss", _with_targets)
 
 
 @torch.compiler.disable
@@ -156,78 +128,139 @@ def _bound(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 @contextmanager
-def supplied(model: Any, scope: Scope, arguments: dict[str, Any]) -> Iterator[Targets | None]:
-    """Bind the targets to every loss function for one forward call. It yields them to the outermost such call."""
-    targets = _read(model, scope, arguments)
+def _with_targets(model: Any, scope: Scope, arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Only the outermost call that is given labels has targets. They serve every loss function inside it."""
+    targets = _read_targets(model, scope, arguments)
     if targets is None:
-        yield None
+        yield {}
         return
+    scope.after_forward.append(functools.partial(_with_exact_loss, targets, scope))
     token = _targets.set(targets)
     try:
-        yield targets
+        yield targets.keywords | {"labels": targets.watch.watched(targets.labels) if targets.watch else targets.labels}
     finally:
         _targets.reset(token)
 
 
 @torch.compiler.disable
-def _read(model: Any, scope: Scope, arguments: dict[str, Any]) -> Targets | None:
-    """This may correct the targets in `arguments`."""
-    labels = arguments.get("labels")
+def _read_targets(model: Any, scope: Scope, arguments: dict[str, Any]) -> Targets | None:
+    labels, record = arguments.get("labels"), scope.outermost.record
     if labels is None or _targets.get() is not None or is_classifier(model):
         return None
-    missing = [key for key in KEYS if arguments.get(key) is None]
-    if missing and scope.boundaries.shard is not None:
-        raise InputError(
-            f"{scope.model} got a shard with labels but no {missing[0]}, so its loss would be the shard's own. Give "
-            "shard_batch a label for each token, and pass its whole result to the model."
-        )
-    if "shift_labels" in missing:
+    keywords = {key: arguments[key] for key in KEYS if arguments.get(key) is not None}
+    for key in KEYS:
+        if key not in keywords and scope.boundaries.shard is not None:
+            raise InputError(
+                f"{scope.model} got a shard with labels but no {key}, so its loss would be the shard's own. Give "
+                "shard_batch a label for each token, and pass its whole result to the model."
+            )
+    if "shift_labels" not in keywords:
         return None
-    if arguments.get("ignore_index") not in (None, IGNORED) and origin.is_marked(arguments):
+    if arguments.get("ignore_index") not in (None, IGNORED) and record is not None:
         raise InputError(
             f"{scope.model} got ignore_index={arguments['ignore_index']}, but shard_batch marks and counts targets by "
             f"{IGNORED}. Set the labels to ignore to {IGNORED} before shard_batch, and leave out ignore_index."
         )
-    divisor = arguments.get("num_items_in_batch")
     if model.config.is_encoder_decoder:
         raise UnsupportedError(
-            f"shard_batch counts labels as a causal LM predicts them, and {scope.model} is none. {_BY_HAND}"
+            f"shard_batch counts labels as a causal LM predicts them, and {scope.model} is none. So {_BY_HAND}"
         )
-    if model.loss_type in _UNSHIFTED and isinstance(divisor, Divisor):
-        labels = arguments["labels"] = _with_first_labels(labels, divisor)
-        arguments["num_items_in_batch"] = divisor.counting_first_labels()
-    added = labels.shape[-1] - arguments["shift_labels"].shape[-1]
-    # Prompt tuning has put tokens in front, and the last of them predicts the row's first label.
-    if added > 0 and model.loss_type not in _UNSHIFTED:
-        arguments["shift_labels"] = torch.cat([labels[:, 1 : added + 1], arguments["shift_labels"]], 1)
-        if isinstance(divisor, Divisor):
-            arguments["num_items_in_batch"] = divisor.counting_first_labels()
-    return Targets(labels, {key: arguments[key] for key in KEYS if key not in missing})
+
+    # Two kinds of model also predict a row's first label: one that does not shift, and one under prompt tuning.
+    virtual_tokens = labels.shape[-1] - keywords["shift_labels"].shape[-1]
+    is_unshifted = model.loss_type in UNSHIFTED
+    if virtual_tokens > 0 and not is_unshifted:
+        keywords["shift_labels"] = torch.cat([labels[:, 1 : virtual_tokens + 1], keywords["shift_labels"]], 1)
+    if (is_unshifted or virtual_tokens > 0) and record is not None and record.has_divisor(arguments):
+        keywords["num_items_in_batch"] = record.divisor_with_first_labels
+        if is_unshifted:
+            labels = _with_first_labels(labels, record)
+
+    targets = Targets(model, labels, keywords)
+    if scope.outermost.own_loss in (OwnLoss.CROSS_ENTROPY_CALL, OwnLoss.UNKNOWN):
+        targets.watch = Watch(skips=scope.outermost.own_loss is OwnLoss.CROSS_ENTROPY_CALL)
+    return targets
 
 
-def _with_first_labels(labels: Tensor, divisor: Divisor) -> Tensor:
-    if divisor.unshifted is None:
+def _with_first_labels(labels: Tensor, record: BatchRecord) -> Tensor:
+    if record.unshifted_labels is None:
         return labels
-    changed, real = (x.to(labels.device) for x in divisor.unshifted)
-    added = labels.shape[-1] - real.shape[-1]  # By prompt tuning.
-    return torch.cat([labels[:, :added], torch.where(changed, real, labels[:, added:])], 1)
+    real = sent_to(labels.device, record.unshifted_labels)
+    was_dropped = real != sent_to(labels.device, record.on_host("labels"))
+    virtual_tokens = labels.shape[-1] - real.shape[-1]
+    return torch.cat([labels[:, :virtual_tokens], torch.where(was_dropped, real, labels[:, virtual_tokens:])], 1)
 
 
-def _agreed(work: Callable[[], tuple[T, list[bool]]], width: int, together: bool) -> tuple[T, list[bool]]:
-    """The result of `work`, and whether each of its flags is set on any rank. If it refuses on one, all raise."""
-    if not together:
-        return work()
-    result, flags = on_every_rank(work, width)
-    return result, [bool(x.any()) for x in flags]
+@torch.compiler.disable
+def _with_exact_loss(targets: Targets, scope: Scope, output: Any) -> Any:
+    loss, logits = loss_and_logits(output)
+    call = scope.outermost
+    if loss is None or call.own_loss is OwnLoss.UNKNOWN:
+        return output
+    if targets.were_changed():
+        refuse(scope.model, "changes its labels after they were shifted and counted")
+
+    if targets.watch is not None and targets.watch.result is not None:
+        if logits is None or not targets.watch.gave(loss):
+            refuse(scope.model, "computes a loss of its own that has changed since it was checked (see check_model)")
+        return with_loss(output, targets.exact_loss(logits))
+    if targets.came_from_function(loss) or call.own_loss is OwnLoss.SUM:
+        return output
+    if call.has_exact_balancing_loss and targets.function_was_called and is_stock_head(targets.model):
+        return output
+    if call.own_loss is OwnLoss.CROSS_ENTROPY and logits is not None and not _is_sum_of_terms(loss):
+        return with_loss(output, targets.exact_loss(logits))
+
+    predicted = targets.labels if targets.model.loss_type in UNSHIFTED else targets.keywords["shift_labels"]
+    divisor = targets.keywords.get("num_items_in_batch")
+    if scope.rows_are_documents() and is_right_as_it_is(call.record, predicted, divisor, targets.function_was_called):
+        return output
+    refuse(scope.model)
 
 
-def _refuse(scope: Scope, cause: str) -> NoReturn:
+def is_right_as_it_is(record: BatchRecord | None, predicted: Tensor, divisor: Any, is_extra_term: bool) -> bool:
+    """Whether a loss that is no sum over targets is still the user's loss, on a batch that is not sharded.
+
+    An extra term beside the right sum is averaged over the replicas, but would be added for each micro-batch. Any other
+    loss needs this rank's batch to be the whole step.
+    """
+    if is_extra_term and record is None:
+        return True
+    if is_extra_term and record is not None and record.has_divisor({"num_items_in_batch": divisor}):
+        return record.share_of_step == 1
+    return divisor is None or float(divisor) == max(int((values_on_cpu(predicted) != IGNORED).sum()), 1)
+
+
+def refuse(model: str, cause: str = "computes a loss of its own that may be no sum over tokens") -> NoReturn:
     raise UnsupportedError(
-        f"{scope.model} {cause}, so the loss would not be exact on this batch. Make it a sum over the tokens whose "
-        f"shift_labels is not {IGNORED}, divided by num_items_in_batch; both come as keywords. Or leave "
-        "out labels, and compute the loss from the logits, which gather_sequence puts back in order."
+        f"{model} {cause}. The loss would not be exact on this batch. Make it a sum over the tokens whose "
+        f"shift_labels is not {IGNORED}, divided by num_items_in_batch; both come as keywords. Or {_BY_HAND}"
     )
 
 
-def _shifted(labels: Tensor) -> Tensor:
-    return torch.nn.functional.pad(labels[..., 1:], (0, 1), value=IGNORED)
+def loss_and_logits(output: Any) -> tuple[Tensor | None, Tensor | None]:
+    if isinstance(output, dict):
+        return output.get("loss"), output.get("logits")
+    items = list(output) if isinstance(output, tuple | list) else [output]
+    loss, logits = [*items, None, None][:2]
+    is_loss = isinstance(loss, Tensor) and loss.numel() == 1
+    return loss if is_loss else None, logits if isinstance(logits, Tensor) else None
+
+
+def with_loss(output: Any, loss: Tensor) -> Any:
+    if not isinstance(output, dict):
+        return loss, *output[1:]
+    output["loss"] = loss
+    return output
+
+
+def _is_sum_of_terms(loss: Tensor) -> bool:
+    """Whether its last step joins two trained values, as when a schedule has added a term since the check."""
+    last_step = loss.grad_fn
+    if last_step is None or isinstance(last_step, BackwardCFunction):  # A compiled graph has many inputs.
+        return False
+    return sum(source is not None for source, _ in last_step.next_functions) > 1
+
+
+def _version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version

@@ -3,35 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mm_fsdp_ops.core.patching import Editor, locate
+from mm_fsdp_ops.core.patching import Editor
 from mm_fsdp_ops.distributed.randomness import draw_seed, own_stream
-from mm_fsdp_ops.patches.transformers.hooks import HOOKS
+from mm_fsdp_ops.patches.transformers.hooks import add_step
 from mm_fsdp_ops.sequence.scope import SCOPE, Scope
 
 
 def install(editor: Editor) -> None:
-    editor.set(HOOKS, (locate("transformers.modeling_utils:PreTrainedModel"), "neftune"), _with_whole_row_noise)
+    add_step(editor, "neftune", _wrap_noise_hooks)
 
 
-@contextmanager
-def _with_whole_row_noise(model: Any, scope: Scope, arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    if scope.outer is None and scope.boundaries.shard is not None and model.training:
-        _wrap_hooks(model)
-    yield {}
-
-
-@torch.compiler.disable
-def _wrap_hooks(model: Any) -> None:
+def _wrap_noise_hooks(model: Any, scope: Scope, arguments: dict[str, Any]) -> None:
     """The wrapper takes the hook's own place, so the trainer's handle still removes it."""
-    for embeddings in (x for x in model.modules() if "neftune_noise_alpha" in vars(x)):
+    if scope.outer is not None or scope.boundaries.shard is None or not model.training:
+        return
+    for embeddings in [module for module in model.modules() if "neftune_noise_alpha" in vars(module)]:
         for key, hook in embeddings._forward_hooks.items():
             if getattr(hook, "__name__", "") == "neftune_post_forward_hook":
                 embeddings._forward_hooks[key] = _Noise(hook)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -12,15 +13,16 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
+from mm_fsdp_ops.core.patching import Editor
 from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.patches.transformers import keywords, stock_attention
-from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, RECURRENCE, VISION, hooks_of, tokens_of
+from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, RECURRENCE, VISION, add_step, hooks_of, tokens_of
 from mm_fsdp_ops.patches.transformers.names import is_ours
 from mm_fsdp_ops.patches.transformers.structure import balances, is_stock, media_in, submodels
-from mm_fsdp_ops.sequence import origin
-from mm_fsdp_ops.sequence.cpu_copies import cpu_copies, values_of
+from mm_fsdp_ops.sequence import recent_shards
+from mm_fsdp_ops.sequence.cpu_copies import cpu_copies, values_of, values_on_cpu
+from mm_fsdp_ops.sequence.record import RECORD_KEY, shard_in
 from mm_fsdp_ops.sequence.scope import Scope
-from mm_fsdp_ops.sequence.shard import SHARD_KEY
 
 _MIXER_NAMES = re.compile("Mamba|Recurrent|Rglru|DeltaNet|Lightning|LinearAttention|Conv1d|ShortConv|Indexer|N[Gg]ram")
 _READ_PADDING = ("recurrent_gemma",)
@@ -32,32 +34,36 @@ _MEDIA_POSITIONS = (
 _UNSHARDED = "Train it without context parallelism, on one document in each row."
 
 
+def install(editor: Editor) -> None:
+    add_step(editor, "refusals", _check_batch)
+
+
 def check_shardable(model: nn.Module) -> None:
-    """The part of `check_batch` that needs no batch."""
+    """Raise for what is known without a batch."""
     for submodel in submodels(model):
-        if "input_ids" in inspect.signature(submodel.forward).parameters and (mixer := _unhandled_mixer(submodel)):
+        mixer = _unhandled_mixer(submodel)
+        if mixer and "input_ids" in inspect.signature(submodel.forward).parameters:
             _refuse_sharding(type(submodel).__name__, f"has {mixer}", _UNSHARDED)
 
 
-def require_whole_result(model: Any, arguments: dict[str, Any]) -> None:
+def require_record_with_shard(model: Any, arguments: dict[str, Any]) -> None:
     """Raise if these tokens are a shard, and the keyword that says so was left behind."""
     state = parallel.current
-    if arguments.get(SHARD_KEY) is not None or state is None or state.cp_size == 1 or state.presharded:
+    if shard_in(arguments) is not None or state is None or state.cp_size == 1 or state.presharded:
         return
     decoding = any(arguments.get(name) is not None for name in CACHE_KEYS)
-    if origin.is_marked_as_shard(arguments) or (not decoding and origin.equals_a_recent_shard(arguments)):
+    if recent_shards.includes(arguments, or_a_copy=not decoding):
         raise InputError(
-            f"{type(model).__name__} got tokens that shard_batch has sharded, but not the keyword {SHARD_KEY}, so it "
+            f"{type(model).__name__} got tokens that shard_batch has sharded, but not the keyword {RECORD_KEY}, so it "
             "would attend within the shard. Pass the whole result, as in model(**shard_batch(batch))."
         )
 
 
-@torch.compiler.disable
-def check_batch(
-    model: Any, scope: Scope, arguments: dict[str, Any], parameters: Mapping[str, inspect.Parameter]
-) -> None:
+def _check_batch(model: Any, scope: Scope, arguments: dict[str, Any]) -> None:
     """Raise if the model cannot take this batch. The ranks of a group all raise, or none does."""
-    tokens = tokens_of(arguments)
+    if scope.outer is None:
+        scope.after_forward.append(functools.partial(_check_attention, model, scope, arguments))
+    tokens, parameters = tokens_of(arguments), scope.parameters
     if tokens is not None and model.config.model_type in _READ_PADDING:
         _refuse_padding_in_front(scope)
     given = scope.boundaries
@@ -69,7 +75,8 @@ def check_batch(
     mixer = _token_mixer(model) if scope.sliced else _unhandled_mixer(model)
     obstacle = _CROSS_ATTENTION if any(arguments.get(name) is not None for name in _CROSS_INPUTS) else mixer
     # A subclass may hand its keywords on unnamed. The model that it calls gets a check of its own.
-    hands_on = any(x.kind is x.VAR_KEYWORD for x in parameters.values()) and not is_stock(type(model).forward)
+    takes_any_keyword = any(item.kind is item.VAR_KEYWORD for item in parameters.values())
+    hands_on = takes_any_keyword and not is_stock(type(model).forward)
     takes_positions = "position_ids" in parameters or (hands_on and len(list(submodels(model))) > 1)
     if scope.is_sharded:
         if obstacle:
@@ -86,9 +93,10 @@ def check_batch(
         if scope.outer is None and _lacks_media_positions(model, scope, arguments):
             refuse(scope, "works out rotary positions for images and audio only in whole rows", _MEDIA_POSITIONS)
     _check_first_position(model, scope, len(tokens))
-    for problem, remedy in keywords.unproven(model, scope, arguments, parameters) if scope.outer is None else ():
-        if not scope.rows_are_documents():
-            refuse(scope, problem, remedy)
+    if scope.outer is None:
+        for problem, remedy in keywords.unproven(model, scope, arguments):
+            if not scope.rows_are_documents():
+                refuse(scope, problem, remedy)
 
 
 def refuse(scope: Scope, problem: str, remedy: str | None = None) -> NoReturn:
@@ -109,7 +117,7 @@ def _lacks_media_positions(model: Any, scope: Scope, arguments: dict[str, Any]) 
     if not has_axes or any(VISION in hooks_of(submodel) for submodel in models):
         return False
     # A pack may happen to hold one document, and its plain positions would still replace the model's own.
-    return (scope.on_all_ranks and positions is not None) or not scope.rows_are_documents()
+    return (scope.record is not None and positions is not None) or not scope.rows_are_documents()
 
 
 def _refuse_padding_in_front(scope: Scope) -> None:
@@ -124,25 +132,30 @@ def _refuse_padding_in_front(scope: Scope) -> None:
 def first_position(model: Any) -> int:
     """RoBERTa and its kin keep their lowest positions for padding, and collators count from 0."""
     table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
-    return 0 if (padding := getattr(table, "padding_idx", None)) is None else padding + 1
+    padding = getattr(table, "padding_idx", None)
+    return 0 if padding is None else padding + 1
 
 
 def _check_first_position(model: Any, scope: Scope, rows: int) -> None:
     shard, first = scope.boundaries.shard, first_position(model)
     if not first or scope.boundaries.positions is None:
         return
-    if shard.positions.start < first if shard else scope.is_packed(rows) and scope.boundaries.positions.min() < first:
+    if shard is None and not scope.is_packed(rows):
+        return
+    lowest = shard.positions.start if shard else values_on_cpu(scope.boundaries.positions).min()
+    if lowest < first:
         raise InputError(f"{scope.model} counts positions from {first}. Pass position_ids that restart at {first}.")
 
 
 @torch.compiler.disable
-def check_result(model: Any, scope: Scope, arguments: dict[str, Any]) -> None:
+def _check_attention(model: Any, scope: Scope, arguments: dict[str, Any], output: Any) -> Any:
     """Raise if the outermost model's attention never learnt of the shard or the documents."""
     implementation = model.config.get_text_config()._attn_implementation
     if not (is_ours(implementation) or is_ours(model.config._attn_implementation) or scope.is_sharded):
         stock_attention.require_documents_found(implementation, scope, arguments)
     if scope.boundaries.shard is not None and not scope.attended_across_ranks:
         _refuse_sharding(scope.model, "never called the patched attention", "Load it with flash_attention_2.")
+    return output
 
 
 def _refuse_sharding(model: str, problem: str, remedy: str) -> NoReturn:
@@ -200,14 +213,18 @@ def _unhandled_mixer(model: nn.Module) -> str | None:
 
 
 def _token_mixer(model: nn.Module) -> str | None:
-    return next(_token_mixers(model, ""), None)
-
-
-def _token_mixers(parent: nn.Module, path: str) -> Iterator[str]:
-    for name, module in parent.named_children():
-        if isinstance(module, PreTrainedModel):  # It gets a check of its own, and a tower may convolve all it likes.
+    """Describes the first layer that is known by its class to mix tokens. This runs in every call, so it is one loop."""
+    mixes_tokens: dict[type, bool] = {}
+    pending = list(reversed(model._modules.values()))
+    while pending:
+        module = pending.pop()
+        if module is None or isinstance(module, PreTrainedModel):  # It gets its own check, and a tower may convolve.
             continue
-        if _MIXER_NAMES.search(type(module).__name__) or isinstance(module, (nn.RNNBase, nn.Conv1d)):
-            yield f"a layer that mixes tokens outside attention: {path}{name} ({type(module).__name__})"
-        else:
-            yield from _token_mixers(module, f"{path}{name}.")
+        kind = type(module)
+        if kind not in mixes_tokens:
+            mixes_tokens[kind] = bool(_MIXER_NAMES.search(kind.__name__)) or issubclass(kind, nn.RNNBase | nn.Conv1d)
+        if mixes_tokens[kind]:
+            name = next(name for name, each in model.named_modules() if each is module)
+            return f"a layer that mixes tokens outside attention: {name} ({kind.__name__})"
+        pending.extend(reversed(module._modules.values()))
+    return None

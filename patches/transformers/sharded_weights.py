@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
-from mm_fsdp_ops.distributed.agreement import on_every_rank
+from mm_fsdp_ops.distributed.agreement import of_every_rank
 from mm_fsdp_ops.patches.transformers.hooks import VISION, hooks_of
 from mm_fsdp_ops.patches.transformers.structure import submodels
 
@@ -61,9 +60,8 @@ def _resize(model: Any, resize: Callable[..., Any], *args: Any, **kwargs: Any) -
 @torch.compiler.disable
 def _require_same_towers(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
     """A tower runs only if it has input, and all ranks must gather its weights together."""
-    given = sorted(name for name, x in kwargs.items() if x is not None and _TOWER_INPUTS.search(name))
-    _, (checksums,) = on_every_rank(lambda: (None, [zlib.crc32(str(given).encode())]), 1)
-    if len(set(checksums)) > 1:
+    given = sorted(name for name, value in kwargs.items() if value is not None and _TOWER_INPUTS.search(name))
+    if any(of_another_rank != given for of_another_rank in of_every_rank(given)):
         raise UnsupportedError(
             f"Only some ranks have images or audio in this batch (this one has {', '.join(given) or 'none'}), but "
             f"FSDP2 needs all ranks to run the towers of {type(model).__name__} together. Give every replica's batch "

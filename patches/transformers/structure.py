@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 MEDIA_NAMES = re.compile("pixel|image|video|vision|visual|audio|feature|input_values|grid|aspect_ratio|rope_deltas")
 """Matches the inputs and outputs that belong to a batch's images or sounds, and not to its rows or tokens."""
@@ -17,7 +18,8 @@ _TOWER_SETTINGS = ("patch_size", "num_mel_bins")
 def is_stock_tower(attention: object) -> bool:
     """Whether this layer is in one of transformers' own vision or audio encoders, which never shard their input."""
     config = getattr(attention, "config", None)
-    return type(attention).__module__.startswith("transformers.") and any(hasattr(config, x) for x in _TOWER_SETTINGS)
+    has_tower_setting = any(hasattr(config, name) for name in _TOWER_SETTINGS)
+    return type(attention).__module__.startswith("transformers.") and has_tower_setting
 
 
 def media_in(arguments: dict[str, Any], shape: tuple[int, int] | None) -> list[str]:
@@ -25,12 +27,8 @@ def media_in(arguments: dict[str, Any], shape: tuple[int, int] | None) -> list[s
     names = []
     for name, value in arguments.items():
         first = value[0] if isinstance(value, (list, tuple)) and value else value
-        if (
-            isinstance(first, Tensor)
-            and first.shape[:2] != shape
-            and MEDIA_NAMES.search(name)
-            and name != "rope_deltas"
-        ):
+        has_media_name = MEDIA_NAMES.search(name) and name != "rope_deltas"
+        if has_media_name and isinstance(first, Tensor) and first.shape[:2] != shape:
             names.append(name)
     return names
 
@@ -49,7 +47,7 @@ def windows_of(config: Any) -> list[int | None] | None:
     if not isinstance(window, int) or window < 1:
         return None
     kinds = getattr(text, "layer_types", None) or ["sliding_attention"]
-    return [window if x == "sliding_attention" else None for x in kinds if x != "linear_attention"] or None
+    return [window if kind == "sliding_attention" else None for kind in kinds if kind != "linear_attention"] or None
 
 
 def is_stock(function: Any) -> bool:
@@ -62,12 +60,23 @@ def is_stock_head(model: Any) -> bool:
     return is_stock(type(model).forward) and "_loss_function" not in vars(model)
 
 
+def is_stock_class(model: Any) -> bool:
+    """Whether the model's class is transformers' own, and so are its layers, as a rule."""
+    return package_of(model) == "transformers" and is_stock_head(model)
+
+
+def package_of(module: nn.Module) -> str:
+    """The package that defines its class. Remote code is in `transformers_modules`."""
+    own_class = next(parent for parent in type(module).__mro__ if not issubclass(parent, FSDPModule))
+    return own_class.__module__.partition(".")[0]
+
+
 def balances(model: Any, arguments: dict[str, Any]) -> bool:
     """Whether this call of a mixture of experts returns router logits, from which a head makes a balancing loss."""
     asked = arguments.get("output_router_logits")
     return bool(getattr(model.config.get_text_config(), "output_router_logits", False) if asked is None else asked)
 
 
-def without_balancing_loss(model: Any) -> dict[str, Any]:
+def without_balancing_loss(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """The keywords that turn off a mixture of experts' balancing loss, if it is on."""
-    return {"output_router_logits": False} if balances(model, {}) else {}
+    return {"output_router_logits": False} if balances(model, arguments) else {}

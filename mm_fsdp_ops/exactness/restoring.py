@@ -1,4 +1,4 @@
-"""Puts back what trial forward passes change in a model and in the process."""
+"""Puts back what the checker's passes change in a model and in the process."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 
 from mm_fsdp_ops.distributed.randomness import keeping_library_generators, own_stream
 
@@ -17,19 +16,25 @@ LARGEST_RESTORED_BUFFER = 2**20
 
 @contextmanager
 def left_as_found(model: nn.Module, device: torch.device) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    # Running statistics and counters change in training mode. Larger buffers are constant tables.
-    small = [(x, x.detach().clone()) for x in model.buffers() if x.numel() <= LARGEST_RESTORED_BUFFER]
+    """Modes, switches and counters are numbers on a module, and running statistics are small buffers."""
+    numbers = {module: _numbers_of(module) for module in model.modules()}
+    small = [buffer for buffer in model.buffers() if buffer.numel() <= LARGEST_RESTORED_BUFFER]
+    saved = [buffer.detach().clone() for buffer in small]
+    buffers = {module: dict(module._buffers) for module in model.modules()}
     try:
         with own_stream(device, 0), keeping_library_generators(), _keeping_embeddings(model):
             yield
     finally:
-        for buffer, values in small:
+        for buffer, values in zip(small, saved, strict=True):
             buffer.data.copy_(values)
-        for module, training in modes.items():
-            module.training = training
-            if isinstance(module, FSDPModule):  # Or an optimiser that is made next would get gathered weights.
-                module.reshard()
+        for module, before in numbers.items():
+            vars(module).update(before)
+            module._buffers.update(buffers[module])
+        torch.clear_autocast_cache()
+
+
+def _numbers_of(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if isinstance(value, int | float)}
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mm_fsdp_ops.ops.loss.deferred import DeferredLogits
-from mm_fsdp_ops.training.probes import DOCUMENTS, HIGH
+from mm_fsdp_ops.exactness.probes import DOCUMENTS, HIGH
 
 FLOOR, LOSS_FLOOR = 1e-4, 1e-3
 MARGIN = 3
@@ -39,7 +39,7 @@ class Noise(NamedTuple):
 
     def unexplained(self, errors: Tensor) -> Difference | None:
         """No single token counts, since rounding may have sent it to other experts."""
-        return next((x for x in self._differences(errors) if x.size > x.explained), None)
+        return next((found for found in self._differences(errors) if found.size > found.explained), None)
 
     def _differences(self, errors: Tensor) -> Iterator[Difference]:
         for tokens in errors, errors[HIGH]:

@@ -1,0 +1,70 @@
+"""What the checker has found out about a model, and which batches that rules out."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+from mm_fsdp_ops.core.errors import UnsupportedError
+from mm_fsdp_ops.core.log import warn_once
+from mm_fsdp_ops.patches.transformers.loss import OwnLoss, is_right_as_it_is
+from mm_fsdp_ops.sequence.cpu_copies import values_on_cpu
+from mm_fsdp_ops.sequence.record import record_of
+from mm_fsdp_ops.sequence.scope import Scope
+
+
+class Batches(Enum):
+    """The packed or sharded batches on which a fault shows."""
+
+    ALL = auto()
+    WITH_PADDING = auto()
+    WITHOUT_OFFSETS = auto()
+    """Those whose boundaries are only in `position_ids`."""
+
+
+@dataclass
+class Verdict:
+    """It refuses nothing by itself. A model that mixes tokens is right on rows that hold one document each."""
+
+    untested: Exception | None = None
+    """Why the check could not be finished."""
+    faults: dict[Batches, str] = field(default_factory=dict)
+    """Where results or gradients differ from those of each document alone, with the message for each."""
+    own_losses: dict[str, OwnLoss | None] = field(default_factory=dict)
+    """For each model class whose loss does not come straight from the loss function. None if it is not exact."""
+    pools: dict[tuple[str, Hashable], bool] = field(default_factory=dict)
+    """For each model class and output, whether that holds one result for each row."""
+
+    # The loss as a wrapper, a hook or an instance's forward makes it.
+    outer_loss_fault: str | None = None
+    """Given if it is no sum over targets."""
+    outer_loss_is_extra_term: bool = False
+    """Whether it builds on the model's exact loss."""
+    outer_loss_survives_packing: bool = True
+
+    def require_exact_layers(self, scope: Scope) -> None:
+        if not (self.faults or self.untested) or scope.rows_are_documents():
+            return
+        if self.untested:
+            warn_once(f"{scope.model} was not checked on packed or sharded batches. {self.untested}")
+        for batches, message in self.faults.items():
+            if batches is Batches.WITHOUT_OFFSETS and scope.boundaries.q_offsets is not None:
+                continue
+            if batches is Batches.WITH_PADDING and (scope.padding is None or values_on_cpu(scope.padding).all()):
+                continue
+            raise UnsupportedError(message)
+
+    def require_exact_outer_loss(self, arguments: dict[str, Any]) -> None:
+        record = record_of(arguments)
+        if self.outer_loss_fault is None or record is None or record.documents.targets is None:
+            return
+        if arguments.get("labels") is None:
+            return
+        is_packed = record.documents.is_packed
+        targets, divisor = record.on_host("shift_labels"), arguments.get("num_items_in_batch")
+        if record.shard is not None or (is_packed and not self.outer_loss_survives_packing):
+            raise UnsupportedError(self.outer_loss_fault)
+        if not is_right_as_it_is(record, targets, divisor, self.outer_loss_is_extra_term and not is_packed):
+            raise UnsupportedError(self.outer_loss_fault)
