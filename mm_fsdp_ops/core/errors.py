@@ -2,16 +2,16 @@
 
 
 class MMError(Exception):
-    """Base class of every error that this package raises on purpose."""
+    """Base class of every error that this package raises on purpose. Its message names a cause and a remedy."""
 
 
 class InputError(MMError, ValueError):
-    """An argument or a batch is malformed: a wrong shape, type or value, or ranks that disagree."""
+    """A `ValueError`: an argument or a batch has a wrong shape, type or value, or the ranks disagree."""
 
 
 class UnsupportedError(MMError, RuntimeError):
-    """The input is valid, but this package cannot compute it exactly as asked, or cannot on this machine."""
+    """A `RuntimeError`: the input is valid, but cannot be computed exactly as asked, or not on this machine."""
 
 
 class PatchError(MMError, RuntimeError):
-    """A patch cannot be applied: its target is missing, or it conflicts with one that is active."""
+    """A `RuntimeError`: a patch's target is missing, or the patch conflicts with an active one."""

@@ -176,8 +176,10 @@ def plan_sequence(
         windows: Each attention layer's `sliding_window`, or None for a layer that has none. The default is no windows.
 
     Returns:
-        A `Plan`. `token_indices(rank)` and `token_counts` say what each of the U x R ranks holds. `pairs` has each
-        ring rank's query-key pairs, and `keys_received` the keys that it fetches from the others.
+        A `Plan`. `token_indices(rank)` gives the tokens that a rank holds, in its order, counted from 0 over all the
+        documents. `token_counts` has the number of tokens on each of the U x R ranks. For each ring rank, `pairs` has
+        the query-key pairs of one head in a layer with no window, and `keys_received` the keys that it fetches from
+        other ranks in that layer's forward pass.
 
     Raises:
         InputError: If a length is negative or no integer, the lengths add up to 0 or to 2**31 or more, there are more

@@ -24,9 +24,10 @@ class PackingSampler(Sampler[list[int]]):
 
     Over all replicas, an epoch uses each document whole and exactly once, and the packs of one step have nearly equal
     work. `len` is the number of packs in an epoch, the same for every replica and epoch. A pack is empty only if there
-    are fewer documents than packs, and `pack_samples` makes of it a batch that adds nothing to the loss.
+    are fewer documents than packs; `pack_samples` turns it into a batch that adds nothing to the loss.
 
-    Each loop over the sampler is the next epoch, unless `set_epoch` chooses them. `next(iter(loader))` is no loop.
+    Each loop over the sampler yields the next epoch, unless `set_epoch` chooses one. A peek at one batch, as with
+    `next(iter(loader))`, does not advance the epoch.
 
     Args:
         lengths: The number of tokens in each document, as a list, an array, a tensor or a column of `datasets`. Or the

@@ -20,8 +20,8 @@ from mm_fsdp_ops.emulator.torch_ops.host import Call, HostTracker, tensors_in
 def emulate_torch_ops() -> Iterator[list[Cost]]:
     """Inside, torch's own operators on the CPU behave as Ascend's sources say that they do on an Atlas A2 or A3.
 
-    A result that the NPU leaves unwritten is NaN, or its dtype's largest value, `empty_like` is contiguous, and a call
-    that torch_npu refuses raises `RuntimeError`. Run the backward pass inside too. It is for eager code in one thread.
+    A result that the NPU leaves unwritten is NaN, or its dtype's largest value, and `empty_like` is contiguous. Run the
+    backward pass inside too. It is for eager code in one thread.
 
     A tensor counts as the NPU's unless it was made inside and on the host: by `from_numpy`, by `.cpu()`, by a factory
     with no device or with the string "cpu", or from such tensors alone. A `torch.device` stands for the NPU.
@@ -31,6 +31,9 @@ def emulate_torch_ops() -> Iterator[list[Cost]]:
         device, and "ai_cpu" if the `operator` would leave the AI Core for its `dtype`. `module` and `line` name the
         nearest caller outside torch, which for a built-in backward is that of its forward. `source` is the vendor's
         file that says so.
+
+    Raises:
+        RuntimeError: For a call that torch_npu refuses.
     """
     costs: list[Cost] = []
     tracker, run_backward = HostTracker(costs), torch.autograd._engine_run_backward

@@ -34,26 +34,25 @@ def save_checkpoint(
 ) -> threads.Saving:
     """Save the weights, the optimiser and each rank's random state as `folder/step-N`. Every rank calls this.
 
-    It is written under another name and renamed when whole, so a kill leaves the earlier ones as they were.
+    The checkpoint is written under a temporary name and renamed when complete, so a crash leaves earlier ones intact.
 
     Args:
-        folder: Every rank must see it.
+        folder: The run's folder, on a disk that all ranks share.
         step: The number of steps done. It must be higher than that of any checkpoint in the folder.
-        model: Sharded or not.
-        optimizer: The model's, or a list of them, such as Muon and AdamW.
+        model: The model, sharded or not.
+        optimizer: The model's optimiser, or a list of optimisers, such as Muon and AdamW.
         extra: Further objects with `state_dict` and `load_state_dict`, by name, such as a scheduler and a sampler.
-        keep: Once this one is whole, delete all but the newest so many. The default deletes none.
+        keep: How many of the newest checkpoints to keep once this one is complete. The default keeps all.
         background: Return once the state has been copied to host memory, and write it in a thread.
 
     Returns:
-        A handle whose `wait()` returns when the checkpoint is whole, or raises. The next save or load waits too, and so
-        does `destroy_parallel_state`.
+        A handle whose `wait()` returns when the checkpoint is complete, or raises the write's error. The next save or
+        load waits too, and so does `destroy_parallel_state`.
 
     Raises:
-        InputError: On every rank, if an argument is wrong, a weight or a moment is not finite, the ranks do not share
-            the folder, it has this step or a later one, or it cannot be written. Nothing of the new checkpoint is
-            left, and no other is deleted.
-        UnsupportedError: On every rank, if an optimiser's state would not come back whole.
+        InputError: On every rank, if an argument is wrong, a weight or the optimiser's state is not finite, or the
+            folder is not shared, cannot be written, or has this step or a later one. Nothing is saved or deleted.
+        UnsupportedError: On every rank, if an optimiser has state that a load would not restore.
     """
     threads.wait()
     gathered.reshard(model)
@@ -142,12 +141,12 @@ def load_checkpoint(
     Every rank calls this, after making the optimiser and any scheduler. No code in the checkpoint is run.
 
     Args:
-        folder: As for `save_checkpoint`. It need not exist.
-        model: Its weights must have the names and shapes of those that were saved.
-        optimizer: One or a list, of the same kinds and groups as those that were saved.
+        folder: The folder that was passed to `save_checkpoint`. It need not exist.
+        model: The model. Its weights must have the saved names and shapes.
+        optimizer: An optimiser or a list of them, with the saved classes and parameter groups.
         extra: The objects to restore, under the names that they were saved with.
-        accept_changes: Go on with the script's settings where they are not the checkpoint's: those of the optimiser,
-            the scheduler, the model's config and its adapters. A new schedule starts at the checkpoint's step.
+        accept_changes: Keep the script's settings where they differ from the checkpoint's: those of the optimiser, the
+            scheduler, the model's config and its adapters. A changed schedule is advanced to the checkpoint's step.
 
     Returns:
         The checkpoint's step, or 0 if there is none.

@@ -36,10 +36,10 @@ def export_model(
 
     Args:
         model: A transformers or PEFT model, sharded or not.
-        folder: A new or an empty one.
-        dtype: As for `named_weights`.
-        processor: A tokenizer or a processor, to save beside the weights. The default is the source's.
-        merge_adapters: Write a whole model with the active adapters merged, in place of the adapters.
+        folder: A folder that is empty or does not exist yet.
+        dtype: Casts the weights, except those that `from_pretrained` keeps in fp32. The default keeps their dtypes.
+        processor: A tokenizer or a processor to save too. The default is copied from where the model was loaded.
+        merge_adapters: Write the full model with the active adapters merged, in place of the adapters.
 
     Raises:
         InputError: On every rank, if a weight is not finite, or the folder holds anything or cannot be written. Nothing

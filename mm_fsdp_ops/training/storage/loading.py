@@ -36,27 +36,29 @@ def load_model(
 ) -> Any:
     """Load a stock model on our attention, sharded, with each rank reading only its own rows. Every rank calls this.
 
-    Weights, ties, buffers and dtypes are those of `from_pretrained`. It needs the patch and a parallel state.
+    Weights, ties, buffers and dtypes are those of `from_pretrained`. Apply the patch and call
+    `init_parallel_state` first.
 
     Args:
         name_or_folder: A hub name, or a folder with a config and safetensors.
-        dtype: Of the stored weights. Keep fp32 for those that train, and compute in bf16 by `param_dtype`.
-        model_class: A model class or an `Auto` class. The default is the class that saved the checkpoint. A head that
-            does not generate may be new, and is then rank 0's on all ranks.
-        config: In place of the checkpoint's own, as from `AutoConfig.from_pretrained(name, num_labels=1)`.
-        prepare: Gets the model before it is sharded, to wrap it with PEFT, freeze weights or resize embeddings. It may
-            return another model. A weight is read when it is computed with. In place, it can only be copied into.
+        dtype: The dtype of the stored weights. Keep fp32 for weights that train, and set `param_dtype` for bf16.
+        model_class: A model class or an `Auto` class. The default is the class that saved the checkpoint. A head other
+            than a language-model head may be newly initialised; every rank then gets rank 0's.
+        config: Replaces the checkpoint's config, such as `AutoConfig.from_pretrained(name, num_labels=1)`.
+        prepare: Called with the model before it is sharded, to wrap it with PEFT, freeze weights or resize embeddings.
+            It may return another model. A weight is read from its file only if `prepare` computes with it. `copy_` and
+            `load_state_dict` can overwrite a weight; any other in-place change is refused.
         revision: A branch, tag or commit on the hub.
-        **options: For `parallelize_model`.
+        **options: Keyword arguments for `parallelize_model`.
 
     Returns:
         The sharded model, in training mode.
 
     Raises:
-        InputError: On every rank, if a file is missing or damaged, or a weight is missing or has another shape. Also if
-            the ranks' copies differ, the patch or the parallel state is missing, or an option is unknown.
-        UnsupportedError: On every rank, if the checkpoint is quantised or has no safetensors, and as
-            `parallelize_model` does.
+        InputError: On every rank, if the patch or the parallel state is missing, an option is unknown, a file is
+            missing or damaged, a weight is missing or has another shape, or the ranks see different copies.
+        UnsupportedError: On every rank, if the checkpoint is quantised or has no safetensors, or for any reason that
+            `parallelize_model` has.
     """
     if (state := parallel.current) is None or settings.active is None:
         raise InputError("Call apply_transformers_attention_patch() and init_parallel_state() before load_model().")

@@ -23,18 +23,23 @@ def named_weights(
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield each weight whole, on the device, under its name in the checkpoint. Every rank iterates this to its end.
 
-    The ranks gather about one layer at a time. The tensors are copies, and the model is not changed.
+    Use it to send weights to a rollout engine. The ranks gather about one layer at a time. The model is not changed.
 
     Args:
         model: A transformers or PEFT model, sharded or not.
-        dtype: Casts the weights, but for those that `from_pretrained` keeps in fp32. The default is the dtype that they
-            have, and fp32 for those that an adapter is merged into.
+        dtype: Casts the weights, except those that `from_pretrained` keeps in fp32. The default keeps their dtypes,
+            but a weight with a merged adapter is fp32.
         merge_adapters: Yield the base model's weights with the active adapters merged. False yields the active
             adapter's own weights, as in its file.
 
+    Returns:
+        An iterator of `(name, tensor)`. Each tensor is a copy, and a tied weight comes once.
+
     Raises:
-        InputError: If `dtype` is wrong, or a weight is on the meta device.
-        UnsupportedError: If the model is from neither library, or an adapter cannot be merged exactly.
+        InputError: If `dtype` is wrong, a weight is on the meta device, a merged layer is not finite, or
+            `merge_adapters=False` finds several active adapters.
+        UnsupportedError: If the model is from neither library, has weights that `from_pretrained` would not load, or
+            has an adapter that cannot be merged exactly. A merge may fail during the iteration, on every rank.
     """
     weights = WholeWeights.of(model, dtype, merge_adapters)
     parts = [part for part in weights.parts if part.is_active]
