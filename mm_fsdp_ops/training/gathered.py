@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -47,6 +48,14 @@ def release_after_passes(model: nn.Module) -> None:
         vars(model)["generate"] = passes.as_one(model.generate)  # type: ignore[arg-type]
 
 
+@dataclass
+class _GatheredCopy:
+    copy: Tensor
+    stored: Tensor
+    requires_grad: bool
+    """What both had when they were last compared."""
+
+
 class _Passes:
     def __init__(self, model: nn.Module) -> None:
         self._model, self._depth = model, 0
@@ -55,17 +64,15 @@ class _Passes:
         self._places = [(module, name) for module in model.modules() for name in module._parameters]
         self._stored: list[Any] = []
         """What was in each place before that pass."""
-        self._left: list[tuple[Tensor, Tensor, bool]] = []
-        """Each copy that it left gathered, the stored weight, and the copy's `requires_grad` then."""
+        self._copies: list[_GatheredCopy] = []
+        """The copies that it left gathered."""
 
     @torch.compiler.disable
     def begin(self, *_: Any) -> None:
         if self._depth == 0 and not in_backward_pass():
             _require_last_backward_pass_whole(self._model)
-            for copy, stored, required_grad in self._left:
-                if copy.requires_grad != required_grad:  # The user has frozen the copy, and meant the weight.
-                    stored.requires_grad_(copy.requires_grad)
-            self._left = []
+            self._sync_requires_grad()
+            self._copies = []
             if self._awaits_backward:  # The stored weights may have changed since these were gathered.
                 reshard(self._model)
             self._stored = [module._parameters.get(name) for module, name in self._places]
@@ -84,13 +91,20 @@ class _Passes:
             return
         for (module, name), stored in zip(self._places, self._stored, strict=True):
             if (copy := module._parameters.get(name)) is not stored and copy is not None:
-                self._left.append((copy, stored, copy.requires_grad))
+                self._copies.append(_GatheredCopy(copy, stored, copy.requires_grad))
         for x in tree_leaves(output):
             if type(x) is Tensor and x.grad_fn is not None:
                 x.register_hook(self._note_backward_pass)
 
     def _note_backward_pass(self, grad: Tensor) -> None:
-        self._awaits_backward, self._left = False, []
+        self._sync_requires_grad()
+        self._awaits_backward, self._copies = False, []
+
+    def _sync_requires_grad(self) -> None:
+        """A user who freezes or unfreezes a gathered copy, or its stored weight, means both."""
+        for each in self._copies:
+            changed = each.copy if each.copy.requires_grad != each.requires_grad else each.stored
+            each.requires_grad = each.copy.requires_grad = each.stored.requires_grad = changed.requires_grad
 
     def ended_by_interrupts(self, call: Callable[..., Any]) -> Callable[..., Any]:
         """torch runs the `end` hook after an `Exception`, but not after these."""
@@ -121,6 +135,7 @@ class _Passes:
         named = type(part).named_parameters(part, *args, **kwargs)
         if not self._awaits_backward or self._depth or in_backward_pass():
             return named
+        self._sync_requires_grad()
         pairs = zip(self._places, self._stored, strict=True)
         stored_for = {module._parameters.get(name): stored for (module, name), stored in pairs}
         return ((name, stored_for.get(x, x)) for name, x in named)

@@ -207,6 +207,42 @@ def test_any_pass_may_come_first_or_fail(tmp_path):
     run_ranks(2, _first_passes, tmp_path)
 
 
+FREEZES = {
+    "a layer": lambda model: model.lm_head.requires_grad_(False),
+    "a weight": lambda model: model.model.layers[0].mlp.up_proj.weight.requires_grad_(False),
+    "named_parameters": lambda model: dict(model.named_parameters())["lm_head.weight"].requires_grad_(False),
+}
+
+
+def _freezes_before_the_backward_pass(reshard_after_forward):
+    mm.apply_transformers_attention_patch()
+    mm.init_parallel_state(device_type="cpu")
+
+    def history(model, freeze, looks):
+        """Which weights train, and which get a gradient, in the step of the freeze and in the next one."""
+        seen = []
+        for step in 0, 1:
+            loss = model(PROMPT, labels=PROMPT).loss
+            if step == 0:
+                freeze(model)
+            if looks:
+                seen.append({name for name, weight in model.named_parameters() if weight.requires_grad})
+            loss.backward()
+            seen.append({name for name, weight in model.named_parameters() if weight.grad is not None})
+            model.zero_grad()
+        return seen
+
+    for way, freeze in FREEZES.items():
+        for looks in False, True:
+            model = mm.parallelize_model(models.build("llama"), reshard_after_forward=reshard_after_forward)
+            assert history(model, freeze, looks) == history(models.build("llama", "eager"), freeze, looks), way
+
+
+@pytest.mark.parametrize("reshard_after_forward", [True, False])
+def test_a_freeze_between_a_forward_and_its_backward_pass_holds(reshard_after_forward):
+    run_ranks(2, _freezes_before_the_backward_pass, reshard_after_forward)
+
+
 def _classify(folder):
     mm.init_parallel_state(device_type="cpu")
     for step in 0, 1:
