@@ -16,25 +16,29 @@ _MATCHES_ANYWHERE = importlib.util.find_spec("transformers.core_model_loading") 
 
 
 def weights_kept_in_fp32(model: nn.Module, dtype: torch.dtype | None) -> set[nn.Parameter]:
-    """Those that `from_pretrained(dtype=dtype)` would not round, by the lists that the model's classes declare."""
-    kept: set[nn.Parameter] = set()
-    for part in submodels(model) if dtype in (torch.bfloat16, torch.float16) else ():
-        for pattern in fp32_patterns(part, dtype):
-            kept.update(x for name, x in part.named_parameters() if x.itemsize >= 4 and _matches(pattern, name))
-    return kept
+    """The weights that `from_pretrained(dtype=dtype)` would not round, by the lists of the model's classes."""
+    if dtype not in (torch.bfloat16, torch.float16):
+        return set()
+    return {
+        weight
+        for submodel in submodels(model)
+        for name, weight in submodel.named_parameters()
+        if weight.itemsize >= 4 and is_listed_as_fp32(submodel, name, dtype)
+    }
 
 
-def fp32_patterns(model: Any, dtype: torch.dtype | None) -> list[str]:
-    """The names that one transformers model lists, for a dtype of 16 bits. It lists more for fp16 than for bf16."""
+def is_listed_as_fp32(model: Any, name: str, dtype: torch.dtype | None) -> bool:
+    """Whether a transformers model lists this weight to stay in fp32. It lists more for fp16 than for bf16."""
     patterns = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
     if dtype == torch.float16:
         patterns += model._keep_in_fp32_modules or ()
-    return patterns
+    for pattern in patterns:
+        regex = pattern.replace("*", ".*")
+        if re.search(regex if _MATCHES_ANYWHERE else rf"(^|\.){regex}($|\.)", without_peft_wrappers(name)):
+            return True
+    return False
 
 
-def _matches(pattern: str, name: str) -> bool:
-    """As transformers does it. An adapter's wrapper does not count as a part of the name."""
-    pattern = pattern.replace("*", ".*")
-    if not _MATCHES_ANYWHERE:
-        pattern = rf"(^|\.){pattern}($|\.)"
-    return re.search(pattern, name.replace(".base_layer.", ".")) is not None
+def without_peft_wrappers(name: str) -> str:
+    """A weight's name as it was before PEFT wrapped its model and its layer."""
+    return re.sub(r"^base_model\.model\.|base_layer\.|original_module\.|modules_to_save\.[^.]+\.", "", name)

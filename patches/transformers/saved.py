@@ -14,7 +14,7 @@ import transformers
 from torch import Tensor, nn
 
 from mm_fsdp_ops.core.errors import UnsupportedError
-from mm_fsdp_ops.patches.transformers.precision import fp32_patterns
+from mm_fsdp_ops.patches.transformers.precision import is_listed_as_fp32, without_peft_wrappers
 from mm_fsdp_ops.patches.transformers.structure import submodels
 
 
@@ -167,13 +167,12 @@ def _cast_by_stock(model: Any, weights: dict[str, Tensor], dtype: torch.dtype) -
     names = [name for name, weight in weights.items() if weight.is_floating_point() and weight.dtype != dtype]
     if not names or dtype.itemsize >= 4:
         return names
-    listed, declared = fp32_patterns(model, dtype), _declared_in_fp32(model, dtype)
-
-    def stays(name: str) -> bool:
-        in_host = re.sub(r"^base_model\.model\.|base_layer\.|modules_to_save\.[^.]+\.", "", name)
-        return in_host in declared or any(re.search(pattern.replace("*", ".*"), in_host) for pattern in listed)
-
-    return [name for name in names if not stays(name)]
+    declared = _declared_in_fp32(model, dtype)
+    return [
+        name
+        for name in names
+        if without_peft_wrappers(name) not in declared and not is_listed_as_fp32(model, name, dtype)
+    ]
 
 
 def _declared_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:

@@ -1,10 +1,12 @@
 """Mixed precision leaves in fp32 what the model keeps there, and kept attention works beside units inside a layer."""
 
+import peft
 import pytest
 import torch
 import transformers
 
 import mm_fsdp_ops as mm
+from mm_fsdp_ops.patches.transformers.precision import weights_kept_in_fp32
 from ut import models, moe
 from ut.ranks import run_ranks
 
@@ -41,6 +43,23 @@ def _same_logits_as_a_bf16_load(folder):
 def test_what_a_model_keeps_in_fp32_computes_in_fp32(tmp_path, build):
     build().save_pretrained(tmp_path)
     run_ranks(2, _same_logits_as_a_bf16_load, tmp_path)
+
+
+def test_computing_and_exporting_match_the_fp32_list_as_stock_loading_does(tmp_path, monkeypatch):
+    def in_fp32(weights):
+        return {name for name, weight in weights if weight.dtype == torch.float32}
+
+    # In transformers 4 a pattern is one whole part of a name, so "norm" leaves out input_layernorm.
+    patterns = ["norm", "lm_head.weight"] if models.VERSION >= (5,) else ["norm", "lm_head"]
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "_keep_in_fp32_modules_strict", patterns)
+    model = models.build("llama", "eager")
+    model.save_pretrained(tmp_path)
+    expected = in_fp32(type(model).from_pretrained(tmp_path, dtype=torch.bfloat16).named_parameters())
+    assert in_fp32(mm.named_weights(model, dtype=torch.bfloat16)) == expected
+    assert weights_kept_in_fp32(model, torch.bfloat16) == set(map(model.get_parameter, expected))
+
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]))
+    assert set(model.lm_head.parameters()) <= weights_kept_in_fp32(adapted, torch.bfloat16)
 
 
 def _same_gradients_with_attention_kept(case):
