@@ -7,6 +7,7 @@ import pickle
 import shutil
 import threading
 import time
+import types
 import zlib
 
 import peft
@@ -292,6 +293,33 @@ def _stalled_disk(folder):
 @pytest.mark.slow
 def test_a_stalled_disk_ends_the_wait_on_every_rank(tmp_path):
     assert min(run_ranks(2, _stalled_disk, tmp_path, fresh=True, timeout=100)) > 5
+
+
+def _cloned_disks(folder):
+    """Two nodes whose copies have the same inode, size and time of modification, as on disks made from one image."""
+    mm.init_parallel_state(device_type="cpu")
+    trained = stepped(*trainee())
+    mm.save_checkpoint(folder / "0", 1, *trained)
+    if dist.get_rank() == 1:
+        step = shutil.copytree(folder / "0", folder / "1") / "step-1"
+        largest = max(step.glob("*.distcp"), key=os.path.getsize)  # Of one copy, rank 0 alone would read this file.
+        status = largest.stat()
+        largest.write_bytes(bytes(status.st_size))
+        os.utime(largest, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+    def stat_with_one_inode(*args, stat=os.stat, **kwargs):
+        status = stat(*args, **kwargs)
+        fields = {name: getattr(status, name) for name in dir(status) if name.startswith("st_")}
+        return types.SimpleNamespace(**fields | {"st_ino": 1})
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "stat", stat_with_one_inode)
+        with pytest.raises(mm.InputError, match="missing or altered"):
+            mm.load_checkpoint(folder / str(dist.get_rank()), *trained)
+
+
+def test_a_damaged_copy_that_looks_like_the_original_is_found(tmp_path):
+    run_ranks(2, _cloned_disks, tmp_path)
 
 
 def _bytes_checksummed(folder):

@@ -12,7 +12,7 @@ from typing import Any
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.distributed.agreement import on_every_rank
 from mm_fsdp_ops.training.storage import background
-from mm_fsdp_ops.training.storage.folders import Ranks
+from mm_fsdp_ops.training.storage.folders import Ranks, file_identity
 
 CHUNK_BYTES = 2**25
 _PLACES = "_name_or_path", "_commit_hash", "base_model_name_or_path", "transformers_version"
@@ -23,7 +23,7 @@ def require_same(name: str, paths: Sequence[str], configs: Mapping[str, Any]) ->
     """Every rank calls this. A file that all ranks share is not read. Ranks that share a copy each read a part."""
     settings = _flat(configs)
     sizes = {Path(path).name: os.path.getsize(path) for path in paths}
-    identities = [_identity(path) for path in paths]
+    identities = [file_identity(path) for path in paths]
     summary = zlib.crc32(repr((sorted(settings.items()), identities)).encode())
     _, (summaries,) = on_every_rank(lambda: (None, [summary]), 1)
     if len(set(summaries)) == 1:
@@ -53,12 +53,6 @@ def _flat(value: Any, prefix: str = "") -> dict[str, str]:
 def _type_name(value: object) -> str:
     """Its repr may hold an address."""
     return type(value).__name__
-
-
-def _identity(path: str) -> tuple[int, ...]:
-    """The same for one file on every node that mounts it, which its device number is not. No copy keeps the ctime."""
-    status = os.stat(path)
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _require_equal(name: str, of_ranks: list[dict[str, Any]]) -> None:

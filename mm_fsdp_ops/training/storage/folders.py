@@ -170,6 +170,12 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def file_identity(path: str | Path) -> tuple[int, ...]:
+    """The same for one file on every node that mounts it, which its device number is not. No copy keeps the ctime."""
+    status = os.stat(path)
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def checksums(folder: Path, names: list[str], ranks: Ranks) -> list[tuple[str, int | None]]:
     """Each file's CRC-32, or None if it is missing. If ranks see different copies of a file, each copy is listed.
 
@@ -177,10 +183,10 @@ def checksums(folder: Path, names: list[str], ranks: Ranks) -> list[tuple[str, i
     """
 
     def look() -> str:
-        stats = [(folder / name).stat() if (folder / name).is_file() else None for name in names]
-        identity = [stat and (stat.st_ino, stat.st_mtime_ns, stat.st_size) for stat in stats]
-        sizes.extend(stat.st_size if stat else 0 for stat in stats)
-        return hashlib.sha256(repr(identity).encode()).hexdigest()
+        paths = [folder / name for name in names]
+        sizes.extend(path.stat().st_size if path.is_file() else 0 for path in paths)
+        identities = [file_identity(path) if path.is_file() else None for path in paths]
+        return hashlib.sha256(repr(identities).encode()).hexdigest()
 
     sizes: list[int] = []
     views = ranks.each(look)
