@@ -15,9 +15,9 @@ from torch.distributed.tensor import DTensor
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.training import gathered
 
-CPU_SUM = 4096
+MAX_CPU_TERMS = 4096
 """The most terms in one sum. On a CPU, torch's fp32 norm of 80 million values is nearly 1% too small."""
-Spread = tuple[DeviceMesh | None, tuple[int, ...]]
+Sharding = tuple[DeviceMesh | None, tuple[int, ...]]
 """A gradient's mesh, and the dimensions of that mesh along which ranks hold different parts of it."""
 
 
@@ -44,45 +44,52 @@ def clip_grad_norm(model: nn.Module, max_norm: float) -> Tensor:
         raise InputError(f"Got a {type(model).__name__}. Pass the model itself, not its parameters.")
     if not isinstance(max_norm, (Real, Tensor)) or not max_norm > 0:
         raise InputError(f"max_norm is {max_norm!r}. Pass a positive number, or math.inf to leave gradients alone.")
-    if any(isinstance(x, FullyShardedDataParallel) for x in model.modules()):
+    if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
         raise UnsupportedError("FSDP1 does not say how its gradients are sharded. Call the model's clip_grad_norm_.")
     gathered.reshard(model)
-    parts: dict[Spread, list[Tensor]] = defaultdict(list)
+    by_sharding: dict[Sharding, list[Tensor]] = defaultdict(list)
     for name, weight in model.named_parameters():
-        if (grad := weight.grad) is not None:
-            parts[_spread(name, grad)].append(grad.to_local() if isinstance(grad, DTensor) else grad)
-    if not parts:
+        grad = weight.grad
+        if grad is not None:
+            by_sharding[_sharding_of(name, grad)].append(grad.to_local() if isinstance(grad, DTensor) else grad)
+    if not by_sharding:
         return torch.tensor(0.0)
-    squares = [_sum_of_squares(grads, *spread) for spread, grads in parts.items()]
-    norm = torch.stack([x.to(squares[0].device) for x in squares]).sum().sqrt()
-    scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)  # As torch's clip_grad_norm_ has it.
-    grads = [grad for each in parts.values() for grad in each] if max_norm < torch.inf else []
-    scales = {device: scale.to(device) for device in {grad.device for grad in grads}}
-    for grad in grads:
-        grad.mul_(scales[grad.device])
+    squares = [_sum_of_squares(grads, *sharding) for sharding, grads in by_sharding.items()]
+    norm = _stacked(squares).sum().sqrt()
+    if max_norm < torch.inf:
+        scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)  # The formula of torch's clip_grad_norm_.
+        grads = [grad for group in by_sharding.values() for grad in group]
+        scales = {device: scale.to(device) for device in {grad.device for grad in grads}}
+        for grad in grads:
+            grad.mul_(scales[grad.device])
     return norm
 
 
-def _spread(name: str, grad: Tensor) -> Spread:
+def _stacked(scalars: list[Tensor]) -> Tensor:
+    return torch.stack([scalar.to(scalars[0].device) for scalar in scalars])
+
+
+def _sharding_of(name: str, grad: Tensor) -> Sharding:
     if not isinstance(grad, DTensor):
         return None, ()
-    if any(x.is_partial() for x in grad.placements):
+    if any(placement.is_partial() for placement in grad.placements):
         raise UnsupportedError(f"The gradient of {name} is still a partial sum. Redistribute it before clipping.")
-    return grad.device_mesh, tuple(dim for dim, x in enumerate(grad.placements) if not x.is_replicate())
+    return grad.device_mesh, tuple(dim for dim, placement in enumerate(grad.placements) if not placement.is_replicate())
 
 
 def _norm(grad: Tensor) -> Tensor:
     dtype = torch.promote_types(grad.dtype, torch.float32)
-    if grad.device.type != "cpu" or grad.numel() <= CPU_SUM:
+    if grad.device.type != "cpu" or grad.numel() <= MAX_CPU_TERMS:
         return torch.linalg.vector_norm(grad, dtype=dtype)
-    flat, whole = grad.reshape(-1), grad.numel() // CPU_SUM * CPU_SUM
-    parts = flat[:whole].view(-1, CPU_SUM), flat[None, whole:]
-    return torch.cat([torch.linalg.vector_norm(x, dim=1, dtype=dtype) for x in parts]).double().norm().to(dtype)
+    flat = grad.reshape(-1)
+    end = len(flat) - len(flat) % MAX_CPU_TERMS
+    blocks = flat[:end].view(-1, MAX_CPU_TERMS), flat[None, end:]
+    norms = [torch.linalg.vector_norm(block, dim=1, dtype=dtype) for block in blocks]
+    return torch.cat(norms).double().norm().to(dtype)
 
 
 def _sum_of_squares(grads: list[Tensor], mesh: DeviceMesh | None, dims: tuple[int, ...]) -> Tensor:
-    norms = list(map(_norm, grads))
-    total = torch.stack([x.to(norms[0].device) for x in norms]).square().sum()
+    total = _stacked([_norm(grad) for grad in grads]).square().sum()
     if mesh is not None:
         total = total.to(mesh.device_type)  # Offloaded gradients lie on the CPU.
         for dim in dims:

@@ -1,4 +1,4 @@
-"""Weights in several dtypes, or in a short one, under FSDP2, which gathers one dtype at a time."""
+"""Weights in several dtypes, or in 16 bits, under FSDP2, which gathers one dtype at a time."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from mm_fsdp_ops.distributed.state import ParallelState
 
 
 def warn_of_lost_updates(model: nn.Module) -> None:
-    trained = _usual_dtype(x for x in model.parameters() if x.requires_grad)
+    trained = _usual_dtype(weight for weight in model.parameters() if weight.requires_grad)
     if trained in (torch.bfloat16, torch.float16):
         warn_once(
             f"The weights to train are stored in {trained}, which rounds a small update to nothing. Load the model "
@@ -27,29 +27,37 @@ def warn_of_lost_updates(model: nn.Module) -> None:
 
 
 def odd_leaves(model: nn.Module) -> list[nn.Module]:
-    """The fp32 adapters or routers of a bf16 model, say, that can each be gathered when they are called."""
-    usual = {_usual_dtype(model.parameters())}
-    odd = {module for module in model.modules() if {x.dtype for x in module.parameters(recurse=False)} - usual}
+    """The leaf modules with weights in another dtype than the rest, such as fp32 adapters in a bf16 model.
+
+    Each can be an FSDP2 unit of its own, which is gathered when it is called.
+    """
+    usual = _usual_dtype(model.parameters())
+    odd = set()
+    for module in model.modules():
+        if any(weight.dtype != usual for weight in module.parameters(recurse=False)):
+            odd.add(module)
     for name, module in model.named_modules():
-        if isinstance(experts := getattr(module, "experts", None), nn.ModuleList) and odd & set(experts.modules()):
+        experts = getattr(module, "experts", None)
+        if isinstance(experts, nn.ModuleList) and not odd.isdisjoint(experts.modules()):
             raise UnsupportedError(
                 f"{name}.experts holds weights of several dtypes, and ranks would gather them for different experts. "
                 "Load the model in fp32, or pass autocast_adapter_dtype=False to PEFT."
             )
     # Nothing calls a container of weights, nor the adapters that PEFT puts on a bare parameter.
-    uncalled = {x for module in model.modules() if hasattr(module, "parameter_name") for x in module.modules()}
-    leaves = (x for x in odd - uncalled if next(x.children(), None) is None)
-    return [x for x in leaves if not isinstance(x, (nn.ParameterDict, nn.ParameterList))]
+    for module in model.modules():
+        if isinstance(module, nn.ParameterDict | nn.ParameterList) or hasattr(module, "parameter_name"):
+            odd -= set(module.modules())
+    return [module for module in odd if not list(module.children())]
 
 
 def cast_inputs(layer: nn.Module, dtype: torch.dtype) -> None:
-    """In place of FSDP2's own cast. That would round a rotary table which the model has kept in fp32 on purpose.
+    """Replaces FSDP2's own cast, which would round a rotary table that the model keeps in fp32 on purpose.
 
-    torch 2.7 also leaves it out when a layer is recomputed, which transformers 4 does from the uncast inputs.
+    torch 2.7 also skips its cast when a layer is recomputed, which transformers 4 does from the uncast inputs.
     """
 
-    def cast(x: Tensor) -> Tensor:
-        return x.to(dtype) if x.is_floating_point() else x
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
     def before_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         hidden = args[0] if args else kwargs.get("hidden_states")
@@ -65,23 +73,24 @@ def cast_inputs(layer: nn.Module, dtype: torch.dtype) -> None:
 def replicate_odd_weights(
     model: nn.Module, units: set[nn.Module], state: ParallelState, also: set[nn.Parameter]
 ) -> set[nn.Parameter]:
-    """Keep whole on every rank each weight whose dtype is not that of its unit, such as an fp32 `A_log`, and `also`.
+    """Replicate on every rank each weight whose dtype is not that of its unit, such as an fp32 `A_log`, and `also`.
 
     They become DTensors like the rest, so that optimisers, clipping and checkpoints need no special case.
     """
     replicas: dict[nn.Parameter, nn.Parameter] = {}
     for unit in model, *(module for module in model.modules() if module in units):
         modules = list(_gathered_with(unit, units))
-        usual = _usual_dtype(x for module in modules for x in module.parameters(recurse=False))
+        usual = _usual_dtype(weight for module in modules for weight in module.parameters(recurse=False))
         for module in modules:
-            odd = {name: x for name, x in module.named_parameters(recurse=False) if x.dtype != usual or x in also}
+            own = module.named_parameters(recurse=False)
+            odd = {name: weight for name, weight in own if weight.dtype != usual or weight in also}
             for name, weight in odd.items():
                 if weight not in replicas:
                     replicas[weight] = _replicated(weight, state)
                 module._parameters[name] = replicas[weight]
             if odd:
-                plain = {name: _plain(name, state.world_group) for name in odd}
-                module.__class__ = type(type(module).__name__, (type(module),), plain)
+                properties = {name: _as_local_tensor(name, state.world_group) for name in odd}
+                module.__class__ = type(type(module).__name__, (type(module),), properties)
     return set(replicas.values())
 
 
@@ -105,7 +114,7 @@ def _replicated(weight: nn.Parameter, state: ParallelState) -> nn.Parameter:
 
 
 class _MeanGradient(torch.autograd.Function):
-    """This is part of the graph, since `Module.to` would drop a hook on the weight."""
+    """Averages a replica's gradient inside the graph, since `Module.to` would drop a hook on the weight."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -114,10 +123,11 @@ class _MeanGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        dist.all_reduce(mean := (grad / ctx.group.size()).contiguous(), group=ctx.group)
+        mean = (grad / ctx.group.size()).contiguous()
+        dist.all_reduce(mean, group=ctx.group)
         return mean, None
 
 
-def _plain(name: str, group: dist.ProcessGroup) -> property:
+def _as_local_tensor(name: str, group: dist.ProcessGroup) -> property:
     """The module's own code gets an ordinary tensor, as it does from a parametrization."""
     return property(lambda module: _MeanGradient.apply(module._parameters[name].to_local(), group))

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
-from mm_fsdp_ops.core.autograd import in_backward_pass
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
+from mm_fsdp_ops.distributed.splits import factor_pairs
 from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.patches.fusion import experts, split_experts
+from mm_fsdp_ops.training.gathered import keep_gathered_in_backward
 
 
 class ExpertLayer(NamedTuple):
@@ -24,7 +25,7 @@ class ExpertLayer(NamedTuple):
         return {name: self.module._parameters[name] for name in experts.weight_names(self.module)}
 
     def other_weights(self) -> set[nn.Parameter]:
-        """Those of its activation or its norm. They serve tokens of all ranks, so they stay whole."""
+        """The weights of its activation or its norm. They serve tokens of all ranks, so they stay whole."""
         return set(self.module.parameters()) - set(self.weights().values())
 
 
@@ -35,15 +36,17 @@ def find(model: nn.Module, state: ParallelState) -> list[ExpertLayer]:
             "expert_parallel=True splits the experts over the first of extra_parallel_sizes, and there is none. Call "
             "init_parallel_state(extra_parallel_sizes=[N])."
         )
-    found = {name: x for name, x in model.named_modules() if experts.is_experts(x)}
+    found = {name: module for name, module in model.named_modules() if experts.is_experts(module)}
     if not found:
         raise InputError(f"{type(model).__name__} has no experts. Leave expert_parallel out.")
     for name, module in found.items():
         if reason := split_experts.obstacle(module):
             raise UnsupportedError(f"{name} cannot be split among ranks, because {reason}. Leave expert_parallel out.")
-    layers = [ExpertLayer(x, split_experts.adapters_on(model, x)) for x in found.values()]
-    weights = [x for layer in layers for x in layer.weights().values()]
-    if sum(x in set(weights) for _, x in model.named_parameters(remove_duplicate=False)) > len(set(weights)):
+    layers = [ExpertLayer(module, split_experts.adapters_on(model, module)) for module in found.values()]
+    weights = [weight for layer in layers for weight in layer.weights().values()]
+    distinct = set(weights)
+    uses = sum(weight in distinct for _, weight in model.named_parameters(remove_duplicate=False))
+    if uses > len(distinct):
         raise UnsupportedError(f"Layers of {type(model).__name__} share their experts. Leave expert_parallel out.")
     _, shards, size = state.extra_meshes[0].shape
     _require_even_parts(weights, size, shards * size)
@@ -51,11 +54,14 @@ def find(model: nn.Module, state: ParallelState) -> list[ExpertLayer]:
 
 
 def _require_even_parts(weights: list[nn.Parameter], size: int, ranks: int) -> None:
-    def works(size: int) -> bool:
-        return size == 1 or all(not len(x) % size and _even_dim(x, size, ranks // size) is not None for x in weights)
+    def divides(size: int) -> bool:
+        shards = ranks // size
+        return size == 1 or all(
+            len(weight) % size == 0 and _even_dim(weight, size, shards) is not None for weight in weights
+        )
 
-    if not works(size):
-        sizes = [x for x in range(1, ranks + 1) if not ranks % x and works(x)]
+    if not divides(size):
+        sizes = [factor for factor, _ in factor_pairs(ranks) if divides(factor)]
         raise InputError(
             f"{len(weights[0])} experts with weights of {tuple(weights[0].shape[1:])} do not divide evenly among "
             f"{size} expert ranks and {ranks // size} shards of each. Make the first of extra_parallel_sizes one of "
@@ -64,33 +70,25 @@ def _require_even_parts(weights: list[nn.Parameter], size: int, ranks: int) -> N
 
 
 def _even_dim(weight: Tensor, size: int, shards: int) -> int | None:
-    """FSDP2 pads only a first dimension that is not split already."""
+    """A dimension that divides into `shards`. FSDP2 pads only a first dimension that is not split already."""
     lengths = len(weight) // size, *weight.shape[1:]
-    return next((dim for dim in (*range(1, weight.dim()), 0) if not lengths[dim] % shards), None)
+    return next((dim for dim in (*range(1, weight.dim()), 0) if lengths[dim] % shards == 0), None)
 
 
 def shard(layer: ExpertLayer, state: ParallelState, options: dict[str, Any]) -> None:
     """Make the experts a unit of their own, on the ranks that hold the same ones. `options` are the other units'."""
     mesh = state.extra_meshes[0]
-    copies, shards, size = mesh.shape
+    replicas, shards, size = mesh.shape
     for name, weight in layer.weights().items():
-        mine = weight.detach().chunk(size)[mesh.get_local_rank("extra")].clone()
-        split = DTensor.from_local(mine, mesh["extra"], [Shard(0)], run_check=False)
+        local = weight.detach().chunk(size)[mesh.get_local_rank("extra")].clone()
+        split = DTensor.from_local(local, mesh["extra"], [Shard(0)], run_check=False)
         layer.module._parameters[name] = nn.Parameter(split, weight.requires_grad)
     split_experts.install(layer.module, layer.adapters, mesh.get_group("extra"))
-    own = {
-        "mesh": mesh["dp_replicate", "extra_shard"] if copies > 1 else mesh["extra_shard"],
+    overrides = {
+        "mesh": mesh["dp_replicate", "extra_shard"] if replicas > 1 else mesh["extra_shard"],
         "shard_placement_fn": lambda weight: Shard(_even_dim(weight, size, shards) or 0),
         "mp_policy": replace(options["mp_policy"], cast_forward_inputs=False),  # Scores may be fp32 on purpose.
     }
-    fully_shard(layer.module, **options | own)
-    if torch.__version__ < "2.10":
-        layer.module.register_forward_pre_hook(_keep_for_backward, prepend=True)
-
-
-def _keep_for_backward(module: Any, *_: Any) -> None:
-    """A shared expert starts the recomputation before this unit's backward pass, and FSDP2 would gather it twice."""
-    if in_backward_pass():
-        state = module._get_fsdp_state()
-        state._training_state = type(state._training_state).PRE_BACKWARD
-        module.unshard()
+    fully_shard(layer.module, **options | overrides)
+    if torch.__version__ < "2.10":  # A shared expert starts the recomputation before this unit's backward pass.
+        layer.module.register_forward_pre_hook(keep_gathered_in_backward, prepend=True)

@@ -1,4 +1,4 @@
-"""Keeps FSDP2's gathered weights from outliving a pass that has no backward pass.
+"""Keeps FSDP2's gathered weights from outliving a forward pass that has no backward pass.
 
 FSDP2 puts gathered copies in the place of the stored weights, and puts some of those back only in the backward pass.
 Without one, the copies would stay. An optimiser made from them would train nothing, clipping would miss the gradients,
@@ -31,21 +31,18 @@ def reshard(model: nn.Module) -> None:
 
 
 def release_after_passes(model: nn.Module) -> None:
-    """Call this on the sharded model."""
-    passes = _Passes(model)
-    model.register_forward_pre_hook(passes.begin, prepend=True)
-    model.register_forward_hook(passes.end, always_call=True)
-    vars(model)["_call_impl"] = passes.ended_by_interrupts(model._call_impl)
-    for state in _states(model):
-        for group in _groups(state):
-            # The first pass makes tensors that all later ones refill. Made in inference mode, they could not train.
-            group.wait_for_unshard = torch.inference_mode(False)(torch.no_grad()(group.wait_for_unshard))
-    for part in {model, *submodels(model)}:
-        vars(part)["named_parameters"] = functools.partial(passes.stored_weights, part)
+    """Hook a sharded model's forward pass, its `generate` and its `named_parameters`."""
+    tracker = _PassTracker(model)
+    model.register_forward_pre_hook(tracker.begin, prepend=True)
+    model.register_forward_hook(tracker.end, always_call=True)
+    vars(model)["_call_impl"] = tracker.wrap_call(model._call_impl)
+    _gather_outside_inference_mode(model)
+    for module in {model, *submodels(model)}:
+        vars(module)["named_parameters"] = functools.partial(tracker.named_stored_weights, module)
     if hasattr(model, "generate"):
-        # It calls the embedding and the towers by itself, so the root's weights must be gathered for all of it.
+        # generate calls the embedding and the towers itself, so the root's weights must be gathered for all of it.
         register_fsdp_forward_method(model, "generate")
-        vars(model)["generate"] = passes.as_one(model.generate)  # type: ignore[arg-type]
+        vars(model)["generate"] = tracker.wrap_generate(model.generate)  # type: ignore[arg-type]
 
 
 @dataclass
@@ -56,26 +53,29 @@ class _GatheredCopy:
     """What both had when they were last compared."""
 
 
-class _Passes:
+class _PassTracker:
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._depth = model, 0
-        self._awaits_backward = False
-        """Whether the last pass left weights gathered for a backward pass, which has not come yet."""
+        self._model = model
+        self._depth = 0
         self._places = [(module, name) for module in model.modules() for name in module._parameters]
         self._stored: list[Any] = []
-        """What was in each place before that pass."""
+        """What was in each place before the last forward pass."""
+        self._awaits_backward = False
+        """Whether that pass left weights gathered for a backward pass, which has not come yet."""
         self._copies: list[_GatheredCopy] = []
-        """The copies that it left gathered."""
+
+    def _current_weights(self) -> list[Any]:
+        return [module._parameters.get(name) for module, name in self._places]
 
     @torch.compiler.disable
     def begin(self, *_: Any) -> None:
         if self._depth == 0 and not in_backward_pass():
-            _require_last_backward_pass_whole(self._model)
+            _require_last_backward_pass_finished(self._model)
             self._sync_requires_grad()
             self._copies = []
-            if self._awaits_backward:  # The stored weights may have changed since these were gathered.
+            if self._awaits_backward:  # The stored weights may have changed since the copies were gathered.
                 reshard(self._model)
-            self._stored = [module._parameters.get(name) for module, name in self._places]
+            self._stored = self._current_weights()
         self._depth += 1
 
     @torch.compiler.disable
@@ -89,25 +89,26 @@ class _Passes:
         if not self._awaits_backward:
             reshard(self._model)
             return
-        for (module, name), stored in zip(self._places, self._stored, strict=True):
-            if (copy := module._parameters.get(name)) is not stored and copy is not None:
-                self._copies.append(_GatheredCopy(copy, stored, copy.requires_grad))
-        for x in tree_leaves(output):
-            if type(x) is Tensor and x.grad_fn is not None:
-                x.register_hook(self._note_backward_pass)
+        for current, stored in zip(self._current_weights(), self._stored, strict=True):
+            if current is not stored and current is not None:
+                self._copies.append(_GatheredCopy(current, stored, current.requires_grad))
+        for tensor in tree_leaves(output):
+            if type(tensor) is Tensor and tensor.grad_fn is not None:
+                tensor.register_hook(self._note_backward_pass)
 
     def _note_backward_pass(self, grad: Tensor) -> None:
         self._sync_requires_grad()
-        self._awaits_backward, self._copies = False, []
+        self._awaits_backward = False
+        self._copies = []
 
     def _sync_requires_grad(self) -> None:
         """A user who freezes or unfreezes a gathered copy, or its stored weight, means both."""
-        for each in self._copies:
-            changed = each.copy if each.copy.requires_grad != each.requires_grad else each.stored
-            each.requires_grad = each.copy.requires_grad = each.stored.requires_grad = changed.requires_grad
+        for pair in self._copies:
+            changed = pair.copy if pair.copy.requires_grad != pair.requires_grad else pair.stored
+            pair.requires_grad = pair.copy.requires_grad = pair.stored.requires_grad = changed.requires_grad
 
-    def ended_by_interrupts(self, call: Callable[..., Any]) -> Callable[..., Any]:
-        """torch runs the `end` hook after an `Exception`, but not after these."""
+    def wrap_call(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        """torch runs the `end` hook after an `Exception`, but not after an interrupt."""
 
         def run(*args: Any, **kwargs: Any) -> Any:
             try:
@@ -118,7 +119,9 @@ class _Passes:
 
         return run
 
-    def as_one(self, generate: Callable[..., Any]) -> Callable[..., Any]:
+    def wrap_generate(self, generate: Callable[..., Any]) -> Callable[..., Any]:
+        """All its forward calls count as one pass."""
+
         @functools.wraps(generate)
         def run(*args: Any, **kwargs: Any) -> Any:
             self.begin()
@@ -130,15 +133,24 @@ class _Passes:
 
         return run
 
-    def stored_weights(self, part: nn.Module, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        """`named_parameters`. A pass with gradients may still get its backward pass, so its weights stay gathered."""
-        named = type(part).named_parameters(part, *args, **kwargs)
+    def named_stored_weights(self, module: nn.Module, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        """`named_parameters` with no copies. It does not reshard, since the backward pass may still come."""
+        named = type(module).named_parameters(module, *args, **kwargs)
         if not self._awaits_backward or self._depth or in_backward_pass():
             return named
         self._sync_requires_grad()
-        pairs = zip(self._places, self._stored, strict=True)
-        stored_for = {module._parameters.get(name): stored for (module, name), stored in pairs}
-        return ((name, stored_for.get(x, x)) for name, x in named)
+        stored_for: dict[Tensor, Any] = {pair.copy: pair.stored for pair in self._copies}
+        return ((name, stored_for.get(weight, weight)) for name, weight in named)
+
+
+# FSDP2 has no public form of what follows, so the uses of its private state are kept together here.
+
+
+def keep_gathered_in_backward(module: Any, *_: Any) -> None:
+    """A pre-hook for a unit that is recomputed before its own backward pass, which torch before 2.10 gathers twice."""
+    if in_backward_pass():
+        module._get_fsdp_state()._training_state = TrainingState.PRE_BACKWARD
+        module.unshard()
 
 
 def _states(model: nn.Module) -> list[Any]:
@@ -151,16 +163,23 @@ def _groups(state: Any) -> list[Any]:
     return [state._fsdp_param_group] if state._fsdp_param_group else []  # Older releases of torch have one at most.
 
 
+def _gather_outside_inference_mode(model: nn.Module) -> None:
+    """The first pass makes tensors that all later ones refill. Made in inference mode, they could not train."""
+    for state in _states(model):
+        for group in _groups(state):
+            group.wait_for_unshard = torch.inference_mode(False)(torch.no_grad()(group.wait_for_unshard))
+
+
 def _leave_forward_pass(model: nn.Module) -> None:
     """After an error FSDP2 takes the pass to be still running, and would not put the outer weights back."""
     for state in _states(model):
         state._state_ctx.iter_forward_root = None
-        for each in state, *_groups(state):
-            if each._training_state is TrainingState.FORWARD:
-                each._training_state = TrainingState.IDLE
+        for owner in state, *_groups(state):
+            if owner._training_state is TrainingState.FORWARD:
+                owner._training_state = TrainingState.IDLE
 
 
-def _require_last_backward_pass_whole(model: Any) -> None:
+def _require_last_backward_pass_finished(model: Any) -> None:
     if model._get_fsdp_state()._state_ctx.post_backward_final_callback_queued:
         remedy = "Call model.reset_iter_state() and drop the gradients, or start"
         raise UnsupportedError(

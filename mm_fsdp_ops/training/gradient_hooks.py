@@ -20,26 +20,30 @@ from mm_fsdp_ops.core.errors import UnsupportedError
 Hooks = Mapping[int, Callable[[Tensor], Tensor | None]]
 """A tensor's own dictionary of hooks. It is never copied, so that their handles still remove them."""
 Place = tuple[nn.Module, str]
-_CARRIES = "_mm_fsdp_ops_carries_hooks"
+_IS_HOOKED = "_mm_fsdp_ops_carries_hooks"
 
 
 def find(model: nn.Module) -> dict[Place, Hooks]:
-    """Call this before the model is changed."""
+    """The hooks on each weight. Call this before the model is sharded."""
     for name, weight in model.named_parameters():
         if weight._post_accumulate_grad_hooks:
             raise UnsupportedError(
                 f"{name} has a hook from register_post_accumulate_grad_hook, but FSDP2 replaces the weight that it was "
                 "written for. Register it after parallelize_model; it then gets the sharded weight, a DTensor."
             )
-    weights = (((module, name), x) for module in model.modules() for name, x in module.named_parameters(recurse=False))
-    return {place: x._backward_hooks for place, x in weights if x._backward_hooks}
+    return {
+        (module, name): weight._backward_hooks
+        for module in model.modules()
+        for name, weight in module.named_parameters(recurse=False)
+        if weight._backward_hooks
+    }
 
 
 def carry_over(model: nn.Module, found: dict[Place, Hooks], replicated: set[Any], group: dist.ProcessGroup) -> None:
     """Call this on the sharded model. Hooks that are put on its weights later run too."""
     for unit in (module for module in model.modules() if isinstance(module, FSDPModule)):
         sharded = []
-        for stored, (module, name) in dict(_weights_of(unit)).items():
+        for stored, (module, name) in dict(_weights_in_unit(unit)).items():
             earlier = found.get((module, name), {})
             if stored not in replicated:
                 sharded.append(_ShardedWeight(module, name, earlier, group))
@@ -48,11 +52,12 @@ def carry_over(model: nn.Module, found: dict[Place, Hooks], replicated: set[Any]
         unit.register_forward_pre_hook(functools.partial(_attach_all, sharded))
 
 
-def _weights_of(module: nn.Module) -> Iterator[tuple[Tensor, Place]]:
-    yield from ((x, (module, name)) for name, x in module.named_parameters(recurse=False))
+def _weights_in_unit(module: nn.Module) -> Iterator[tuple[Tensor, Place]]:
+    for name, weight in module.named_parameters(recurse=False):
+        yield weight, (module, name)
     for child in module.children():
         if not isinstance(child, FSDPModule):
-            yield from _weights_of(child)
+            yield from _weights_in_unit(child)
 
 
 class _ShardedWeight:
@@ -64,18 +69,19 @@ class _ShardedWeight:
         """FSDP2 makes a weight's gathered form in its first forward pass, and then keeps that object."""
         if self.earlier or self.stored._backward_hooks:
             gathered = self.module._parameters[self.name]
-            if gathered.requires_grad and not hasattr(gathered, _CARRIES):
+            if gathered.requires_grad and not hasattr(gathered, _IS_HOOKED):
                 gathered.register_hook(self._on_gradient)
-                setattr(gathered, _CARRIES, True)
+                setattr(gathered, _IS_HOOKED, True)
 
     def _on_gradient(self, grad: Tensor) -> Tensor:
-        """Every rank returns the same, so FSDP2's own mean changes nothing."""
+        """Every rank returns the same gradient, so FSDP2's own mean changes nothing."""
         if isinstance(grad, DTensor):  # The experts are split.
             whole = self._on_gradient(grad.full_tensor())
             return distribute_tensor(whole, grad.device_mesh, grad.placements, src_data_rank=None)
         mean = (grad.to(self.stored.dtype) / self.group.size()).contiguous()
         dist.all_reduce(mean, group=self.group)
-        return _through(self.stored._backward_hooks or {}, _through(self.earlier, mean)).to(grad.dtype)
+        mean = _run_hooks(self.earlier, mean)
+        return _run_hooks(self.stored._backward_hooks or {}, mean).to(grad.dtype)
 
 
 @torch.compiler.disable
@@ -85,10 +91,12 @@ def _attach_all(weights: list[_ShardedWeight], *_: Any) -> None:
 
 
 def _on_replica(hooks: Hooks, grad: DTensor) -> DTensor:
-    return DTensor.from_local(_through(hooks, grad.to_local()), grad.device_mesh, grad.placements)
+    return DTensor.from_local(_run_hooks(hooks, grad.to_local()), grad.device_mesh, grad.placements)
 
 
-def _through(hooks: Hooks, grad: Tensor) -> Tensor:
+def _run_hooks(hooks: Hooks, grad: Tensor) -> Tensor:
     for hook in tuple(hooks.values()):
-        grad = grad if (changed := hook(grad)) is None else changed
+        changed = hook(grad)
+        if changed is not None:
+            grad = changed
     return grad

@@ -21,7 +21,8 @@ class _Lease:
     """A chunk that is in use. It goes back to the pool when the last piece of it is freed."""
 
     def __init__(self, chunk: Tensor, free: list[Tensor]) -> None:
-        self.chunk, self.used, self._free = chunk, 0, free
+        self.chunk, self._free = chunk, free
+        self.used = 0
 
     def __del__(self) -> None:
         self._free.append(self.chunk)
@@ -45,14 +46,14 @@ class HostMemory:
             return [Piece(torch.empty(len(flat), dtype=flat.dtype, device="cpu"))]
         pieces, needed = [], flat.nbytes
         while needed:
-            lease = self._with_room()
+            lease = self._lease_with_room()
             size = min(needed, CHUNK_BYTES - lease.used)
             pieces.append(Piece(lease.chunk[lease.used : lease.used + size].view(flat.dtype), lease))
-            lease.used += size + -size % ALIGNMENT
+            lease.used += size + -size % ALIGNMENT  # Rounded up.
             needed -= size
         return pieces
 
-    def _with_room(self) -> _Lease:
+    def _lease_with_room(self) -> _Lease:
         lease = self._latest()
         if lease is None or lease.used == CHUNK_BYTES:
             if not self._free:

@@ -17,13 +17,13 @@ from mm_fsdp_ops.distributed.state import ParallelState
 
 def start_from_rank_zero(model: nn.Module, state: ParallelState) -> None:
     """Only the weights that differ are sent. Buffers stay each rank's own. Every rank calls this."""
-    weights = [x.detach() for x in model.parameters() if type(x) is nn.Parameter and not x.is_meta]
+    weights = [weight.detach() for weight in model.parameters() if type(weight) is nn.Parameter and not weight.is_meta]
     if state.world_group.size() == 1 or dist.get_backend(state.world_group) == "fake":
         return
-    _, (counts,) = on_every_rank(lambda: (None, [sum(x.numel() + 1 for x in weights)]), 1)
+    _, (counts,) = on_every_rank(lambda: (None, [sum(weight.numel() + 1 for weight in weights)]), 1)
     if len(set(counts)) > 1:
         raise InputError("The ranks have built models of different sizes. Give all of them the same files and code.")
-    _, checksums = on_every_rank(lambda: (None, [_checksum(x) for x in weights]), len(weights))
+    _, checksums = on_every_rank(lambda: (None, [_checksum(weight) for weight in weights]), len(weights))
     for weight, of_each_rank in zip(weights, checksums, strict=True):
         if len(set(of_each_rank)) > 1:
             take_from_rank_zero(weight, state)
@@ -35,8 +35,10 @@ def take_from_rank_zero(values: Tensor, state: ParallelState) -> None:
     values.copy_(first)
 
 
-def _checksum(x: Tensor) -> int:
+def _checksum(weight: Tensor) -> int:
     """The sum of its bits as integers, which does not depend on the order of the terms."""
-    dtype = torch.int32 if x.nbytes % 4 == 0 and x.storage_offset() == 0 else torch.uint8
-    pieces = x.contiguous().view(-1).view(dtype).split(2**22) if x.numel() else ()  # Each is copied to be widened.
+    dtype = torch.int32 if weight.nbytes % 4 == 0 and weight.storage_offset() == 0 else torch.uint8
+    if not weight.numel():
+        return 0
+    pieces = weight.contiguous().view(-1).view(dtype).split(2**22)  # The sum makes an int64 copy of its input.
     return int(sum(piece.sum(dtype=torch.int64) for piece in pieces))

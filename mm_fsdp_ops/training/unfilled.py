@@ -21,7 +21,7 @@ from mm_fsdp_ops.distributed.agreement import on_every_rank
 
 def guard(model: nn.Module) -> None:
     """Call this on the sharded model."""
-    if not any(x.is_meta for x in _tensors(model).values()):
+    if not any(tensor.is_meta for tensor in _tensors(model).values()):
         return
     for module in model.modules():
         vars(module)["_apply"] = functools.partial(_apply_marking, module)
@@ -40,8 +40,8 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(itertools.chain(model.named_parameters(), model.named_buffers()))
 
 
-def _local(x: Tensor) -> Tensor:
-    return x._local_tensor if isinstance(x, DTensor) else x
+def _local(tensor: Tensor) -> Tensor:
+    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def _mark_of(dtype: torch.dtype) -> float | None:
@@ -51,23 +51,29 @@ def _mark_of(dtype: torch.dtype) -> float | None:
 
 
 def _apply_marking(module: nn.Module, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-    marking = convert if getattr(convert, "func", None) is _marked else functools.partial(_marked, convert)
-    return type(module)._apply(module, marking, *args, **kwargs)
+    if getattr(convert, "func", None) is not _convert_and_mark:  # A parent module may have wrapped it already.
+        convert = functools.partial(_convert_and_mark, convert)
+    return type(module)._apply(module, convert, *args, **kwargs)
 
 
-def _marked(convert: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    y = convert(x)
-    if x.is_meta and not y.is_meta and (mark := _mark_of(y.dtype)) is not None:
-        _local(y).detach().fill_(mark)
-    return y
+def _convert_and_mark(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    converted = convert(tensor)
+    mark = _mark_of(converted.dtype)
+    if tensor.is_meta and not converted.is_meta and mark is not None:
+        _local(converted).fill_(mark)
+    return converted
+
+
+def _is_unfilled(tensor: Tensor) -> bool:
+    mark = _mark_of(tensor.dtype)
+    if tensor.is_meta or mark is None:
+        return tensor.is_meta
+    return bool((tensor.isnan() if tensor.is_floating_point() else tensor == mark).any())
 
 
 def _require_filled(model: nn.Module) -> tuple[None, list[int]]:
-    def is_unfilled(x: Tensor) -> bool:
-        mark = _mark_of(x.dtype)
-        return x.is_meta or (mark is not None and bool((x.isnan() if x.is_floating_point() else x == mark).any()))
-
-    if names := [name for name, x in _tensors(model).items() if is_unfilled(_local(x).detach())]:
+    names = [name for name, tensor in _tensors(model).items() if _is_unfilled(_local(tensor))]
+    if names:
         raise InputError(
             f"The model came from the meta device, and {len(names)} of its tensors have no values or hold NaN, such as "
             f"{names[0]}. No checkpoint has buffers like rotary tables. Use load_model, which fills everything."

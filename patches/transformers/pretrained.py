@@ -66,14 +66,16 @@ def _files_in_index(index: Path) -> list[str]:
 
 
 class Checkpoint:
+    """A pretrained model's folder, or its repository on the hub."""
+
     def __init__(self, name: str, revision: str | None = None, config: Any = None, model_class: Any = None) -> None:
         self.name, self._revision = name, revision
         self._has_own_config = config is None
         self.new_weights: list[str] = []
-        """Those that `build` has made up, for a new head."""
+        """The weights of a new head, which `build` has initialised."""
         if config is not None and not isinstance(config, transformers.PretrainedConfig):
             raise InputError(f"config is a {type(config).__name__}. Pass one from AutoConfig.from_pretrained.")
-        with self._reading():
+        with self._reporting_errors():
             if config is None and self._find("adapter_config.json") and not self._find("config.json"):
                 raise InputError(f"{name} is a PEFT adapter. Pass its base model, and load the adapter in prepare.")
             self.config = copy.deepcopy(config) or self._stored_config(getattr(model_class, "config_class", None))
@@ -87,7 +89,7 @@ class Checkpoint:
             return config_class.from_pretrained(self.name, revision=self._revision)
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _reporting_errors(self) -> Iterator[None]:
         try:
             yield
         except MMError:
@@ -105,30 +107,30 @@ class Checkpoint:
 
     def files(self) -> list[str]:
         """The paths of the safetensors. Those on the hub are downloaded."""
-        if any(getattr(x, "quantization_config", None) for x in (self.config, self.config.get_text_config())):
+        if any(getattr(config, "quantization_config", None) for config in (self.config, self.config.get_text_config())):
             raise UnsupportedError(f"{self.name} is quantised, so its weights cannot be cut into shards. {_CONVERT}")
-        with self._reading():
+        with self._reporting_errors():
             if self._find("adapter_config.json"):
                 raise InputError(f"{self.name} holds a PEFT adapter too. Move that away, and load it in prepare.")
             named = getattr(self.config, "transformers_weights", None)  # A config may say which file is meant.
             if not (named or "").endswith(".json") and (single := self._find(named or WEIGHTS)):
                 return [single]
             if index := self._find(named or f"{WEIGHTS}.index.json"):
-                return [self._find(name) or self._lacks(name) for name in _files_in_index(Path(index))]
+                return [self._find(name) or self._raise_missing(name) for name in _files_in_index(Path(index))]
             if any(map(self._find, _PICKLES)):
                 raise UnsupportedError(
                     f"{self.name} has only pickled weights, which cannot be read in part. {_CONVERT}"
                 )
         if named:
-            return [self._lacks(named)]
+            return [self._raise_missing(named)]
         if any(Path(self.name).glob("model-*.safetensors")):
-            return [self._lacks(f"{WEIGHTS}.index.json")]
+            return [self._raise_missing(f"{WEIGHTS}.index.json")]
         raise InputError(
             f"{self.name} has a config but no weights: neither {WEIGHTS} nor an index of such files. Pass a checkpoint "
             "that has them. To train from scratch, build the model from its config, and call parallelize_model."
         )
 
-    def _lacks(self, file: str) -> str:
+    def _raise_missing(self, file: str) -> str:
         raise InputError(f"{self.name} lacks the file {file}. Copy or download the checkpoint again.")
 
     def on_meta(self, model_class: Any = None, dtype: torch.dtype = torch.float32) -> Any:
@@ -138,7 +140,7 @@ class Checkpoint:
         make = getattr(model_class, "_from_config", None) or getattr(model_class, "from_config", None)
         if make is None:
             raise InputError(f"model_class is {model_class!r}. Pass a model class of transformers, or an Auto class.")
-        with self._reading(), torch.device("meta"):
+        with self._reporting_errors(), torch.device("meta"):
             return make(copy.deepcopy(self._config_for(model_class)), attn_implementation=ATTENTION, dtype=dtype)
 
     def _config_for(self, model_class: Any) -> Any:
@@ -155,12 +157,12 @@ class Checkpoint:
         """The stock model, with `weights` renamed, joined and cast as `from_pretrained` does it."""
         empty = self.on_meta(model_class, dtype)
         options = {"attn_implementation": ATTENTION, "ignore_mismatched_sizes": True, "output_loading_info": True}
-        with self._reading(), self._refusing_early(type(empty)):
+        with self._reporting_errors(), self._refusing_missing_layers(type(empty)):
             model, report = type(empty).from_pretrained(
                 None, config=empty.config, state_dict=dict(weights), dtype=dtype, **options
             )
-        misshapen = [x if isinstance(x, str) else x[0] for x in report["mismatched_keys"]]
-        self._require(model, [*report["missing_keys"], *misshapen], misshapen)
+        misshapen = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
+        self._require_weights(model, [*report["missing_keys"], *misshapen], misshapen)
         self.new_weights = sorted(report["missing_keys"])
         model.name_or_path = model.config.name_or_path = self.name
         _record_folder(model, self.name, {"revision": self._revision})
@@ -172,33 +174,37 @@ class Checkpoint:
         return model
 
     @contextmanager
-    def _refusing_early(self, model_class: type) -> Iterator[None]:
-        """`from_pretrained` makes up missing weights before it reports them, and they may be the whole model."""
+    def _refusing_missing_layers(self, model_class: type) -> Iterator[None]:
+        """`from_pretrained` initialises missing weights before it reports them, and they may be the whole model."""
 
         def check_first(model: Any, stock: Any, keys: Collection[str], *args: Any, **kwargs: Any) -> Any:
-            tied, spared = getattr(model, "all_tied_weights_keys", {}), model._keys_to_ignore_on_load_missing or ()
-            lacking = {x for x in keys if not any(re.search(y, x) for y in spared)} - {*tied, *tied.values()}
+            tied = getattr(model, "all_tied_weights_keys", {})
+            optional = model._keys_to_ignore_on_load_missing or ()
+            lacking = {key for key in keys if not any(re.search(pattern, key) for pattern in optional)}
+            lacking -= {*tied, *tied.values()}
             # Stock loading has yet to decide on ties and heads, but those are in no numbered layer.
-            self._require(model, [x for x in lacking if re.search(r"\.\d+\.", x)], ())
+            self._require_weights(model, [key for key in lacking if re.search(r"\.\d+\.", key)], ())
             return stock(model, keys, *args, **kwargs)
 
         editor = Editor()
-        for name in (x for x in _ALLOCATORS if hasattr(model_class, x)):
-            editor.set(model_class, name, functools.partialmethod(check_first, getattr(model_class, name)))
+        for name in _ALLOCATORS:
+            if hasattr(model_class, name):
+                editor.set(model_class, name, functools.partialmethod(check_first, getattr(model_class, name)))
         try:
             yield
         finally:
             editor.undo()
 
-    def _require(self, model: Any, lacking: Collection[str], misshapen: Collection[str]) -> None:
+    def _require_weights(self, model: Any, lacking: Collection[str], misshapen: Collection[str]) -> None:
         """Only the head of a model that does not generate may be new, and only if another class saved the rest."""
         may_be_new = not model.can_generate() and type(model).__name__ not in (self.config.architectures or ())
         backbone = f"{model.base_model_prefix}." if model.base_model is not model else ""
-        wrong = [
-            x for x in lacking if not may_be_new or x in misshapen or (x.startswith(backbone) and "pooler" not in x)
-        ]
+        wrong = set(lacking)
+        if may_be_new:
+            wrong = {key for key in wrong if key in misshapen or (key.startswith(backbone) and "pooler" not in key)}
         if wrong:
-            first, more = min(wrong), f", and {len(set(wrong)) - 1} more" * (len(set(wrong)) > 1)
+            first = min(wrong)
+            more = f", and {len(wrong) - 1} more" if len(wrong) > 1 else ""
             problem = "another shape for" if first in misshapen else "no weight of the right shape for"
             raise InputError(
                 f"{self.name} has {problem} {first}{more}. {type(model).__name__} needs it as "

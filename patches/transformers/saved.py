@@ -19,7 +19,7 @@ from mm_fsdp_ops.patches.transformers.structure import submodels
 
 
 class Part(NamedTuple):
-    """A model, or one adapter."""
+    """What goes into one folder: a model, or one adapter."""
 
     folder: str
     weights: dict[str, Tensor]
@@ -33,11 +33,11 @@ class Part(NamedTuple):
 
 def owner_of(model: nn.Module) -> Any:
     """The PEFT or transformers model in `model`, which may be wrapped, as by DDP or `torch.compile`."""
-    owner: Any = next((x for x in model.modules() if is_peft(x)), None) or next(submodels(model), None)
+    owner: Any = next((module for module in model.modules() if is_peft(module)), None) or next(submodels(model), None)
     if owner is None:
         raise UnsupportedError(f"{type(model).__name__} holds no transformers model. Use save_checkpoint for it.")
     inside = set(owner.parameters())
-    if stray := next((name for name, x in model.named_parameters() if x not in inside), None):
+    if stray := next((name for name, weight in model.named_parameters() if weight not in inside), None):
         raise UnsupportedError(f"from_pretrained would not load {stray}. Export the {type(owner).__name__} inside.")
     return owner
 
@@ -71,19 +71,19 @@ def parts_of(owner: Any, weights: dict[str, Tensor], dtype: torch.dtype | None, 
     """
     host = host_of(owner)
     if merged or not has_adapters(owner):
-        return [_model(host, weights, dtype)]
+        return [_model_part(host, weights, dtype)]
     if not is_peft(owner):
         raise UnsupportedError(
             "The model has adapters but is no PeftModel. Export what get_peft_model returns, or pass "
             "merge_adapters=True."
         )
     weights = _cast(host, weights, dtype)
-    parts = [_adapter(owner, name, weights) for name in owner.peft_config]
-    _require_trained_in(parts, owner, weights)
+    parts = [_adapter_part(owner, name, weights) for name in owner.peft_config]
+    _require_trained_weights_saved(parts, owner, weights)
     return parts
 
 
-def _model(model: Any, weights: dict[str, Tensor], dtype: torch.dtype | None) -> Part:
+def _model_part(model: Any, weights: dict[str, Tensor], dtype: torch.dtype | None) -> Part:
     ties = [name for name in _declared_ties(model) if name in weights]
     originals = {id(weight) for name, weight in weights.items() if name not in ties}
     is_untied = any(id(weights[name]) not in originals for name in ties)
@@ -97,7 +97,7 @@ def _model(model: Any, weights: dict[str, Tensor], dtype: torch.dtype | None) ->
     optional = _under_stored_names(model, {name: weights[name] for name in (*ignored, *ties)})
     kept = _cast(model, {name: weight for name, weight in weights.items() if name not in dropped}, dtype)
     describe = functools.partial(_describe_model, model, dtype or _lossless_dtype(model, kept), is_untied)
-    return Part("", _under_stored_names(model, kept), describe, True, optional=frozenset({*optional, *ties}))
+    return Part("", _under_stored_names(model, kept), describe, is_model=True, optional=frozenset({*optional, *ties}))
 
 
 def _under_stored_names(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -121,12 +121,16 @@ def _under_stored_names(model: Any, weights: dict[str, Tensor]) -> dict[str, Ten
     return {stored_name(name): weight for name, weight in weights.items()}
 
 
-def _require_trained_in(parts: list[Part], owner: Any, weights: dict[str, Tensor]) -> None:
+def _require_trained_weights_saved(parts: list[Part], owner: Any, weights: dict[str, Tensor]) -> None:
     """PEFT saves only what it has made trainable itself."""
-    written = {id(x) for part in parts for x in part.weights.values()}
+    written = {id(weight) for part in parts for weight in part.weights.values()}
     named = list(owner.named_parameters(remove_duplicate=False))
-    kept = {x for name, x in named if id(weights.get(name)) in written or owner.peft_config.keys() & name.split(".")}
-    if lost := next((name for name, x in named if x.requires_grad and x not in kept), None):
+    kept = set()
+    for name, weight in named:
+        is_in_an_adapter = not owner.peft_config.keys().isdisjoint(name.split("."))
+        if is_in_an_adapter or id(weights.get(name)) in written:
+            kept.add(weight)
+    if lost := next((name for name, weight in named if weight.requires_grad and weight not in kept), None):
         raise UnsupportedError(
             f"{lost} trains, but an adapter would not hold it. Keep this run with save_checkpoint, and name that "
             "module in PEFT's modules_to_save."
@@ -137,8 +141,8 @@ def require_new_weights_saved(model: nn.Module, names: list[str]) -> None:
     """An adapter that was trained with a random head is worthless without it."""
     if not is_peft(model):
         return
-    copies = [re.sub(r"modules_to_save\.[^.]+\.", "", x) for x, _ in model.named_parameters() if "modules_to_save" in x]
-    if lost := next((name for name in names if not any(x.endswith(f".{name}") for x in copies)), None):
+    saved = [without_peft_wrappers(name) for name, _ in model.named_parameters() if "modules_to_save" in name]
+    if lost := next((name for name in names if not any(f".{other}".endswith(f".{name}") for other in saved)), None):
         raise UnsupportedError(
             f"{lost} is new, and an adapter would not hold it. Pass PEFT a task_type or modules_to_save."
         )
@@ -148,9 +152,10 @@ def _cast(model: Any, weights: dict[str, Tensor], dtype: torch.dtype | None) -> 
     if dtype is None:
         return weights
     cast = dict(weights)
-    for name in _cast_by_stock(model, weights, dtype):
+    for name in _names_to_cast(model, weights, dtype):
         weight = weights[name]
-        cast[name] = weight.reshape(weight.shape or (1,)).to(dtype).reshape(weight.shape)  # A scalar would be read.
+        # A lazy scalar would be read by its cast, so it gets a dimension meanwhile.
+        cast[name] = weight.reshape(weight.shape or (1,)).to(dtype).reshape(weight.shape)
     return cast
 
 
@@ -158,12 +163,12 @@ def _lossless_dtype(model: Any, weights: dict[str, Tensor]) -> torch.dtype:
     """The dtype for the config: one in which `from_pretrained` rounds no weight."""
     usual = max((weight for weight in weights.values() if weight.is_floating_point()), key=Tensor.numel).dtype
     others = {name: weight for name, weight in weights.items() if weight.dtype != usual}
-    rounded = (others[name].dtype for name in _cast_by_stock(model, others, usual))
+    rounded = (others[name].dtype for name in _names_to_cast(model, others, usual))
     return functools.reduce(torch.promote_types, rounded, usual)
 
 
-def _cast_by_stock(model: Any, weights: dict[str, Tensor], dtype: torch.dtype) -> list[str]:
-    """The names of those that `from_pretrained` would load in this dtype. A model may list others, or declare them."""
+def _names_to_cast(model: Any, weights: dict[str, Tensor], dtype: torch.dtype) -> list[str]:
+    """The weights that `from_pretrained` would cast to this dtype. A model may list or declare others as fp32."""
     names = [name for name, weight in weights.items() if weight.is_floating_point() and weight.dtype != dtype]
     if not names or dtype.itemsize >= 4:
         return names
@@ -189,7 +194,8 @@ def _declared_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
 
 def _declared_ties(model: Any) -> list[str]:
     """The names that `from_pretrained` will tie to another weight."""
-    if (ties := getattr(model, "all_tied_weights_keys", None)) is not None:
+    ties = getattr(model, "all_tied_weights_keys", None)
+    if ties is not None:
         return list(ties)
     is_tied = getattr(model.config.get_text_config(), "tie_word_embeddings", False)  # transformers 4.
     return transformers.modeling_utils._get_tied_weight_keys(model) if is_tied else []
@@ -205,12 +211,12 @@ def _with_sub_configs(config: Any) -> Iterator[Any]:
 def _describe_model(model: Any, dtype: torch.dtype, is_untied: bool, folder: Path) -> None:
     config = copy.deepcopy(model.config)
     config.architectures = [class_name(model)]
-    for each in _with_sub_configs(config):
-        each.dtype = dtype
-        if is_untied and getattr(each, "tie_word_embeddings", False):
-            each.tie_word_embeddings = False
+    for sub_config in _with_sub_configs(config):
+        sub_config.dtype = dtype
+        if is_untied and getattr(sub_config, "tie_word_embeddings", False):
+            sub_config.tie_word_embeddings = False
     if model._auto_class is not None:
-        stock = next(x for x in type(model).__mro__ if x.__name__ == config.architectures[0] and "forward" in vars(x))
+        stock = next(cls for cls in type(model).__mro__ if cls.__name__ == class_name(model) and "forward" in vars(cls))
         transformers.dynamic_module_utils.custom_object_save(object.__new__(stock), folder, config=config)
     config.save_pretrained(folder)
 
@@ -222,7 +228,7 @@ def save_generation_config(owner: Any, folder: Path) -> None:
         owner.generation_config.to_json_file(folder / transformers.utils.GENERATION_CONFIG_NAME)
 
 
-def _adapter(model: Any, name: str, weights: dict[str, Tensor]) -> Part:
+def _adapter_part(model: Any, name: str, weights: dict[str, Tensor]) -> Part:
     from peft import get_peft_model_state_dict
 
     config = copy.deepcopy(model.peft_config[name])
@@ -236,4 +242,5 @@ def _adapter(model: Any, name: str, weights: dict[str, Tensor]) -> Part:
         config.save_pretrained(str(folder), auto_mapping_dict=mapping)
 
     own = get_peft_model_state_dict(model, state_dict=dict(weights), adapter_name=name)
-    return Part("" if name == "default" else name, own, describe, False, name in model.active_adapters)
+    folder = "" if name == "default" else name
+    return Part(folder, own, describe, is_model=False, is_active=name in model.active_adapters)

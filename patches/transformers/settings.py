@@ -22,12 +22,12 @@ _NO_EFFECT = {
 
 
 def settings_of(model: nn.Module) -> dict[str, Any]:
-    """Those of its config and of its adapters."""
+    """The settings in the model's config and in its adapters' configs."""
     outermost = next(submodels(model), None)
     found = {} if outermost is None else dict(_settings_in(outermost.config, "config"))
     for name, adapter in getattr(outermost, "peft_config", {}).items():
         values = dataclasses.asdict(adapter)
-        found |= {f"peft_config[{name!r}].{key}": x for key, x in values.items() if key not in _NO_EFFECT}
+        found |= {f"peft_config[{name!r}].{key}": value for key, value in values.items() if key not in _NO_EFFECT}
     return found
 
 
@@ -42,7 +42,7 @@ def _settings_in(config: Any, prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def computed_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """Those that no checkpoint holds, such as a rotary table, by their names in the transformers model."""
+    """The buffers that no checkpoint holds, such as a rotary table, by their names in the transformers model."""
     outermost = next(submodels(model), None)
     return {
         f"{path}.{name}": module._buffers[name]
@@ -54,12 +54,12 @@ def computed_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 def first_wrong_buffer(model: nn.Module) -> str | None:
     """A computed buffer that is not what the model's config gives, as after `to_empty`."""
-    if not (actual := computed_buffers(model)):
+    actual = computed_buffers(model)
+    if not actual:
         return None
     outermost = next(submodels(model))
-    stock: Any = next(
-        x for x in type(outermost).__mro__ if not x.__module__.startswith(("torch.", "mm_fsdp_ops.", "abc"))
-    )
+    added_by_sharding = "torch.", "mm_fsdp_ops.", "abc"
+    stock: Any = next(cls for cls in type(outermost).__mro__ if not cls.__module__.startswith(added_by_sharding))
 
     def without_values(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
@@ -70,8 +70,10 @@ def first_wrong_buffer(model: nn.Module) -> str | None:
     except TypeError:  # A class of the user's may need more than its config.
         return None
     for name in sorted(actual.keys() & fresh.keys()):
-        ours, theirs = actual[name].cpu(), fresh[name]
-        # The bound lets a model be cast to 16 bits.
-        if ours.shape == theirs.shape and not torch.allclose(ours.double(), theirs.double(), rtol=0.01, atol=1e-7):
+        found, expected = actual[name].cpu(), fresh[name]
+        # The tolerance allows for a model that was cast to 16 bits.
+        if found.shape == expected.shape and not torch.allclose(
+            found.double(), expected.double(), rtol=0.01, atol=1e-7
+        ):
             return name
     return None

@@ -275,7 +275,7 @@ def test_a_value_beside_the_tensors_runs_no_code(tmp_path):
     ranks = folders.Ranks(None)
     tensor_files.write({"value": Touches(tmp_path / "ran")}, tmp_path, ranks)
     with pytest.raises(mm.InputError, match="not safe"):
-        tensor_files.Stored(tmp_path, ranks).read_into({"value": None})
+        tensor_files.StoredTensors(tmp_path, ranks).read_into({"value": None})
     assert not (tmp_path / "ran").exists()
 
 

@@ -47,7 +47,7 @@ class Saving:
             )
 
     def wait(self) -> None:
-        """Return when the checkpoint is whole, or raise why it is not. Every rank calls this."""
+        """Return when the checkpoint is complete, or raise the write's error. Every rank calls this."""
         self.join()
         if self in _running:
             _running.remove(self)
@@ -60,13 +60,13 @@ _running: list[Saving] = []
 
 
 def join() -> None:
-    """Let the thread end, which frees the host group for other work. An error of its own waits for `wait`."""
+    """Let the thread end, which frees the host group for other work. Only `wait` raises the thread's error."""
     for saving in _running:
         saving.join()
 
 
 def wait() -> None:
-    """For the checkpoint that is being written, if there is one."""
+    """Wait for the checkpoint that is being written, if there is one."""
     while _running:
         _running[0].wait()
 

@@ -1,4 +1,4 @@
-"""Checkpoints that are whole or absent, checksummed, and load on any mesh. docs/large-jobs.md has the formats."""
+"""Checkpoints that are whole or absent, checksummed, and load on any mesh."""
 
 from __future__ import annotations
 
@@ -62,11 +62,15 @@ def save_checkpoint(
 
     def collect() -> tuple[int, int]:
         _check_numbers(step, keep)
-        state.update(model_state.state_of(model, _checked(optimizer, objects)))
-        states = {name: x.state_dict() for name, x in objects.items()}
-        own.update({name: rank_state.frozen(f"extra[{name!r}]", x) for name, x in states.items()})
-        state["extra"] = {name: tensors for name, x in states.items() if (tensors := rank_state.sharded_in(x))}
-        trained = {name: states[name] for name, x in objects.items() if isinstance(x, (nn.Module, Optimizer))}
+        state.update(model_state.state_of(model, _checked_optimizers(optimizer, objects)))
+        state["extra"], trained = {}, {}
+        for name, owner in objects.items():
+            owner_state = owner.state_dict()
+            own[name] = rank_state.serialise(f"extra[{name!r}]", owner_state)
+            if sharded := rank_state.sharded_in(owner_state):
+                state["extra"][name] = sharded
+            if isinstance(owner, nn.Module | Optimizer):
+                trained[name] = owner_state
         model_state.require_finite(state | {"extra": state["extra"] | trained}, model)
         return step, rank_state.replica()
 
@@ -75,7 +79,7 @@ def save_checkpoint(
         raise InputError(
             f"The ranks pass different steps, {min(all_steps)} and {max(all_steps)}. Pass the same on all."
         )
-    if moments := rank_state.differing(model_state.whole_moments(state), ranks):
+    if moments := rank_state.differing_names(model_state.unsharded_moments(state), ranks):
         raise UnsupportedError(
             f"The optimiser's {moments[0]} is no DTensor and differs among the ranks, so only one rank's would be "
             "saved. Put that optimiser in extra, which keeps a state for each rank."
@@ -84,26 +88,38 @@ def save_checkpoint(
     folders.require_shared(run, ranks)
 
     # Each rank keeps a buffer that is its own, such as running statistics. Of the others, one copy is stored.
-    buffers = {name: x for name, x in model.named_buffers() if name in state["model"] and type(x) is Tensor}
-    own_buffers = {name: buffers[name] for name in rank_state.differing(buffers, ranks)}
-    manifest = {"format": steps.FORMAT, "step": step, "replicas": replicas, "sharded": list(state["extra"])}
-    manifest["per_rank"] = rank_state.differing(own, ranks)
-    manifest["settings"] = changes.settings_of(model, _named(_checked(optimizer, objects), objects), objects)
+    buffers = {
+        name: buffer for name, buffer in model.named_buffers() if name in state["model"] and type(buffer) is Tensor
+    }
+    own_buffers = {name: buffers[name] for name in rank_state.differing_names(buffers, ranks)}
+    manifest = {
+        "format": steps.FORMAT,
+        "step": step,
+        "replicas": replicas,
+        "sharded": list(state["extra"]),
+        "per_rank": rank_state.differing_names(own, ranks),
+        "settings": changes.settings_of(
+            model, _named_optimizers(_checked_optimizers(optimizer, objects), objects), objects
+        ),
+    }
     if background:
-        state = tree_map_only(Tensor, lambda x: x.detach().to("cpu", copy=True), state)
-    work = partial(_write, run, manifest, state, rank_state.packed(own, own_buffers), keep)
-    if not background:
-        work(ranks)
-    return threads.Saving(work if background else None)
+        state = tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), state)
+    work = partial(_write, run, manifest, state, rank_state.file_contents(own, own_buffers), keep)
+    if background:
+        return threads.Saving(work)
+    work(ranks)
+    return threads.Saving()
 
 
 def _require_free(run: Path, step: int) -> None:
-    if (newest := max(steps.steps_in(run), default=-1)) >= step:
+    newest = max(steps.steps_in(run), default=-1)
+    if newest >= step:
         raise InputError(
             f"{run} has a checkpoint of step {newest} already, so one of step {step} would never be resumed. Call "
             "load_checkpoint first, save only after a new step, or choose another folder."
         )
-    if (taken := steps.folder_of(run, step)).exists():
+    taken = steps.folder_of(run, step)
+    if taken.exists():
         raise InputError(f"{taken} exists and is no checkpoint. Move it away, or make it after the save.")
 
 
@@ -119,7 +135,8 @@ def _write(run: Path, manifest: dict[str, Any], state: Any, own: bytes, keep: in
         tensor_files.write(state, scratch, ranks)
         ranks.each(write_own)
         # torch.distributed.checkpoint keeps no checksums, and loads altered bytes in silence.
-        files = dict(sorted(folders.checksums(scratch, ranks.first(lambda: os.listdir(scratch)), ranks), key=str))
+        names = ranks.first(lambda: os.listdir(scratch))
+        files = dict(sorted(folders.checksums(scratch, names, ranks), key=str))
         if missing := [name for name, checksum in files.items() if checksum is None]:
             raise OSError(f"a rank does not see {missing[0]}")
         text = json.dumps(manifest | {"files": files}, indent=1)
@@ -159,10 +176,11 @@ def load_checkpoint(
     threads.wait()
     gathered.reshard(model)
     run, ranks, objects = Path(folder), Ranks.of_job(), extra or {}
-    optimizers = _checked(optimizer, objects)
-    named = _named(optimizers, objects)
-    changes.remember(list(named.values()))
-    if (manifest := _newest_manifest(run, ranks)) is None:
+    optimizers = _checked_optimizers(optimizer, objects)
+    named = _named_optimizers(optimizers, objects)
+    changes.remember_initial_groups(list(named.values()))
+    manifest = _newest_manifest(run, ranks)
+    if manifest is None:
         return 0
     newest = steps.folder_of(run, manifest["step"])
     for name, checksum in folders.checksums(newest, list(manifest["files"]), ranks):
@@ -170,38 +188,41 @@ def load_checkpoint(
             raise InputError(f"The checkpoint {newest} is corrupt: {name} is missing or altered. {steps.MOVE_IT}")
 
     own = _own_state(newest, manifest, objects, ranks)
-    if lacking := objects.keys() - own["extra"].keys() - (_schedulers(objects).keys() if accept_changes else set()):
+    lacking = objects.keys() - own["extra"].keys()
+    if accept_changes:
+        lacking -= _schedulers(objects).keys()
+    if lacking:
         raise InputError(f"{newest} has no state for extra[{min(lacking)!r}]. Leave that out, or use another folder.")
     if left_out := own["extra"].keys() - objects.keys():
         warn_once(f"The checkpoint has extra[{min(left_out)!r}]. It was not asked for, so it is not restored.")
-    restoration = model_state.Restoration(tensor_files.Stored(newest, ranks), model, optimizers)
+    loader = model_state.StateLoader(tensor_files.StoredTensors(newest, ranks), model, optimizers)
     states = {name: own["extra"][name] for name in objects if name in own["extra"]}
-    for name in (name for name in states if name in manifest["sharded"]):
-        tensors = restoration.sharded_extra(name, objects[name], states[name])
-        states[name] = rank_state.with_sharded(states[name], tensors)
+    for name in states:
+        if name in manifest["sharded"]:
+            tensors = loader.sharded_extra(name, objects[name], states[name])
+            states[name] = rank_state.with_sharded(states[name], tensors)
 
-    found = changes.Changes(manifest["settings"], changes.settings_of(model, named, objects), model)
-    in_extra = [states[name]["param_groups"] for name, x in objects.items() if isinstance(x, Optimizer)]
-    saved_groups = dict(zip(named.values(), [*restoration.groups, *in_extra], strict=True))
+    comparison = changes.Comparison(manifest["settings"], changes.settings_of(model, named, objects), model)
+    in_extra = [states[name]["param_groups"] for name, owner in objects.items() if isinstance(owner, Optimizer)]
+    saved_groups = dict(zip(named.values(), [*loader.groups, *in_extra], strict=True))
     for name, each in named.items():
-        found.merge_groups(name, each, saved_groups[each], objects)
+        comparison.merge_groups(name, each, saved_groups[each], objects)
     new_schedules = {
         name: scheduler
         for name, scheduler in _schedulers(objects).items()
-        if name not in states or not found.is_same_schedule(name, scheduler, states[name])
+        if name not in states or not comparison.is_same_schedule(name, scheduler, states[name])
     }
     if not accept_changes:
-        ranks.each(partial(_require_unchanged, newest, found.found))
+        ranks.each(partial(_require_unchanged, newest, comparison.changes))
 
     for name, scheduler in new_schedules.items():
-        taken = changes.steps_of(states.pop(name)) if name in states else None
-        changes.advanced(scheduler, manifest["step"] if taken is None else taken)
-        for saved, group in zip(
-            saved_groups.get(scheduler.optimizer, ()), scheduler.optimizer.param_groups, strict=False
-        ):
+        taken = changes.steps_taken(states.pop(name)) if name in states else None
+        changes.advance(scheduler, manifest["step"] if taken is None else taken)
+        groups = saved_groups.get(scheduler.optimizer, ())
+        for saved, group in zip(groups, scheduler.optimizer.param_groups, strict=False):
             saved["lr"] = group["lr"]
-    ranks.each(partial(_restore, objects, states))  # These may refuse, so they come before the weights.
-    restoration.run(own.get("buffers", {}))
+    ranks.each(partial(_load_extra, objects, states))  # These may refuse, so they come before the weights.
+    loader.load(own.get("buffers", {}))
     if own["random"]:
         rank_state.restore_random(own["random"])
     return manifest["step"]
@@ -238,7 +259,7 @@ def _require_unchanged(folder: Path, found: list[str]) -> None:
         )
 
 
-def _restore(objects: Mapping[str, Any], states: Mapping[str, Any]) -> None:
+def _load_extra(objects: Mapping[str, Any], states: Mapping[str, Any]) -> None:
     for name, state in states.items():
         objects[name].load_state_dict(state)
 
@@ -255,7 +276,8 @@ def _own_state(folder: Path, manifest: dict[str, Any], extra: Mapping[str, Any],
             f"In {folder}, extra[{min(differing)!r}] differs among the ranks, so it needs the same mesh. Leave it out, "
             "or save a state that is the same on all ranks, as a PackingSampler's is."
         )
-    return rank_state.read(folder, saved.index(replicas[ranks.rank] % len(set(saved))))
+    saved_replica = replicas[ranks.rank] % len(set(saved))
+    return rank_state.read(folder, saved.index(saved_replica))
 
 
 def _check_numbers(step: int, keep: int | None) -> None:
@@ -265,24 +287,26 @@ def _check_numbers(step: int, keep: int | None) -> None:
         raise InputError(f"keep is {keep!r}. Pass None, or a positive number of checkpoints.")
 
 
-def _checked(optimizer: Optimizer | Sequence[Optimizer], extra: Mapping[str, Any]) -> list[Optimizer]:
+def _checked_optimizers(optimizer: Optimizer | Sequence[Optimizer], extra: Mapping[str, Any]) -> list[Optimizer]:
     optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     for each in optimizers:
         if not isinstance(each, Optimizer):
             raise InputError(f"optimizer is a {type(each).__name__}. Pass a torch.optim.Optimizer, or a list of them.")
-    for name, x in extra.items():
-        if not (isinstance(name, str) and hasattr(x, "state_dict") and hasattr(x, "load_state_dict")):
+    for name, owner in extra.items():
+        if not (isinstance(name, str) and hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")):
             raise InputError(
-                f"extra[{name!r}] is a {type(x).__name__}. Map names to objects with state_dict and load_state_dict."
+                f"extra[{name!r}] is a {type(owner).__name__}. Pass objects with state_dict and load_state_dict."
             )
     return optimizers  # type: ignore[return-value]
 
 
-def _named(optimizers: Sequence[Optimizer], extra: Mapping[str, Any]) -> dict[str, Optimizer]:
+def _named_optimizers(optimizers: Sequence[Optimizer], extra: Mapping[str, Any]) -> dict[str, Optimizer]:
     """All the job's optimisers, those in `extra` last, as a message names them."""
-    named = {f"optimizer[{number}]" if number else "the optimiser": x for number, x in enumerate(optimizers)}
-    return named | {f"extra[{name!r}]": x for name, x in extra.items() if isinstance(x, Optimizer)}
+    named = {
+        f"optimizer[{number}]" if number else "the optimiser": optimizer for number, optimizer in enumerate(optimizers)
+    }
+    return named | {f"extra[{name!r}]": owner for name, owner in extra.items() if isinstance(owner, Optimizer)}
 
 
 def _schedulers(extra: Mapping[str, Any]) -> dict[str, LRScheduler]:
-    return {name: x for name, x in extra.items() if isinstance(x, LRScheduler)}
+    return {name: owner for name, owner in extra.items() if isinstance(owner, LRScheduler)}

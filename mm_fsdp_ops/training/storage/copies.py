@@ -15,13 +15,13 @@ from mm_fsdp_ops.training.storage import background
 from mm_fsdp_ops.training.storage.folders import Ranks, file_identity
 
 CHUNK_BYTES = 2**25
-_PLACES = "_name_or_path", "_commit_hash", "base_model_name_or_path", "transformers_version"
+_ORIGIN_KEYS = "_name_or_path", "_commit_hash", "base_model_name_or_path", "transformers_version"
 """Entries of a config that say where it came from."""
 
 
 def require_same(name: str, paths: Sequence[str], configs: Mapping[str, Any]) -> None:
     """Every rank calls this. A file that all ranks share is not read. Ranks that share a copy each read a part."""
-    settings = _flat(configs)
+    settings = _flattened(configs)
     sizes = {Path(path).name: os.path.getsize(path) for path in paths}
     identities = [file_identity(path) for path in paths]
     summary = zlib.crc32(repr((sorted(settings.items()), identities)).encode())
@@ -33,25 +33,25 @@ def require_same(name: str, paths: Sequence[str], configs: Mapping[str, Any]) ->
     ranks = Ranks.of_job()
     _require_equal(name, ranks.each(lambda: settings))
     _require_equal(name, ranks.each(lambda: sizes))
-    everyones = ranks.each(lambda: identities)
+    identities_by_rank = ranks.each(lambda: identities)
     for index, path in enumerate(paths):  # One at a time, since all of them could outlast a collective's timeout.
-        holders = [identities_of_rank[index] for identities_of_rank in everyones]
+        holders = [identities_of_rank[index] for identities_of_rank in identities_by_rank]
         if len(set(holders)) > 1:
             _compare_contents(name, Path(path), holders, ranks)
 
 
-def _flat(value: Any, prefix: str = "") -> dict[str, str]:
+def _flattened(value: Any, prefix: str = "") -> dict[str, str]:
     if not isinstance(value, Mapping):
         return {prefix: json.dumps(sorted(value, key=str) if isinstance(value, set) else value, default=_type_name)}
     settings: dict[str, str] = {}
     for key, item in value.items():
-        if key not in _PLACES:
-            settings |= _flat(item, f"{prefix}.{key}" if prefix else str(key))
+        if key not in _ORIGIN_KEYS:
+            settings |= _flattened(item, f"{prefix}.{key}" if prefix else str(key))
     return settings
 
 
 def _type_name(value: object) -> str:
-    """Its repr may hold an address."""
+    """A repr may hold an address, which differs among ranks."""
     return type(value).__name__
 
 
@@ -69,7 +69,8 @@ def _compare_contents(name: str, path: Path, holders: list[tuple[int, ...]], ran
     def own_checksums() -> dict[int, int]:
         checksums = {}
         with path.open("rb") as file:
-            for offset in range(0, path.stat().st_size, CHUNK_BYTES)[sharing.index(ranks.rank) :: len(sharing)]:
+            offsets = range(0, path.stat().st_size, CHUNK_BYTES)
+            for offset in offsets[sharing.index(ranks.rank) :: len(sharing)]:
                 file.seek(offset)
                 checksums[offset] = zlib.crc32(file.read(CHUNK_BYTES))
         return checksums

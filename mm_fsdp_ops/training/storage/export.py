@@ -56,9 +56,9 @@ def export_model(
         source = ranks.first(lambda: source_folder.find(host))
         for part in parts:
             ranks.first(partial(part.describe, scratch / part.folder))
-            carried = _carried(source, host, part, ranks) if source and part.is_model else {}
-            _write_weights(scratch / part.folder, part, carried, gatherer, ranks)
-        ranks.first(lambda: _write_companions(scratch, owner, processor, source))
+            unloaded = _unloaded_weights(source, host, part, ranks) if source and part.is_model else {}
+            _write_weights(scratch / part.folder, part, unloaded, gatherer, ranks)
+        ranks.first(lambda: _write_other_files(scratch, owner, processor, source))
 
 
 def _require_free(folder: Path) -> None:
@@ -68,7 +68,7 @@ def _require_free(folder: Path) -> None:
         raise InputError(f"{folder} is a mount point, which cannot be renamed. Choose a new folder inside it.")
 
 
-def _carried(source: Path, host: Any, part: saved.Part, ranks: Ranks) -> dict[str, Tensor]:
+def _unloaded_weights(source: Path, host: Any, part: saved.Part, ranks: Ranks) -> dict[str, Tensor]:
     """The weights to copy from the source. Only rank 0 is sure to see it, so the others get meta tensors."""
     found: dict[str, Tensor] = {}
 
@@ -80,7 +80,7 @@ def _carried(source: Path, host: Any, part: saved.Part, ranks: Ranks) -> dict[st
     return found or {name: torch.empty(shape, dtype=dtype, device="meta") for name, (shape, dtype) in kinds.items()}
 
 
-def _write_companions(folder: Path, owner: Any, processor: Any, source: Path | None) -> None:
+def _write_other_files(folder: Path, owner: Any, processor: Any, source: Path | None) -> None:
     saved.save_generation_config(owner, folder)
     if processor is not None:
         processor.save_pretrained(folder)
@@ -89,51 +89,51 @@ def _write_companions(folder: Path, owner: Any, processor: Any, source: Path | N
 
 
 def _write_weights(
-    folder: Path, part: saved.Part, carried: dict[str, Tensor], gatherer: Gatherer, ranks: Ranks
+    folder: Path, part: saved.Part, unloaded: dict[str, Tensor], gatherer: Gatherer, ranks: Ranks
 ) -> None:
-    weights = part.weights | carried
-    files = weight_files.into_files(weights, may_split=part.is_model)
+    weights = part.weights | unloaded
+    files = weight_files.split_into_files(weights, may_split=part.is_model)
     stem = "model" if part.is_model else "adapter_model"
-    places: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     for number, tensors in enumerate(files, 1):
         name = f"{stem}-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else f"{stem}.safetensors"
-        places |= dict.fromkeys(tensors, name)
-        _write_file(folder / name, tensors, carried, gatherer, ranks)
+        weight_map |= dict.fromkeys(tensors, name)
+        _write_file(folder / name, tensors, unloaded, gatherer, ranks)
     if len(files) > 1:
         size = sum(tensor.nbytes for tensor in weights.values())
-        index = json.dumps({"metadata": {"total_size": size}, "weight_map": places})
+        index = json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map})
         ranks.first(lambda: (folder / f"{stem}.safetensors.index.json").write_text(index, encoding="utf-8"))
 
 
 def _write_file(
-    path: Path, tensors: Mapping[str, Tensor], carried: Mapping[str, Tensor], gatherer: Gatherer, ranks: Ranks
+    path: Path, tensors: Mapping[str, Tensor], unloaded: Mapping[str, Tensor], gatherer: Gatherer, ranks: Ranks
 ) -> None:
     def write(batch: Mapping[str, Tensor]) -> None:
-        values = {name: carried.get(name, tensor) for name, tensor in batch.items()}
+        values = {name: unloaded.get(name, tensor) for name, tensor in batch.items()}
         for name, data in zip(batch, weight_files.contents(values), strict=False):
-            if name not in carried and not _is_finite(data, batch[name].dtype):
-                _require_a_limit(name, batch[name], tensors[name], gatherer)
+            if name not in unloaded and not _is_finite(data, batch[name].dtype):
+                _require_infinite_buffer(name, batch[name], tensors[name], gatherer)
             _append(path, data)
 
     ranks.first(lambda: _append(path, weight_files.header(tensors)))
-    # A carried weight only keeps its place in the order, since rank 0 reads it from the source.
-    to_gather = {name: torch.empty(0) if name in carried else tensor for name, tensor in tensors.items()}
+    # An unloaded weight only keeps its place in the order, since rank 0 reads it from the source.
+    to_gather = {name: torch.empty(0) if name in unloaded else tensor for name, tensor in tensors.items()}
     for batch in gatherer.batches(to_gather):
         ranks.first(partial(write, batch))  # The others wait here for the disk, and not in a device's collective.
     ranks.first(partial(sync, path))  # All files at once could outlast a collective's timeout.
 
 
 def _is_finite(data: memoryview, dtype: torch.dtype) -> bool:
-    """On the host, where the least and the greatest value are sure to show a NaN, and take no memory to find."""
+    """Checked on the host, where the minimum and the maximum are sure to show a NaN, and need no extra memory."""
     if not dtype.is_floating_point or not data.nbytes:
         return True
     extremes = torch.stack(torch.frombuffer(data, dtype=dtype).aminmax())
     return bool(extremes.float().square().isfinite().all())  # A weight too large to square overflows in any pass.
 
 
-def _require_a_limit(name: str, values: Tensor, lazy: Tensor, gatherer: Gatherer) -> None:
+def _require_infinite_buffer(name: str, values: Tensor, lazy: Tensor, gatherer: Gatherer) -> None:
     """A buffer may be infinite on purpose, as a mask or as a limit that is switched off."""
-    sources = [gatherer.weights[rows.weight] for rows in gatherer.needs(lazy)]
+    sources = [gatherer.weights[rows.weight] for rows in gatherer.rows_needed(lazy)]
     is_buffer = bool(sources) and not any(isinstance(source, nn.Parameter) for source in sources)
     if not is_buffer or values.isnan().any():
         remedy = "Resume from a checkpoint before training diverged"

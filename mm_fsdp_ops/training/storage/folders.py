@@ -67,8 +67,9 @@ class Ranks:
 
 def reason_of(error: BaseException) -> str:
     """torch.save hides the system's error behind one of its own."""
-    cause = error.__context__ if isinstance(error, RuntimeError) and isinstance(error.__context__, OSError) else error
-    return getattr(cause, "strerror", None) or str(cause)
+    if isinstance(error, RuntimeError) and isinstance(error.__context__, OSError):
+        error = error.__context__
+    return getattr(error, "strerror", None) or str(error)
 
 
 @contextmanager
@@ -79,17 +80,17 @@ def written_whole(folder: Path, ranks: Ranks, suffix: str = PARTIAL) -> Iterator
     """
     target = Path(os.path.realpath(folder))
     scratch = target.with_name(ranks.first(lambda: _scratch_name(target.name, suffix)))
-    held: list[int] = []
+    descriptors: list[int] = []
 
     def start() -> None:
         remove_abandoned(target.parent, re.escape(target.name), suffix)
         scratch.mkdir(parents=True)
-        held.append(os.open(scratch, os.O_RDONLY))
-        _try_lock(held[0])
+        descriptors.append(os.open(scratch, os.O_RDONLY))
+        _try_lock(descriptors[0])
 
     def commit() -> None:
-        # Where locks do not reach other nodes, a job there may have removed it, and a rank may have made it anew.
-        if not os.path.samestat(os.fstat(held[0]), scratch.stat()):
+        # Where locks do not reach other nodes, a job there may have removed the folder, and a rank made it anew.
+        if not os.path.samestat(os.fstat(descriptors[0]), scratch.stat()):
             raise OSError(errno.ENOTEMPTY, "")
         for path in *scratch.rglob("*"), scratch:
             sync(path)
@@ -110,7 +111,7 @@ def written_whole(folder: Path, ranks: Ranks, suffix: str = PARTIAL) -> Iterator
         remedy = "Make sure that it can be written, has space and is this job's alone, or choose another folder."
         raise InputError(f"Cannot write {folder}: {reason_of(error)}. {remedy}") from error
     finally:
-        for descriptor in held:
+        for descriptor in descriptors:
             os.close(descriptor)
 
 
@@ -119,7 +120,7 @@ def _scratch_name(name: str, suffix: str) -> str:
 
 
 def _try_lock(descriptor: int) -> bool:
-    """False if a live process holds the lock. It ends with that process."""
+    """False if a live process holds the lock. A lock ends with its process."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
@@ -130,7 +131,9 @@ def _try_lock(descriptor: int) -> bool:
 def remove_abandoned(parent: Path, name_pattern: str, suffix: str = PARTIAL) -> None:
     """Remove what a killed `written_whole` or `remove` has left. No name that a user would choose is like theirs."""
     pattern = re.compile(rf"({name_pattern})\.[0-9a-f]{{32}}{re.escape(suffix)}")
-    for path in list(parent.iterdir()) if parent.is_dir() else ():
+    if not parent.is_dir():
+        return
+    for path in list(parent.iterdir()):
         if match := pattern.fullmatch(path.name):
             with suppress(FileNotFoundError), ExitStack() as stack:
                 descriptor = os.open(path, os.O_RDONLY)
@@ -140,7 +143,7 @@ def remove_abandoned(parent: Path, name_pattern: str, suffix: str = PARTIAL) -> 
 
 
 def remove(folder: Path, name: str, suffix: str = PARTIAL) -> None:
-    """It loses its name before its files, so that half of it is never taken for a whole."""
+    """The folder is renamed first, so that a half-deleted one is never taken for complete."""
     shutil.rmtree(folder.rename(folder.with_name(_scratch_name(name, suffix))), ignore_errors=True)
 
 
@@ -197,7 +200,8 @@ def checksums(folder: Path, names: list[str], ranks: Ranks) -> list[tuple[str, i
         heapq.heapreplace(loads, (load + size, rank))
         if rank == ranks.rank:
             mine.append(name)
-    return [pair for part in ranks.each(lambda: [(name, _crc(folder / name)) for name in mine]) for pair in part]
+    of_ranks = ranks.each(lambda: [(name, _crc(folder / name)) for name in mine])
+    return [pair for pairs in of_ranks for pair in pairs]
 
 
 def _crc(path: Path) -> int | None:

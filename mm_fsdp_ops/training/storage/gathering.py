@@ -34,13 +34,13 @@ class Rows(NamedTuple):
 
 
 class Gatherer:
-    """Every rank must read the same tensors of it, in the same order."""
+    """Makes lazy tensors of sharded weights. Every rank must read the same ones, in the same order."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.weights: list[Tensor] = []
         self._lazy: dict[Tensor, Tensor] = {}
-        self._traced: list[Rows] | None = None
+        self._trace: list[Rows] | None = None
         self._gathered: dict[Rows, Tensor] = {}
         self._computed: dict[Any, Any] = {}
 
@@ -52,28 +52,27 @@ class Gatherer:
             self._lazy[weight] = Lazy.of(weight.shape or (1,), weight.dtype, fetch).view(weight.shape)
         return self._lazy[weight]
 
-    def once(self, key: Any, compute: Callable[[], T]) -> T:
-        """Keep a result for as long as the batch that it was computed from."""
-        if not self._gathered or self._traced is not None:
+    def cached_for_batch(self, key: Any, compute: Callable[[], T]) -> T:
+        if not self._gathered or self._trace is not None:
             return compute()
         if key not in self._computed:
             self._computed[key] = compute()
         return self._computed[key]
 
-    def needs(self, tensor: Tensor) -> list[Rows]:
+    def rows_needed(self, tensor: Tensor) -> list[Rows]:
         """The rows that reading it would fetch."""
         traced: list[Rows] = []
-        self._traced = traced
+        self._trace = traced
         try:
             if isinstance(tensor, Lazy):
                 tensor.read()
         finally:
-            self._traced = None
+            self._trace = None
         return traced
 
     def batches(self, tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-        """The values in order, on the device. Those of a batch share memory, and it is emptied before the next."""
-        needs = {name: self.needs(tensor) for name, tensor in tensors.items()}
+        """The values in order, on the device. A batch's tensors share memory, and are dropped before the next."""
+        needs = {name: self.rows_needed(tensor) for name, tensor in tensors.items()}
         for names in self._in_batches(needs):
             self._gathered = self._gather(rows for name in names for rows in needs[name])
             batch = {name: _read(tensors[name]).to(self.device) for name in names}
@@ -84,8 +83,8 @@ class Gatherer:
     def _in_batches(self, needs: Mapping[str, list[Rows]]) -> Iterator[list[str]]:
         layers: dict[str, set[Rows]] = defaultdict(set)
         for name, rows in needs.items():
-            layer = re.match(r".*?\.\d+\.|.*", name)[0]  # type: ignore[index]
-            layers[layer].update(rows)
+            layer = re.match(r".*?\.\d+\.", name)  # Such as "model.layers.3."
+            layers[layer[0] if layer else name].update(rows)
         limit = min(BATCH_BYTES, max(map(self._bytes, layers.values()), default=0))
 
         names: list[str] = []
@@ -112,8 +111,8 @@ class Gatherer:
 
     def _rows(self, weight: int, start: int, stop: int) -> Tensor:
         rows = Rows(weight, start, stop)
-        if self._traced is not None:
-            self._traced.append(rows)
+        if self._trace is not None:
+            self._trace.append(rows)
             return torch.empty(self._shape(rows), dtype=self.weights[weight].dtype, device="meta")
         if rows in self._gathered:
             return self._gathered[rows]
@@ -141,7 +140,7 @@ class Gatherer:
 
 
 def _groups_of(weight: Tensor) -> tuple[dist.ProcessGroup, ...]:
-    """Those over which it is sharded."""
+    """The groups over which the weight is sharded."""
     if not isinstance(weight, DTensor):
         return ()
     sharded = [dim for dim, placement in enumerate(weight.placements) if not placement.is_replicate()]

@@ -63,16 +63,22 @@ class Lazy(Tensor):
         window = self.window[start:stop] if self.dim() else self.window
         if not window.numel():
             return torch.empty(window.shape, dtype=self.dtype, device="cpu")
-        row, low = self.source.shape[1:].numel(), int(window.storage_offset())
-        high = low + sum((size - 1) * stride for size, stride in zip(window.shape, window.stride(), strict=True))
-        block = self.source.rows(low // row, high // row + 1).contiguous()
-        return block.as_strided(window.shape, window.stride(), block.storage_offset() + low % row)
+        row_size = self.source.shape[1:].numel()
+        first = int(window.storage_offset())
+        last = first + sum((size - 1) * stride for size, stride in zip(window.shape, window.stride(), strict=True))
+        block = self.source.rows(first // row_size, last // row_size + 1).contiguous()
+        return block.as_strided(window.shape, window.stride(), block.storage_offset() + first % row_size)
 
     def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, Tensor]]:
         """Rows `[start:stop]` in parts of about `BLOCK_BYTES`, each with the number of its first row."""
-        stop = (len(self) if self.dim() else 1) if stop is None else stop
+        if stop is None:
+            stop = len(self) if self.dim() else 1
         step = max(BLOCK_BYTES // max(self.shape[1:].numel() * self.itemsize, 1), 1)
         return ((first, self.read(first, min(first + step, stop))) for first in range(start, stop, step))
+
+    def _snapshot(self) -> Lazy:
+        """The same view, which a later `_overwrite` does not change."""
+        return Lazy(replace(self.source), self.window)
 
     def _overwrite(self, new: Tensor) -> None:
         """The source changes, so that every view of it sees the new values."""
@@ -95,43 +101,50 @@ class Lazy(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0]
-        given = dict(zip((x.name for x in func._schema.arguments), args, strict=False)) | kwargs
+        schema = func._schema.arguments
+        given = dict(zip([argument.name for argument in schema], args, strict=False)) | kwargs
         if func is aten.copy_.default and isinstance(first, Lazy):  # As in `load_state_dict`.
             first._overwrite(args[1].read() if isinstance(args[1], Lazy) else args[1])
             return first
-        written = (x.name for x in func._schema.arguments if x.alias_info and x.alias_info.is_write)
+        written = (argument.name for argument in schema if argument.alias_info and argument.alias_info.is_write)
         if any(isinstance(given.get(name), Lazy) for name in written):
             raise UnsupportedError(
                 f"{func.__name__} would change a weight in place before it has been read from its file. Change it "
                 "after load_model, or assign a new tensor to its .data. Merge PEFT adapters in a stock model."
             )
         if (func.is_view or func is aten._unsafe_view.default) and func is not aten.view.dtype:
-            return tree_map_only(Tensor, lambda x: Lazy(first.source, x), func(first.window, *args[1:], **kwargs))
-        stays = given.get("device") in (None, torch.device("cpu"))
-        if func in (aten._to_copy.default, aten.clone.default) and first.dim() and stays:
-            dtype, frozen = given.get("dtype") or first.dtype, Lazy(replace(first.source), first.window)
-            return Lazy.of(first.shape, dtype, lambda start, stop: frozen.read(start, stop).to(dtype))
-        if func in (aten.cat.default, aten.stack.default) and _are_alike(first):
-            dim = given.get("dim", 0) % (first[0].dim() + (func is aten.stack.default))
-            windows = (x.window.unsqueeze(dim) if func is aten.stack.default else x.window for x in first)
-            return _joined([Lazy(replace(x.source), window) for x, window in zip(first, windows, strict=True)], dim)
+            windows = func(first.window, *args[1:], **kwargs)
+            return tree_map_only(Tensor, lambda window: Lazy(first.source, window), windows)
+        stays_on_cpu = given.get("device") in (None, torch.device("cpu"))
+        if func in (aten._to_copy.default, aten.clone.default) and first.dim() and stays_on_cpu:
+            dtype = given.get("dtype") or first.dtype
+            snapshot = first._snapshot()
+            return Lazy.of(first.shape, dtype, lambda start, stop: snapshot.read(start, stop).to(dtype))
+        if func is aten.cat.default and _are_alike(first):
+            return _concatenated([part._snapshot() for part in first], given.get("dim", 0) % first[0].dim())
+        if func is aten.stack.default and _are_alike(first):
+            dim = given.get("dim", 0) % (first[0].dim() + 1)
+            return _concatenated([Lazy(replace(part.source), part.window.unsqueeze(dim)) for part in first], dim)
         if func is aten.equal.default and _are_alike(args) and first.shape == args[1].shape:
-            return all(torch.equal(x, y) for (_, x), (_, y) in zip(first.blocks(), args[1].blocks(), strict=True))
-        args, kwargs = tree_map_only(Lazy, lambda x: x.read().clone(), (args, kwargs))
+            pairs = zip(first.blocks(), args[1].blocks(), strict=True)
+            return all(torch.equal(left, right) for (_, left), (_, right) in pairs)
+        args, kwargs = tree_map_only(Lazy, lambda tensor: tensor.read().clone(), (args, kwargs))
         return func(*args, **kwargs)
 
 
 def _are_alike(parts: Sequence[Tensor]) -> bool:
-    return all(isinstance(x, Lazy) and x.dtype == parts[0].dtype and x.dim() == parts[0].dim() > 0 for x in parts)
+    return all(
+        isinstance(part, Lazy) and part.dtype == parts[0].dtype and part.dim() == parts[0].dim() > 0 for part in parts
+    )
 
 
-def _joined(parts: list[Lazy], dim: int) -> Lazy:
-    shape = torch.cat([x.window for x in parts], dim).shape
+def _concatenated(parts: list[Lazy], dim: int) -> Lazy:
+    shape = torch.cat([part.window for part in parts], dim).shape
     firsts = list(itertools.accumulate(map(len, parts), initial=0)) if dim == 0 else [0] * len(parts)
 
     def rows(start: int, stop: int) -> Tensor:
         pairs = zip(parts, firsts, strict=False)
-        inside = [(x, first) for x, first in pairs if first < stop and start < first + len(x)]
-        return torch.cat([x.read(max(start - first, 0), stop - first) for x, first in inside], dim)
+        inside = [(part, first) for part, first in pairs if first < stop and start < first + len(part)]
+        return torch.cat([part.read(max(start - first, 0), stop - first) for part, first in inside], dim)
 
     return Lazy.of(shape, parts[0].dtype, rows)

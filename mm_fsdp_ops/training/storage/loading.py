@@ -60,7 +60,8 @@ def load_model(
         UnsupportedError: On every rank, if the checkpoint is quantised or has no safetensors, or for any reason that
             `parallelize_model` has.
     """
-    if (state := parallel.current) is None or settings.active is None:
+    state = parallel.current
+    if state is None or settings.active is None:
         raise InputError("Call apply_transformers_attention_patch() and init_parallel_state() before load_model().")
     if unknown := options.keys() - list(inspect.signature(parallelize_model).parameters)[1:]:
         raise InputError(
@@ -69,27 +70,30 @@ def load_model(
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise InputError(f"dtype is {dtype!r}. Pass a floating-point torch dtype, such as torch.float32.")
 
-    def unread() -> tuple[tuple[nn.Module, list[str], dict[str, Any]], list[int]]:
+    def build_lazily() -> tuple[tuple[nn.Module, list[str], dict[str, Any]], list[int]]:
         checkpoint = pretrained.Checkpoint(os.fspath(name_or_folder), revision, config, model_class)
         files = checkpoint.files()
         model = checkpoint.build(model_class, weight_files.read(files), dtype).train()
         configs = {"config": model.config.to_dict()}
         if model.can_generate():
             configs["generation_config"] = model.generation_config.to_dict()
-        if prepare is not None and isinstance(prepared := prepare(model), nn.Module):
+        prepared = None if prepare is None else prepare(model)
+        if isinstance(prepared, nn.Module):
             model = prepared
         configs["peft_config"] = {name: each.to_dict() for name, each in getattr(model, "peft_config", {}).items()}
         saved.require_new_weights_saved(model, checkpoint.new_weights)
-        kinds = [(name, x.shape, x.dtype, _is_stored(x)) for name, x in model.named_parameters()]
+        kinds = [
+            (name, weight.shape, weight.dtype, _comes_from_file(weight)) for name, weight in model.named_parameters()
+        ]
         return (model, files, configs), [zlib.crc32(repr(kinds).encode())]
 
     # HCCL links ranks in their first collective, and would not wait for a download.
     on_every_rank(lambda: (None, []), 0)
-    (model, files, configs), (checksums,) = on_every_rank(unread, 1)
+    (model, files, configs), (checksums,) = on_every_rank(build_lazily, 1)
     copies.require_same(os.fspath(name_or_folder), files, configs)
     if len(set(checksums)) > 1:
         raise InputError("The ranks have built different models. Give all of them the same files and arguments.")
-    sources = _set_aside(model, state)
+    sources = _replace_lazy_weights(model, state)
     check = options.pop("check", True)
     parallelize_model(model, check=False, **options)
     _allocate(model, state.device, options.get("offload_weights", False))
@@ -102,18 +106,21 @@ def load_model(
 
 
 def _allocate(model: nn.Module, device: torch.device, offloaded: bool) -> None:
-    """`to_empty` would clear the buffers too."""
+    """Give the meta tensors memory. `to_empty` would clear the buffers too."""
 
-    def allocated(x: Tensor) -> Tensor:
-        is_shard = isinstance(x, DTensor) and not all(placement.is_replicate() for placement in x.placements)
-        return torch.empty_like(x, device="cpu" if offloaded and is_shard else device) if x.is_meta else x
+    def allocated(tensor: Tensor) -> Tensor:
+        is_shard = isinstance(tensor, DTensor) and not all(placement.is_replicate() for placement in tensor.placements)
+        return (
+            torch.empty_like(tensor, device="cpu" if offloaded and is_shard else device) if tensor.is_meta else tensor
+        )
 
     model._apply(allocated)
-    for weight in (x for x in model.parameters() if x._backward_hooks):
-        weight._backward_hooks = weight._backward_hooks  # `_apply` has swapped the tensor that they were attached to.
+    for weight in model.parameters():
+        if weight._backward_hooks:  # `_apply` has swapped the tensor under the hooks. This attaches them again.
+            weight._backward_hooks = weight._backward_hooks
 
 
-def _set_aside(model: nn.Module, state: parallel.ParallelState) -> dict[str, Lazy]:
+def _replace_lazy_weights(model: nn.Module, state: parallel.ParallelState) -> dict[str, Lazy]:
     """Put meta weights in the place of lazy ones, and return those."""
     sources: dict[str, Lazy] = {}
     stand_ins: dict[Any, nn.Parameter] = {}
@@ -127,10 +134,13 @@ def _set_aside(model: nn.Module, state: parallel.ParallelState) -> dict[str, Laz
             )
             stand_ins[weight]._backward_hooks = weight._backward_hooks
     for module in model.modules():
-        module._parameters.update({name: stand_ins[x] for name, x in module._parameters.items() if x in stand_ins})
-        module._buffers.update({name: x.read().clone() for name, x in module._buffers.items() if isinstance(x, Lazy)})
+        for name, parameter in module._parameters.items():
+            module._parameters[name] = stand_ins.get(parameter, parameter)
+        for name, buffer in module._buffers.items():
+            if isinstance(buffer, Lazy):
+                module._buffers[name] = buffer.read().clone()
     return sources
 
 
-def _is_stored(weight: Tensor) -> bool:
+def _comes_from_file(weight: Tensor) -> bool:
     return isinstance(weight, Lazy) and weight.source.overwritten is None

@@ -22,7 +22,7 @@ from mm_fsdp_ops.training.storage.gathering import Gatherer
 from mm_fsdp_ops.training.storage.lazy import Lazy
 
 TOLERANCE = 1e-3
-"""Of the norm of a layer's output. It leaves room for TF32."""
+"""Relative to the norm of a layer's output. It leaves room for TF32."""
 _REMEDY = "Pass merge_adapters=False, and keep the adapter beside its base model."
 
 
@@ -71,37 +71,41 @@ def _merged_layer(layer: Any, gatherer: Gatherer) -> dict[str, Tensor]:
     if "parameter_name" in vars(layer):  # LoRA on a bare parameter, such as a layer's stacked experts.
         weights = merged_weights(layer.base_layer, gatherer)
         if not layer.disable_adapters:
-            weights[layer.parameter_name] = _with_update(layer, weights[layer.parameter_name], gatherer)
+            weights[layer.parameter_name] = _merged_parameter(layer, weights[layer.parameter_name], gatherer)
         return weights
 
     weights = merged_weights(layer.get_base_layer(), gatherer)
     if layer.disable_adapters and not layer.merged:
         return weights
-    copy_of_layer = _copier(layer, gatherer)
+    copy_of_layer = _layer_copier(layer, gatherer)
 
     def merge() -> dict[str, Tensor] | None:
         whole = copy_of_layer()
         return None if whole is None else _merge(whole, weights)
 
     def rows(name: str, start: int, stop: int) -> Tensor:
-        if (merged := gatherer.once(layer, merge)) is None:
-            return torch.empty(stop - start, *weights[name].shape[1:], dtype=_wide(weights[name]), device="meta")
+        merged = gatherer.cached_for_batch(layer, merge)
+        if merged is None:
+            return torch.empty(
+                stop - start, *weights[name].shape[1:], dtype=_at_least_fp32(weights[name]), device="meta"
+            )
         return merged[name][start:stop]
 
     return {
-        name: Lazy.of(weight.shape, _wide(weight), functools.partial(rows, name)) if weight.dim() else weight
+        name: Lazy.of(weight.shape, _at_least_fp32(weight), functools.partial(rows, name)) if weight.dim() else weight
         for name, weight in weights.items()
     }
 
 
-def _with_update(wrapper: Any, weight: Any, gatherer: Gatherer) -> Tensor:
-    """A few experts at a time, since all of a layer's may not fit on one device."""
+def _merged_parameter(wrapper: Any, weight: Any, gatherer: Gatherer) -> Tensor:
+    """Merge a few experts at a time, since all of a layer's may not fit on one device."""
     names = [name for name in wrapper.active_adapters if name in wrapper.lora_A and name not in wrapper.merged_adapters]
-    copy_of_wrapper = _copier(wrapper, gatherer, without="base_layer")
+    copy_of_wrapper = _layer_copier(wrapper, gatherer, without="base_layer")
 
     def rows(start: int, stop: int) -> Tensor:
-        values = weight.read(start, stop).to(_wide(weight))
-        if (whole := gatherer.once(wrapper, copy_of_wrapper)) is None:
+        values = weight.read(start, stop).to(_at_least_fp32(weight))
+        whole = gatherer.cached_for_batch(wrapper, copy_of_wrapper)
+        if whole is None:
             return values
         whole.get_param = lambda: values  # PEFT takes only its dtype and its device.
         with torch.no_grad(), torch.autocast(values.device.type, enabled=False):
@@ -115,32 +119,32 @@ def _with_update(wrapper: Any, weight: Any, gatherer: Gatherer) -> Tensor:
         del whole.get_param
         return updated
 
-    return Lazy.of(weight.shape, _wide(weight), rows)
+    return Lazy.of(weight.shape, _at_least_fp32(weight), rows)
 
 
-def _wide(tensor: Tensor) -> torch.dtype:
+def _at_least_fp32(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else tensor.dtype
 
 
-def _copier(layer: nn.Module, gatherer: Gatherer, without: str | None = None) -> Callable[[], Any]:
+def _layer_copier(layer: nn.Module, gatherer: Gatherer, without: str | None = None) -> Callable[[], Any]:
     """A function that gives the layer with whole weights in fp32, or None while the gatherer only traces."""
-    skeleton = _copy(layer, {}, without)  # A forward pass in between would put other objects in the layer itself.
+    skeleton = _stock_copy(layer, {}, without)  # A forward pass in between would put other objects in the layer itself.
     sources: dict[Tensor, Any] = {
         tensor: gatherer.lazy(tensor) for tensor in (*skeleton.parameters(), *skeleton.buffers())
     }
 
     def make() -> nn.Module | None:
-        values = {tensor: source.read().to(_wide(source), copy=True) for tensor, source in sources.items()}
+        values = {tensor: source.read().to(_at_least_fp32(source), copy=True) for tensor, source in sources.items()}
         if any(value.is_meta for value in values.values()):
             return None
         for tensor in skeleton.parameters():
             values[tensor] = nn.Parameter(values[tensor], requires_grad=False)
-        return _copy(skeleton, values)
+        return _stock_copy(skeleton, values)
 
     return make
 
 
-def _copy(module: nn.Module, values: Mapping[Tensor, Tensor], without: str | None = None) -> nn.Module:
+def _stock_copy(module: nn.Module, values: Mapping[Tensor, Tensor], without: str | None = None) -> nn.Module:
     """The module in eval mode with these tensors for its own, and with nothing that sharding or fusing gave it."""
 
     def is_stock(cls: type) -> bool:
@@ -159,7 +163,7 @@ def _copy(module: nn.Module, values: Mapping[Tensor, Tensor], without: str | Non
             ours[name] = None if tensor is None else values.get(tensor, tensor)
     for name, child in module._modules.items():
         if name != without:
-            new._modules[name] = None if child is None else _copy(child, values)
+            new._modules[name] = None if child is None else _stock_copy(child, values)
     return new
 
 
@@ -172,7 +176,7 @@ def _merge(layer: Any, expected: Mapping[str, Tensor]) -> dict[str, Tensor]:
         with torch.no_grad(), torch.autocast(device.type, enabled=False), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             before = None if sample is None else layer(sample)
-            plain = _unloaded(layer)
+            plain = _merge_and_unwrap(layer)
             after = None if sample is None else plain(sample)
     except torch.OutOfMemoryError:
         raise
@@ -189,7 +193,7 @@ def _merge(layer: Any, expected: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return weights
 
 
-def _unloaded(layer: Any) -> nn.Module:
+def _merge_and_unwrap(layer: Any) -> nn.Module:
     if hasattr(layer, "unload_and_optionally_merge_module"):
         merge = not layer.disable_adapters
         return layer.unload_and_optionally_merge_module(merge=merge, safe_merge=False, adapter_names=None)

@@ -14,20 +14,19 @@ from torch.utils._pytree import MappingKey, keystr, tree_leaves_with_path, tree_
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.training.storage import rank_state
-from mm_fsdp_ops.training.storage.tensor_files import Key, Stored
+from mm_fsdp_ops.training.storage.tensor_files import Key, StoredTensors
 
 State = dict[str, Any]
-_ADDED = {"initial_lr", "param_names", "max_lr", "min_lr", "max_momentum", "base_momentum"}
+_INCIDENTAL_SETTINGS = {"initial_lr", "param_names", "max_lr", "min_lr", "max_momentum", "base_momentum"}
 """Settings that come from a scheduler or from the script, and say nothing of the kind of an optimiser."""
 
 
-def key_of(number: int) -> str:
-    """Under which an optimiser is stored."""
+def optimizer_key(number: int) -> str:
     return f"optimizer-{number}" if number else "optimizer"
 
 
-def names_of(model: nn.Module) -> dict[Tensor, str]:
-    """Each weight's name in the checkpoint, which leaves out wrappers such as DDP's."""
+def weight_names(model: nn.Module) -> dict[Tensor, str]:
+    """Each weight's name in the checkpoint, which leaves out wrappers such as DDP's. torch has no public call."""
     return {weight: min(_get_fqns(model, name)) for name, weight in model.named_parameters()}
 
 
@@ -36,11 +35,11 @@ def weights_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def state_of(model: nn.Module, optimizers: Sequence[Optimizer]) -> State:
-    """It shares memory with them. It raises for anything that a load would not bring back."""
-    names = names_of(model)
+    """The state to save, with no copy of any tensor. Raises for anything that a load would not bring back."""
+    names = weight_names(model)
     state = {"model": get_model_state_dict(model)}
-    state |= {key_of(number): _by_name(optimizer, names) for number, optimizer in enumerate(optimizers)}
-    rank_state.frozen("the model or an optimiser", tree_map_only(Tensor, lambda _: None, state))
+    state |= {optimizer_key(number): _by_name(optimizer, names) for number, optimizer in enumerate(optimizers)}
+    rank_state.serialise("the model or an optimiser", tree_map_only(Tensor, lambda _: None, state))
     return state
 
 
@@ -48,9 +47,13 @@ def _by_name(optimizer: Optimizer, names: Mapping[Tensor, str]) -> State:
     """An optimiser's state, with the weights' names in place of their numbers."""
     if not all(weight in names for weight in weights_of(optimizer)):
         raise InputError("The optimiser has weights that the model lacks. Make it from the model, after sharding.")
-    state, in_order = optimizer.state_dict(), [names[weight] for weight in weights_of(optimizer)]
-    is_flat = all(isinstance(number, int) and isinstance(x, dict) for number, x in state["state"].items()) and not any(
-        isinstance(value, dict | list) for moments in state["state"].values() for value in moments.values()
+    state = optimizer.state_dict()
+    in_order = [names[weight] for weight in weights_of(optimizer)]
+    is_flat = all(
+        isinstance(number, int)
+        and isinstance(moments, dict)
+        and not any(isinstance(value, dict | list) for value in moments.values())
+        for number, moments in state["state"].items()
     )
     if state.keys() != {"state", "param_groups"} or not is_flat:
         raise UnsupportedError(
@@ -58,17 +61,18 @@ def _by_name(optimizer: Optimizer, names: Mapping[Tensor, str]) -> State:
             "pass optimizer=[]."
         )
     groups = [group | {"params": [in_order[number] for number in group["params"]]} for group in state["param_groups"]]
-    return {"state": {in_order[number]: x for number, x in state["state"].items()}, "param_groups": groups}
+    moments_by_name = {in_order[number]: moments for number, moments in state["state"].items()}
+    return {"state": moments_by_name, "param_groups": groups}
 
 
 def require_finite(state: State, model: nn.Module) -> None:
-    """For this rank's part. A buffer may hold infinities, as a mask does, and so may a module in `extra`."""
+    """Check this rank's shards. A buffer may hold infinities, as a mask does, and so may a module in `extra`."""
     names = (name for name, _ in model.named_buffers(remove_duplicate=False))
     buffers: set[Any] = {(MappingKey("model"), MappingKey(name)) for name in names}
     flags: dict[torch.device, dict[str, Tensor]] = {}
-    for path, x in tree_leaves_with_path(state):
-        if isinstance(x, Tensor) and x.is_floating_point():
-            local = x.to_local() if isinstance(x, DTensor) else x
+    for path, tensor in tree_leaves_with_path(state):
+        if isinstance(tensor, Tensor) and tensor.is_floating_point():
+            local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
             if path in buffers or path[0] == MappingKey("extra"):
                 is_bad = local.isnan()
             elif path[0] == MappingKey("model"):
@@ -85,38 +89,40 @@ def require_finite(state: State, model: nn.Module) -> None:
                 )
 
 
-def whole_moments(state: State) -> dict[str, Tensor]:
+def unsharded_moments(state: State) -> dict[str, Tensor]:
     """Tensors that an optimiser keeps unsharded for a sharded weight. Only one rank's would be stored."""
     return {
-        f"{kind} of {name}": x
+        f"{kind} of {name}": moment
         for key in state.keys() - {"model", "extra"}
         for name, moments in state[key]["state"].items()
-        for kind, x in moments.items()
-        if type(x) is Tensor and x.dim() and isinstance(state["model"].get(name), DTensor)
+        for kind, moment in moments.items()
+        if type(moment) is Tensor and moment.dim() and isinstance(state["model"].get(name), DTensor)
     }
 
 
-class Restoration:
-    """Making it refuses a checkpoint of another model or optimiser, and changes neither. `run` loads it."""
+class StateLoader:
+    """The constructor refuses a checkpoint of another model or optimiser, and changes neither. `load` loads it."""
 
-    def __init__(self, stored: Stored, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    def __init__(self, stored: StoredTensors, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         self._stored, self._model, self._optimizers = stored, model, optimizers
-        self._weights = {name: weight for weight, name in names_of(model).items()}
+        self._weights = {name: weight for weight, name in weight_names(model).items()}
         self._state = state_of(model, optimizers)
-        self._require_same(self._state["model"], "the model", "model")
-        if (count := len(stored.keys_below() - {"model", "extra"})) != len(optimizers):
+        self._require_same_shapes(self._state["model"], "the model", "model")
+        count = len(stored.keys_below() - {"model", "extra"})
+        if count != len(optimizers):
             self._refuse(f"it has {count} optimisers, not {len(optimizers)}")
-        self.groups = [self._saved_groups(key_of(number)) for number in range(len(optimizers))]
-        """Each optimiser's groups as they were saved. `run` gives them to it."""
+        self.groups = [self._saved_groups(optimizer_key(number)) for number in range(len(optimizers))]
+        """Each optimiser's groups as they were saved. `load` gives them to it."""
 
-    def run(self, buffers: Mapping[str, Tensor]) -> None:
+    def load(self, buffers: Mapping[str, Tensor]) -> None:
         """`buffers` are this rank's own."""
-        weights, keys = self._state["model"], [key_of(number) for number in range(len(self._optimizers))]
+        weights = self._state["model"]
+        keys = [optimizer_key(number) for number in range(len(self._optimizers))]
         self._model.zero_grad()
         for optimizer in self._optimizers:
-            optimizer.state.clear()  # Or the old moments and the new would be in memory at once.
+            optimizer.state.clear()  # Otherwise the old moments and the new would be in memory at once.
         self._state.clear()
-        moments = {key: {"state": self._room_for_moments(key)} for key in keys}
+        moments = {key: {"state": self._empty_moments(key)} for key in keys}
         self._stored.read_into({"model": weights, **moments})
         set_model_state_dict(self._model, weights | buffers)
         for optimizer, key, groups in zip(self._optimizers, keys, self.groups, strict=True):
@@ -126,55 +132,64 @@ class Restoration:
     def sharded_extra(self, name: str, owner: Any, saved: Any) -> dict[str, Tensor]:
         """Read the sharded tensors of `extra[name]`. `saved` is the rest of its state."""
         tensors: dict[str, Tensor] = dict(rank_state.sharded_in(owner.state_dict()))
-        holes = rank_state.holes_in(saved)
+        paths = rank_state.paths_of_none(saved)
         # An optimiser or a moving average makes its tensors in its first step, each like one of the weights.
         for path in self._stored.keys_below("extra", name) - tensors.keys():
             entry = self._stored.entries["extra", name, path]
             if isinstance(owner, Optimizer):
-                candidates = weights_of(owner)[holes[path][1].key :][:1]  # The path is state, number, kind.
+                number = paths[path][1].key  # The path is "state", the weight's number, the moment's name.
+                candidates = weights_of(owner)[number : number + 1]
             else:
                 candidates = list(self._weights.values())
-            if (like := next((x for x in candidates if x.shape == entry.size), None)) is not None:
+            like = next((weight for weight in candidates if weight.shape == entry.size), None)
+            if like is not None:
                 tensors[path] = torch.zeros_like(like, dtype=entry.properties.dtype)
-        self._require_same(tensors, f"extra[{name!r}]", "extra", name)
-        tensors = {path: x.clone() for path, x in tensors.items()}  # The owner changes only when it loads them.
+        self._require_same_shapes(tensors, f"extra[{name!r}]", "extra", name)
+        # Copies, so that the owner changes only in its load_state_dict.
+        tensors = {path: tensor.clone() for path, tensor in tensors.items()}
         self._stored.read_into({"extra": {name: tensors}})
         return tensors
 
-    def _require_same(self, weights: Mapping[str, Any], owner: str, *key: str) -> None:
-        if odd := self._stored.keys_below(*key) ^ weights.keys():
-            self._refuse(f"{owner} {'has an unsaved' if min(odd) in weights else 'lacks the saved'} {min(odd)}")
-        for name, x in weights.items():
-            if isinstance(x, Tensor) and (size := self._stored.entries[(*key, name)].size) != x.shape:
-                self._refuse(f"its {name} is {tuple(size)}, not {tuple(x.shape)}")
+    def _require_same_shapes(self, weights: Mapping[str, Any], owner: str, *key: str) -> None:
+        if unshared := self._stored.keys_below(*key) ^ weights.keys():
+            self._refuse(
+                f"{owner} {'has an unsaved' if min(unshared) in weights else 'lacks the saved'} {min(unshared)}"
+            )
+        for name, tensor in weights.items():
+            if isinstance(tensor, Tensor) and (size := self._stored.entries[(*key, name)].size) != tensor.shape:
+                self._refuse(f"its {name} is {tuple(size)}, not {tuple(tensor.shape)}")
 
     def _saved_groups(self, key: str) -> list[dict[str, Any]]:
         groups = self._state[key]["param_groups"]
-        if (count := len(self._stored.keys_below(key, "param_groups"))) != len(groups):
+        count = len(self._stored.keys_below(key, "param_groups"))
+        if count != len(groups):
             self._refuse(f"its optimiser has {count} groups, not {len(groups)}")
         saved: list[dict[str, Any]] = []
-        for place in ((key, "param_groups", number) for number in range(count)):
-            saved.append({name: self._room_for((*place, name)) for name in self._stored.keys_below(*place)})
+        for number in range(count):
+            place = key, "param_groups", number
+            saved.append({name: self._empty_for((*place, name)) for name in self._stored.keys_below(*place)})
         self._stored.read_into({key: {"param_groups": saved}})
         for group, stored in zip(groups, saved, strict=True):
-            if odd := set(group["params"]) ^ set(stored["params"]):
-                self._refuse(f"only one of the two optimisers has {min(odd)} in that group")
-            # Another release of torch, or a scheduler, may add settings. Another kind has some of its own.
-            if (only_saved := stored.keys() - group.keys() - _ADDED) and group.keys() - stored.keys() - _ADDED:
+            if unshared := set(group["params"]) ^ set(stored["params"]):
+                self._refuse(f"only one of the two optimisers has {min(unshared)} in that group")
+            # Another release of torch, or a scheduler, may add settings. Only another kind also lacks some.
+            only_saved = stored.keys() - group.keys() - _INCIDENTAL_SETTINGS
+            only_now = group.keys() - stored.keys() - _INCIDENTAL_SETTINGS
+            if only_saved and only_now:
                 self._refuse(f"its optimiser is of another kind, which has the setting {min(only_saved)}")
             stored["params"] = group["params"]
         return saved
 
-    def _room_for_moments(self, key: str) -> dict[str, dict[str, Any]]:
+    def _empty_moments(self, key: str) -> dict[str, dict[str, Any]]:
         moments: dict[str, dict[str, Any]] = {}
         for entry in self._stored.entries:
             if entry[:2] == (key, "state") and len(entry) == 4:
                 _, _, name, kind = entry
-                moments.setdefault(name, {})[kind] = self._room_for(entry, self._weights[name])
+                moments.setdefault(name, {})[kind] = self._empty_for(entry, self._weights[name])
         return moments
 
-    def _room_for(self, key: Key, weight: Tensor | None = None) -> Tensor | None:
-        """A tensor that is shaped like its weight is sharded like it too. Any other value needs no room."""
+    def _empty_for(self, key: Key, weight: Tensor | None = None) -> Tensor | None:
+        """A tensor to load into, sharded like its weight if it has that shape. None if the value is no tensor."""
         entry = self._stored.entries[key]
         if not hasattr(entry, "size"):
             return None

@@ -24,25 +24,26 @@ from mm_fsdp_ops.training.storage.folders import Ranks
 
 
 def sharded_in(state: Any) -> dict[str, DTensor]:
-    """These are saved with the weights, by their paths in `state`."""
-    return {keystr(path): x for path, x in tree_leaves_with_path(state) if isinstance(x, DTensor)}
+    """The DTensors in `state`, by path. They are saved with the weights, and leave None in a rank's file."""
+    return {keystr(path): leaf for path, leaf in tree_leaves_with_path(state) if isinstance(leaf, DTensor)}
 
 
-def holes_in(state: Any) -> dict[str, Any]:
+def paths_of_none(state: Any) -> dict[str, Any]:
     """The paths at which a saved state may lack a sharded tensor, each as text and as keys."""
-    return {keystr(path): path for path, x in tree_leaves_with_path(state) if x is None}
+    return {keystr(path): path for path, leaf in tree_leaves_with_path(state) if leaf is None}
 
 
 def with_sharded(state: Any, sharded: Mapping[str, Tensor]) -> Any:
-    return tree_map_with_path(lambda path, x: sharded.get(keystr(path), x), state) if sharded else state
+    return tree_map_with_path(lambda path, leaf: sharded.get(keystr(path), leaf), state) if sharded else state
 
 
-def frozen(what: str, state: Any) -> bytes:
-    """It is loaded again at once, so that a checkpoint which could not be resumed is not written."""
+def serialise(what: str, state: Any) -> bytes:
+    """The bytes are loaded again at once, so that a checkpoint which could not be resumed is not written."""
     try:
-        unsharded = tree_map_only(Tensor, lambda x: None if isinstance(x, DTensor) else x.cpu(), state)
-        torch.save(unsharded, buffer := io.BytesIO())
-        thawed(buffer.getvalue())
+        unsharded = tree_map_only(Tensor, lambda tensor: None if isinstance(tensor, DTensor) else tensor.cpu(), state)
+        buffer = io.BytesIO()
+        torch.save(unsharded, buffer)
+        deserialise(buffer.getvalue())
     except (pickle.PickleError, AttributeError, TypeError) as error:
         raise InputError(
             f"The state of {what} holds an object that torch.load(weights_only=True) does not load. Make its "
@@ -51,7 +52,7 @@ def frozen(what: str, state: Any) -> bytes:
     return buffer.getvalue()
 
 
-def thawed(data: bytes) -> Any:
+def deserialise(data: bytes) -> Any:
     return torch.load(io.BytesIO(data), weights_only=True)
 
 
@@ -67,19 +68,18 @@ def digest(data: bytes | Tensor) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def differing(values: Mapping[str, bytes | Tensor], ranks: Ranks) -> list[str]:
+def differing_names(values: Mapping[str, bytes | Tensor], ranks: Ranks) -> list[str]:
     """The names under which some ranks have other values than others."""
-    digests = ranks.each(lambda: {name: digest(x) for name, x in values.items()})
-    return sorted(
-        {name for mine in digests for name in mine.keys() | digests[0] if mine.get(name) != digests[0].get(name)}
-    )
+    digests = ranks.each(lambda: {name: digest(value) for name, value in values.items()})
+    names = {name for of_rank in digests for name in of_rank}
+    return sorted(name for name in names if len({of_rank.get(name) for of_rank in digests}) > 1)
 
 
 def file_name(rank: int) -> str:
     return f"rank-{rank}.pt"
 
 
-def packed(extra: Mapping[str, bytes], buffers: Mapping[str, Tensor]) -> bytes:
+def file_contents(extra: Mapping[str, bytes], buffers: Mapping[str, Tensor]) -> bytes:
     """The contents of this rank's file."""
     name, keys, *rest = np.random.get_state()
     generators = {
@@ -87,21 +87,23 @@ def packed(extra: Mapping[str, bytes], buffers: Mapping[str, Tensor]) -> bytes:
         "numpy": (name, np.array(keys).tolist(), *rest),
         "cpu": torch.get_rng_state(),
     }
-    if (device := _accelerator()) is not None:
+    device = _accelerator()
+    if device is not None:
         generators[device.type] = torch.get_device_module(device).get_rng_state(device)
-    states = {name: thawed(data) for name, data in extra.items()}
-    return frozen("this rank", {"random": generators, "extra": states, "buffers": dict(buffers)})
+    states = {name: deserialise(data) for name, data in extra.items()}
+    return serialise("this rank", {"random": generators, "extra": states, "buffers": dict(buffers)})
 
 
 def read(folder: Path, rank: int) -> dict[str, Any]:
-    return thawed((folder / file_name(rank)).read_bytes())
+    return deserialise((folder / file_name(rank)).read_bytes())
 
 
 def restore_random(generators: Mapping[str, Any]) -> None:
     random.setstate(generators["python"])
     np.random.set_state(generators["numpy"])
     torch.set_rng_state(generators["cpu"])
-    if (device := _accelerator()) is not None and device.type in generators:
+    device = _accelerator()
+    if device is not None and device.type in generators:
         torch.get_device_module(device).set_rng_state(generators[device.type], device)
 
 

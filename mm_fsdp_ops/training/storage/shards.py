@@ -10,8 +10,8 @@ from torch.distributed.tensor._utils import compute_local_shape_and_global_offse
 from mm_fsdp_ops.training.storage.lazy import Lazy
 
 
-def _place(weight: DTensor) -> list[slice]:
-    """Where this rank's shard lies in the whole."""
+def _shard_slices(weight: DTensor) -> list[slice]:
+    """Where this rank's shard lies in the whole weight. torch has no public call for it."""
     sizes, offsets = compute_local_shape_and_global_offset(weight.shape, weight.device_mesh, weight.placements)
     return [slice(offset, offset + size) for size, offset in zip(sizes, offsets, strict=True)]
 
@@ -19,12 +19,13 @@ def _place(weight: DTensor) -> list[slice]:
 @torch.no_grad()
 def fill(weight: DTensor, values: Lazy) -> None:
     """Read this rank's rows into its shard."""
-    (rows, *others), local = _place(weight), weight.to_local()
+    rows, *others = _shard_slices(weight)
+    local = weight.to_local()
     for first, block in values.blocks(rows.start, rows.stop):
-        mine = block[(slice(None), *others)]
+        own = block[(slice(None), *others)]
         if not local.is_cpu:  # The block may lie in the mapped file. On some drivers, a copy from there never ends.
-            mine = mine.clone()
-        local[first - rows.start :][: len(block)].copy_(mine)
+            own = own.clone()
+        local[first - rows.start :][: len(block)].copy_(own)
 
 
 def copy_own_rows(weight: Tensor, start: int, block: Tensor) -> None:
@@ -33,7 +34,7 @@ def copy_own_rows(weight: Tensor, start: int, block: Tensor) -> None:
         local = weight.to_local() if isinstance(weight, DTensor) else weight
         block.copy_(torch.atleast_1d(local)[start : start + len(block)])
         return
-    rows, *others = _place(weight)
+    rows, *others = _shard_slices(weight)
     low, high = max(start, rows.start), min(start + len(block), rows.stop)
     if low < high:
         block[(slice(low - start, high - start), *others)] = weight.to_local()[low - rows.start : high - rows.start]

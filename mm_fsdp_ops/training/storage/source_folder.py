@@ -28,7 +28,8 @@ _DRAFT_LAYERS = r"(^|[._])(mtp|nextn)"
 
 def find(model: Any) -> Path | None:
     """The model's local folder, or its snapshot in the hub's cache."""
-    if not (name := str(model.name_or_path or "")):
+    name = str(model.name_or_path or "")
+    if not name:
         return None
     recorded = vars(model).get(pretrained.FOLDER)
     if recorded and recorded.is_dir():
@@ -45,7 +46,7 @@ def find(model: Any) -> Path | None:
         return None
     is_from_hub = folder.parent.name == "snapshots" and not Path(name).is_dir()
     if is_from_hub and not huggingface_hub.constants.HF_HUB_OFFLINE:
-        with suppress(Exception):  # Loading a model fetches no tokenizer. Out of the hub's reach, the cache must do.
+        with suppress(Exception):  # Loading a model fetches no tokenizer. If the hub is down, the cache must do.
             patterns = [*TOKENIZER_FILES, *PREPROCESSOR_FILES]
             huggingface_hub.snapshot_download(
                 name, revision=folder.name, cache_dir=folder.parents[2], allow_patterns=patterns
@@ -87,16 +88,16 @@ def unloaded_weights(source: Path, model: Any, part: saved.Part) -> dict[str, Te
         return {}
     paths = pretrained.local_weight_files(source, config.get("transformers_weights"))
     stored = weight_files.read(map(str, paths))
-    others = stored.keys() - part.weights.keys() - part.optional
+    unloaded = stored.keys() - part.weights.keys() - part.optional
 
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    is_as_deep = (config.get("text_config") or config).get("num_hidden_layers", depth) == depth
-    is_same_kind = is_as_deep and saved.class_name(model) in (config.get("architectures") or ())
+    has_same_depth = (config.get("text_config") or config).get("num_hidden_layers", depth) == depth
+    is_same_kind = has_same_depth and saved.class_name(model) in (config.get("architectures") or ())
     # Under other names, a stored weight may be the stale twin of a trained one, and would replace it in a load.
     has_same_names = part.weights.keys() - part.optional <= stored.keys()
     if not (is_same_kind and has_same_names):
         patterns = [_DRAFT_LAYERS] if model.can_generate() else []
         if is_same_kind:
             patterns += model._keys_to_ignore_on_load_unexpected or ()
-        others = {name for name in others if any(re.search(pattern, name) for pattern in patterns)}
-    return {name: stored[name] for name in sorted(others)}
+        unloaded = {name for name in unloaded if any(re.search(pattern, name) for pattern in patterns)}
+    return {name: stored[name] for name in sorted(unloaded)}

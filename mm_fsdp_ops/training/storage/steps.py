@@ -25,7 +25,7 @@ def folder_of(run: Path, step: int) -> Path:
 
 
 def steps_in(run: Path) -> list[int]:
-    """In order. A damaged checkpoint counts, so that it is not passed over in silence. A user's folder does not."""
+    """The saved steps, in order. A damaged checkpoint counts, so that it is reported. A user's folder does not."""
     try:
         names = os.listdir(run)
     except FileNotFoundError:
@@ -33,16 +33,20 @@ def steps_in(run: Path) -> list[int]:
     except OSError as error:
         reason = folders.reason_of(error)
         raise InputError(f"Cannot read {run}: {reason}. Choose another folder for checkpoints.") from error
-    signs = MANIFEST, tensor_files.INDEX, rank_state.file_name(0)
-    ours = [name for name in names if re.fullmatch(NAME, name) and any((run / name / x).exists() for x in signs)]
-    return sorted(int(name.removeprefix("step-")) for name in ours)
+    markers = MANIFEST, tensor_files.INDEX, rank_state.file_name(0)
+    return sorted(
+        int(name.removeprefix("step-"))
+        for name in names
+        if re.fullmatch(NAME, name) and any((run / name / marker).exists() for marker in markers)
+    )
 
 
 def manifest_of(run: Path, step: int) -> dict[str, Any]:
     folder = folder_of(run, step)
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        if (fields := _FIELDS.get(manifest["format"])) is None:
+        fields = _FIELDS.get(manifest["format"])
+        if fields is None:
             raise InputError(f"{folder} has format {manifest['format']}, not {FORMAT}. Use a newer mm_fsdp_ops.")
         if manifest["step"] != step or tensor_files.INDEX not in manifest["files"] or not manifest.keys() >= fields:
             raise ValueError("it is incomplete, or of another step")

@@ -27,12 +27,12 @@ _INDEX_CLASSES = {
     ),
     "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
     "torch.serialization": ("_get_layout",),
-    "torch": ("Size", *(name for name, x in vars(torch).items() if isinstance(x, torch.dtype))),
+    "torch": ("Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))),
 }
 
 
 class _IndexUnpickler(pickle.Unpickler):
-    """torch keeps its index as a pickle, and would run any code that this names."""
+    """torch keeps its index as a pickle, and would run any code that the pickle names."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] == "pathlib" and name == "PosixPath":  # Where it was saved. Nothing opens it.
@@ -68,8 +68,8 @@ class _Writer(dcp.FileSystemWriter):
 
 
 @contextmanager
-def _plain_errors() -> Iterator[None]:
-    """Every rank gets torch's exception, which holds each rank's traceback."""
+def _unwrapping_errors() -> Iterator[None]:
+    """torch raises one exception that holds every rank's traceback. Raise its first cause instead."""
     for noise in "TypedStorage is deprecated", "torch.distributed is .* assuming the intent":
         warnings.filterwarnings("ignore", noise)
     try:
@@ -82,24 +82,26 @@ def _plain_errors() -> Iterator[None]:
 
 
 def write(state: dict[str, Any], folder: Path, ranks: Ranks) -> None:
-    with _plain_errors():
+    with _unwrapping_errors():
         # Copying ahead takes a stream of the thread's device, which in a new thread is device 0 on every rank.
         dcp.save(state, storage_writer=_Writer(folder, per_thread_copy_ahead=0), process_group=ranks.group)
 
 
-class Stored:
+class StoredTensors:
     """What one checkpoint holds."""
 
     def __init__(self, folder: Path, ranks: Ranks) -> None:
         self.folder, self._ranks = folder, ranks
         index = _Reader(folder).read_metadata()
-        self.entries: dict[Key, Any] = {tuple(index.planner_data[x]): y for x, y in index.state_dict_metadata.items()}
+        self.entries: dict[Key, Any] = {
+            tuple(index.planner_data[name]): entry for name, entry in index.state_dict_metadata.items()
+        }
         """A tensor's entry has `size` and `properties`."""
 
     def keys_below(self, *key: Any) -> set[Any]:
-        return {x[len(key)] for x in self.entries if x[: len(key)] == key and len(x) > len(key)}
+        return {entry[len(key)] for entry in self.entries if entry[: len(key)] == key and len(entry) > len(key)}
 
     def read_into(self, state: dict[str, Any]) -> None:
-        """Fills the tensors of `state`, and replaces its other values. What it lacks is passed over."""
-        with _plain_errors():
+        """Fills the tensors of `state`, and replaces its other values. Entries that `state` lacks are not read."""
+        with _unwrapping_errors():
             dcp.load(state, storage_reader=_Reader(self.folder), planner=_Planner(), process_group=self._ranks.group)

@@ -31,7 +31,8 @@ def read(paths: Iterable[str]) -> dict[str, Tensor]:
             raise InputError(f"Cannot read {path}: {error}. Copy or download it again.") from error
         for name in file.keys():  # noqa: SIM118
             part = file.get_slice(name)
-            if (dtype := DTYPES.get(part.get_dtype())) is None:
+            dtype = DTYPES.get(part.get_dtype())
+            if dtype is None:
                 raise UnsupportedError(
                     f"{name} in {path} is quantised, as {part.get_dtype()}. Use the model's bf16 checkpoint."
                 )
@@ -43,7 +44,7 @@ def _lazy(part: Any, dtype: torch.dtype) -> Lazy:
     return Lazy.of(part.get_shape(), dtype, lambda start, stop: part[start:stop])
 
 
-def into_files(tensors: Mapping[str, Tensor], may_split: bool) -> list[dict[str, Tensor]]:
+def split_into_files(tensors: Mapping[str, Tensor], may_split: bool) -> list[dict[str, Tensor]]:
     """Each file's tensors in the order to write them, with at most `FILE_BYTES` in a file that has several."""
     files: list[dict[str, Tensor]] = [{}]
     size = 0
@@ -53,10 +54,10 @@ def into_files(tensors: Mapping[str, Tensor], may_split: bool) -> list[dict[str,
             size = 0
         files[-1][name] = tensor
         size += tensor.nbytes
-    return [dict(sorted(file.items(), key=lambda item: _place_in_file(item[1]))) for file in files]
+    return [dict(sorted(file.items(), key=lambda item: _alignment_order(item[1]))) for file in files]
 
 
-def _place_in_file(tensor: Tensor) -> int:
+def _alignment_order(tensor: Tensor) -> int:
     """The format has no padding. So that each tensor is aligned, those of odd sizes go last, the widest first."""
     return 0 if tensor.nbytes % 8 == 0 else 8 - tensor.itemsize
 
