@@ -42,7 +42,8 @@ class Corpus(NamedTuple):
         return self.overlong == "truncate" and bool((self.lengths > self.max_tokens).any())
 
     def require_length_of(self, dataset: Any) -> None:
-        if (count := len(dataset) if hasattr(dataset, "__len__") else None) != len(self.lengths):
+        count = len(dataset) if hasattr(dataset, "__len__") else None
+        if count != len(self.lengths):
             raise InputError(
                 f"The sampler has {len(self.lengths)} lengths, but the dataset's own length is {count}. Pass a dataset "
                 "that can be indexed, and one length for each of its samples."
@@ -59,7 +60,8 @@ def checked_integer(value: Any, name: str, least: int) -> int:
 
 
 def read_corpus(lengths: Any, max_tokens: int, overlong: str) -> Corpus:
-    values, max_tokens = _checked_lengths(lengths), checked_integer(max_tokens, "max_tokens", 1)
+    values = _checked_lengths(lengths)
+    max_tokens = checked_integer(max_tokens, "max_tokens", 1)
     if max_tokens >= 2**31:
         raise InputError(f"max_tokens is {max_tokens}, more than a batch's offsets can count. Pass less than 2^31.")
     if overlong not in OVERLONG:
@@ -69,7 +71,8 @@ def read_corpus(lengths: Any, max_tokens: int, overlong: str) -> Corpus:
             "Every length is 1, which is what len() gives for input_ids shaped [1, tokens], so packs would be far "
             "longer than max_tokens. Pass the samples themselves in place of their lengths."
         )
-    if overlong == "raise" and len(long := np.flatnonzero(values > max_tokens)):
+    long = np.flatnonzero(values > max_tokens)
+    if overlong == "raise" and len(long):
         raise InputError(
             f"Document {long[0]} has {values[long[0]]} tokens, but max_tokens is {max_tokens}. Of all documents, "
             f"{len(long)} would not fit. Pass max_tokens={values.max()} or more, or overlong='truncate' or 'drop'."
@@ -90,7 +93,8 @@ def _checked_lengths(lengths: Any) -> np.ndarray:
         given = f"{values.dtype} values shaped {values.shape}" if values.ndim else f"a {type(lengths).__name__}"
         raise InputError(f"lengths is {given}. Pass a flat list, array, tensor or column of integers, or samples.")
     values = values.astype(np.int64)  # A copy, which the caller cannot change.
-    if len(negative := np.flatnonzero(values < 0)):
+    negative = np.flatnonzero(values < 0)
+    if len(negative):
         raise InputError(f"Document {negative[0]} has the length {values[negative[0]]}. Pass lengths of 0 or more.")
     return values
 
@@ -123,7 +127,7 @@ class Truncated(Dataset):
         return self._truncated(self._dataset[index], index)
 
     def report_lost_targets(self) -> None:
-        """Say how many samples have their targets only in the part that is cut off."""
+        """Warn of the samples that have their targets only in the part that is cut off."""
         lengths, limit = self._corpus.lengths, self._corpus.max_tokens
         lost = []
         for index in np.flatnonzero(lengths > limit).tolist():
@@ -150,7 +154,9 @@ class Truncated(Dataset):
                 f"Sample {index} cannot be truncated, because it has no input_ids of {length} tokens, its length in "
                 "the sampler. Tokenise the dataset first, with no padding, and take the lengths from the result."
             )
-        return {name: x if name.endswith(MEDIA_SUFFIXES) else self._cut(x, length) for name, x in sample.items()}
+        return {
+            name: value if name.endswith(MEDIA_SUFFIXES) else self._cut(value, length) for name, value in sample.items()
+        }
 
     def _cut(self, value: Any, length: int) -> Any:
         axis, end = _token_axis(value, length), self._corpus.max_tokens

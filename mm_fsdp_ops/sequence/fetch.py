@@ -24,16 +24,18 @@ class Fetch:
         holder, slot = np.empty((2, sum(map(len, held))), np.int64)
         for rank, rows in enumerate(held):
             holder[rows], slot[rows] = rank, np.arange(len(rows))
-        me = 0 if group is None else group.rank()
-        sent, sources = [slot[rows[holder[rows] == me]] for rows in wanted], holder[wanted[me]]
-        self._splits = [len(x) for x in sent], np.bincount(sources, minlength=len(held)).tolist()
+        own_rank = 0 if group is None else group.rank()
+        sent = [slot[rows[holder[rows] == own_rank]] for rows in wanted]
+        sources = holder[wanted[own_rank]]
+        self._outgoing = [len(slots) for slots in sent]
+        self._incoming = np.bincount(sources, minlength=len(held)).tolist()
         self._sent = torch.from_numpy(np.concatenate(sent)).to(device)
         self._order = torch.from_numpy(sources.argsort(kind="stable").argsort()).to(device)
         self._group = group
 
-    def __call__(self, x: Tensor) -> Tensor:
-        """Rows of `x` past those that this rank holds are ignored."""
-        sent = x.index_select(0, self._sent)
-        return (
-            sent if self._group is None else all_to_all(sent, *self._splits, self._group).index_select(0, self._order)
-        )
+    def __call__(self, rows: Tensor) -> Tensor:
+        """Rows past those that this rank holds are ignored."""
+        sent = rows.index_select(0, self._sent)
+        if self._group is None:
+            return sent
+        return all_to_all(sent, self._outgoing, self._incoming, self._group).index_select(0, self._order)

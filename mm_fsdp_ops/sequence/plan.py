@@ -96,13 +96,15 @@ class Plan:
         documents, starts, stops = np.array(self.pieces[ring_rank], np.int64).reshape(-1, 3).T
         first = sum(self.token_counts[ring_rank * self.ulysses_size : rank])
         earlier = np.cumsum(stops - starts) - (stops - starts)
-        starts, stops = ((starts + x - earlier).clip(starts, stops) for x in (first, first + self.token_counts[rank]))
+        end = first + self.token_counts[rank]
+        starts, stops = ((starts + bound - earlier).clip(starts, stops) for bound in (first, end))
         return torch.from_numpy(concatenated_ranges(self.offsets[documents] + starts, stops - starts))
 
     def ranks_of(self, tokens: np.ndarray) -> np.ndarray:
         """The rank that holds each of these global tokens."""
         documents, starts, stops = np.array([piece for pieces in self.pieces for piece in pieces]).T
-        firsts, earlier = self.offsets[documents] + starts, np.cumsum(stops - starts) - (stops - starts)
+        firsts = self.offsets[documents] + starts
+        earlier = np.cumsum(stops - starts) - (stops - starts)
         order = firsts.argsort()
         piece = order[np.searchsorted(firsts[order], tokens, "right") - 1]
         return np.searchsorted(np.cumsum(self.token_counts), earlier[piece] + tokens - firsts[piece], "right")
@@ -136,8 +138,9 @@ class Plan:
             index = 0
             for document, start, stop in pieces:
                 runs = by_document.setdefault(document, [])
-                if runs and (runs[-1].position, runs[-1].at) == (start - runs[-1].length, index - runs[-1].length):
-                    runs[-1] = runs[-1]._replace(length=stop - runs[-1].position)
+                last = runs[-1] if runs else None
+                if last and last.position + last.length == start and last.at + last.length == index:
+                    runs[-1] = last._replace(length=stop - last.position)
                 else:
                     runs.append(Run(start, index, stop - start))
                 index += stop - start
@@ -147,7 +150,8 @@ class Plan:
     @functools.cached_property
     def key_runs(self) -> list[dict[int, list[Run]]]:
         """The same as `runs`, less the padding, which no query reads."""
-        if (visible := self.visible) is None:
+        visible = self.visible
+        if visible is None:
             return self.runs
 
         def unpadded(document: int, runs: list[Run]) -> list[Run]:
@@ -192,12 +196,13 @@ def plan_sequence(
     if ring_size * ulysses_size > MAX_RANKS:
         raise InputError(f"ring_size x ulysses_size is {ring_size * ulysses_size}. Pass at most {MAX_RANKS} ranks.")
     holders = defaultdict(list)
-    for rank, shares in enumerate(balance(sizes, token_costs(sizes, causal, checked_windows(windows)), ring_size)):
+    costs = token_costs(sizes, causal, checked_windows(windows))
+    for rank, shares in enumerate(balance(sizes, costs, ring_size)):
         for document, count in shares:
             holders[document].append((rank, count))
     pieces: list[list[Piece]] = [[] for _ in range(ring_size)]
     for document in sorted(holders):
-        for rank, start, stop in _nest(holders[document], causal):
+        for rank, start, stop in _nested_runs(holders[document], causal):
             pieces[rank].append(Piece(document, start, stop))
     return Plan(tuple(sizes.tolist()), tuple(map(tuple, pieces)), ulysses_size, causal)
 
@@ -206,13 +211,13 @@ def checked_windows(windows: Any) -> list[int | None]:
     if windows is None:
         return [None]
     is_list = isinstance(windows, list | tuple) and len(windows) > 0
-    if not (is_list and all(x is None or (isinstance(x, Integral) and int(x) > 0) for x in windows)):
+    if not (is_list and all(size is None or (isinstance(size, Integral) and int(size) > 0) for size in windows)):
         raise InputError(f"windows is {windows!r:.80}. Pass a list with a positive integer or None for each layer.")
-    return [x and int(x) for x in windows]
+    return [size and int(size) for size in windows]
 
 
 def _checked_lengths(lengths: Sequence[int] | Tensor) -> np.ndarray:
-    """It reads no further than the limit, since a range or an expanded tensor can be of any length."""
+    """This reads no further than the limit, since a range or an expanded tensor can be of any length."""
     flat = lengths[: MAX_DOCUMENTS + 1].tolist() if isinstance(lengths, Tensor) and lengths.dim() == 1 else lengths
     given = [] if isinstance(flat, Tensor) else list(itertools.islice(flat, MAX_DOCUMENTS + 1))
     if len(given) > MAX_DOCUMENTS:
@@ -223,7 +228,7 @@ def _checked_lengths(lengths: Sequence[int] | Tensor) -> np.ndarray:
     return sizes.astype(np.int64)
 
 
-def _nest(holders: list[tuple[int, int]], causal: bool) -> list[tuple[int, int, int]]:
+def _nested_runs(holders: list[tuple[int, int]], causal: bool) -> list[tuple[int, int, int]]:
     """Give each holder an early and a late run, working inwards from both ends of the document.
 
     A rank reads every key before its last token, so the largest shares go outermost, where they shorten the reach of
@@ -232,7 +237,10 @@ def _nest(holders: list[tuple[int, int]], causal: bool) -> list[tuple[int, int, 
     length = sum(count for _, count in holders)
     front, back, runs = 0, length, []
     for rank, count in sorted(holders, key=lambda holder: -holder[1]):
-        early = (count + (front <= length - back)) // 2 if causal and count < back - front else count
-        runs += [(rank, front, front + early), (rank, back - (count - early), back)]
-        front, back = front + early, back - (count - early)
-    return [run for run in runs if run[1] < run[2]]
+        early = count
+        if causal and count < back - front:  # An odd token goes to the end that has given up fewer so far.
+            early = (count + (front <= length - back)) // 2
+        late = count - early
+        runs += [(rank, front, front + early), (rank, back - late, back)]
+        front, back = front + early, back - late
+    return [(rank, start, stop) for rank, start, stop in runs if start < stop]

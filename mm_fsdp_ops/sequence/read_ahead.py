@@ -1,6 +1,6 @@
 """How far a data loader has read ahead of the training loop, and whether a loop is reading at all.
 
-A loader tells its sampler nothing, so the loader that is calling is looked up on the stack.
+A loader tells its sampler nothing, so the calling loader is looked up on the stack. That is done in this file alone.
 """
 
 from __future__ import annotations
@@ -53,10 +53,11 @@ def purpose_of_iteration() -> Purpose:
 
 
 def _purpose_of_line(frame: FrameType) -> Purpose:
+    """Reads the bytecode of the line that the frame is running."""
     spans = [range(start, end) for start, end, line in frame.f_code.co_lines() if line == frame.f_lineno]
-    line = [item for item in dis.get_instructions(frame.f_code) if any(item.offset in span for span in spans)]
-    loads = [item for item in line if item.opname in ("LOAD_GLOBAL", "LOAD_NAME") and item.offset < frame.f_lasti]
-    if ("next", "iter") in itertools.pairwise(item.argval for item in loads):
+    line = [op for op in dis.get_instructions(frame.f_code) if any(op.offset in span for span in spans)]
+    loads = [op for op in line if op.opname in ("LOAD_GLOBAL", "LOAD_NAME") and op.offset < frame.f_lasti]
+    if ("next", "iter") in itertools.pairwise(op.argval for op in loads):
         return Purpose.PEEK
     # A loop that can go round jumps back to the instruction after its GET_ITER.
     for first, second in itertools.pairwise(line):

@@ -13,10 +13,10 @@ from torch.utils.data import Dataset, Sampler
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.sequence import read_ahead
 from mm_fsdp_ops.sequence.corpus import Truncated, checked_integer, read_corpus
+from mm_fsdp_ops.sequence.iteration import Iteration, IterationHandle, Turn
 from mm_fsdp_ops.sequence.packing import count_steps
-from mm_fsdp_ops.sequence.passes import Pass, Reader, Turn
 from mm_fsdp_ops.sequence.read_ahead import Purpose
-from mm_fsdp_ops.sequence.sampler_state import COUNTED, Position, position_in, settings_of, state_of, steps_from
+from mm_fsdp_ops.sequence.sampler_state import COUNTED, Position, packs_left, read_position, settings_of, state_of
 
 
 class PackingSampler(Sampler[list[int]]):
@@ -53,11 +53,14 @@ class PackingSampler(Sampler[list[int]]):
         seed: int = 0,
         overlong: str = "raise",
     ) -> None:
-        self._corpus, self._seed = read_corpus(lengths, max_tokens, overlong), checked_integer(seed, "seed", 0)
-        self._dp_rank, self._dp_size = checked_integer(dp_rank, "dp_rank", 0), checked_integer(dp_size, "dp_size", 1)
+        self._corpus = read_corpus(lengths, max_tokens, overlong)
+        self._seed = checked_integer(seed, "seed", 0)
+        self._dp_rank = checked_integer(dp_rank, "dp_rank", 0)
+        self._dp_size = checked_integer(dp_size, "dp_size", 1)
         if self._dp_rank >= self._dp_size:
             raise InputError(f"dp_rank is {dp_rank}, but dp_size is {dp_size}. Pass state.dp_rank and state.dp_size.")
-        if len(kept := self._corpus.kept()) < self._dp_size:
+        kept = self._corpus.kept()
+        if len(kept) < self._dp_size:
             raise InputError(
                 f"There are {len(kept)} documents to pack, fewer than the {dp_size} replicas. Pass more documents, or "
                 "make fewer replicas with a larger ring_size."
@@ -67,17 +70,16 @@ class PackingSampler(Sampler[list[int]]):
         self._turn, self._epoch_was_set = Turn(), False
         self._first_epoch = 0
         """Where a loop that sets no epochs began. It is 0 unless that loop took over from one that did set them."""
-        self._saved_looks = 0
+        self._saved_peeks = 0
         self._loaded: Position | None = None
-        self._before_the_loop: Position | None = None
-        """The loaded position, until the loop first sets an epoch."""
-        self._pass: Pass | None = None
+        self._loaded_until_set_epoch: Position | None = None
+        self._current: Iteration | None = None
         """The iteration that started or moved last."""
-        self._open: weakref.WeakKeyDictionary[Iterator[list[int]], Pass] = weakref.WeakKeyDictionary()
+        self._open: weakref.WeakKeyDictionary[Iterator[list[int]], Iteration] = weakref.WeakKeyDictionary()
         """This epoch's iterations that somebody still holds."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name != "_open"}
+        return {name: value for name, value in vars(self).items() if name != "_open"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _open=weakref.WeakKeyDictionary())
@@ -93,37 +95,40 @@ class PackingSampler(Sampler[list[int]]):
             )
         purpose = read_ahead.purpose_of_iteration()
         if purpose is Purpose.PEEK:
-            started = self._new_pass(purpose)
+            started = self._new_iteration(purpose)
         else:
             if self._epoch_was_set:
-                self._end_pass()
-            started = self._pass = self._new_pass(purpose)
+                self._end_iteration()
+            started = self._current = self._new_iteration(purpose)
             self._turn = started.turn
-        reader = Reader(started, self._moved)
-        self._open[reader] = started
-        return reader
+        handle = IterationHandle(started, self._on_move)
+        self._open[handle] = started
+        return handle
 
-    def _new_pass(self, purpose: Purpose) -> Pass:
-        turn, counts_epochs = self._next_turn(), not self._epoch_was_set
+    def _new_iteration(self, purpose: Purpose) -> Iteration:
+        turn = self._next_turn()
         start = self._start_of(turn.epoch)
-        is_look = counts_epochs and purpose is Purpose.LOOP and turn.epoch == 0 and turn.looks < self._saved_looks
-        # A loop that restarts the loader in `except StopIteration` counts steps, and expects a batch at once.
-        restarts = counts_epochs and sys.exc_info()[0] is StopIteration
-        needs_a_batch = purpose is Purpose.PEEK or (counts_epochs and purpose is Purpose.ONE_BATCH) or is_look
+        needs_a_batch = purpose is Purpose.PEEK
+        replays_a_peek = restarts = False
+        if not self._epoch_was_set:
+            replays_a_peek = purpose is Purpose.LOOP and turn.epoch == 0 and turn.peeks < self._saved_peeks
+            needs_a_batch = purpose is not Purpose.LOOP or replays_a_peek
+            # A loop that restarts the loader in `except StopIteration` counts steps, and expects a batch at once.
+            restarts = sys.exc_info()[0] is StopIteration
         if start is self._loaded and (needs_a_batch or restarts):
-            if not len(steps_from(start, self._corpus, self._seed).packs):
+            if not len(packs_left(start, self._corpus, self._seed).packs):
                 start = Position(start.epoch + 1, (self._dp_size,))
             if restarts:
                 turn = turn._replace(epoch=start.epoch)
-        plan = functools.partial(steps_from, start, self._corpus, self._seed)
-        started = Pass(turn, start, plan if needs_a_batch or start.epoch == turn.epoch else None, self._dp_rank)
-        started.purpose, started.is_look = purpose, is_look
-        return started
+        plan = None  # An epoch that was finished before the state was saved yields nothing.
+        if needs_a_batch or start.epoch == turn.epoch:
+            plan = functools.partial(packs_left, start, self._corpus, self._seed)
+        return Iteration(turn, start, plan, self._dp_rank, purpose, replays_a_peek)
 
     def _next_turn(self) -> Turn:
-        if self._epoch_was_set or self._pass is None:
+        if self._epoch_was_set or self._current is None:
             return self._turn
-        return self._pass.next_turn(self._first_epoch)
+        return self._current.next_turn(self._first_epoch)
 
     def _start_of(self, epoch: int) -> Position:
         """The loaded position, until the loop is past its epoch."""
@@ -131,8 +136,9 @@ class PackingSampler(Sampler[list[int]]):
             return self._loaded
         return Position(epoch, (self._dp_size,))
 
-    def _moved(self, reader: Iterator[list[int]]) -> None:
-        moved = self._open.get(reader)
+    def _on_move(self, handle: Iterator[list[int]]) -> None:
+        """An iteration that takes a second batch is no peek, whatever it looked like at its start."""
+        moved = self._open.get(handle)
         if moved is None:
             return
         if moved.is_under_way and moved.purpose is not Purpose.LOOP:
@@ -142,15 +148,15 @@ class PackingSampler(Sampler[list[int]]):
                     "persistent_workers has only one. Look at the data before the loop, or through another loader."
                 )
             moved.purpose, moved.turn = Purpose.LOOP, moved.turn._replace(epoch=moved.start.epoch)
-        if moved.is_under_way and moved.is_look:
+        if moved.is_under_way and moved.replays_a_peek:
             if moved.start.epoch:
                 raise UnsupportedError(
                     "The run that saved the sampler's state looked at one batch before its loop, and this one does "
                     "not, so the sampler cannot count the epochs. Call set_epoch(epoch) at the start of each."
                 )
-            moved.is_look = False
+            moved.replays_a_peek = False
         if moved.purpose is not Purpose.PEEK:
-            self._pass = moved
+            self._current = moved
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that iterations yield from now on. After this call, it no longer advances by itself.
@@ -161,12 +167,13 @@ class PackingSampler(Sampler[list[int]]):
         Raises:
             InputError: If `epoch` is no integer, or is negative.
         """
-        if (epoch := checked_integer(epoch, "epoch", 0)) != self._turn.epoch:
-            self._end_pass()
+        epoch = checked_integer(epoch, "epoch", 0)
+        if epoch != self._turn.epoch:
+            self._end_iteration()
             self._open.clear()
-        if self._before_the_loop is not None and (self._pass is None or self._pass.finished):
-            self._loaded, self._pass = self._before_the_loop, None  # What ran until now was a look at the data.
-        self._before_the_loop = None
+        if self._loaded_until_set_epoch is not None and (self._current is None or self._current.finished):
+            self._loaded, self._current = self._loaded_until_set_epoch, None  # What ran until now was a peek.
+        self._loaded_until_set_epoch = None
         if self._loaded is not None and epoch > self._loaded.epoch:
             self._loaded = None
         self._turn, self._epoch_was_set = Turn(epoch), True
@@ -185,8 +192,8 @@ class PackingSampler(Sampler[list[int]]):
             UnsupportedError: If `consumed` is missing, and the sampler is read ahead by an unknown number of batches;
                 or if another iteration has run since the last step of one that is still under way.
         """
-        current = self._pass or Pass(self._turn, self._start_of(self._turn.epoch), None, self._dp_rank)
-        if any(x is not current and x.is_under_way for x in self._open.values()):
+        current = self._current or Iteration(self._turn, self._start_of(self._turn.epoch), None, self._dp_rank)
+        if any(other is not current and other.is_under_way for other in self._open.values()):
             raise UnsupportedError(
                 "Two iterations over the sampler are under way, and it cannot tell which one trains. Save after the "
                 "loop's next step, or look at the data through another sampler."
@@ -195,7 +202,7 @@ class PackingSampler(Sampler[list[int]]):
         settings = settings_of(self._corpus, self._seed)
         if self._epoch_was_set or self._first_epoch:
             return state_of(position, settings)
-        return state_of(position, settings, counted=True, looks=max(current.turn.looks, self._saved_looks))
+        return state_of(position, settings, counted=True, peeks=max(current.turn.peeks, self._saved_peeks))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state`, which any rank may have saved, when the loop that saved it runs again from its start.
@@ -206,19 +213,21 @@ class PackingSampler(Sampler[list[int]]):
         Raises:
             InputError: If the state is malformed, or comes from other `lengths`, `max_tokens`, `seed` or `overlong`.
         """
-        loaded = position_in(state, settings_of(self._corpus, self._seed)).on(self._dp_size)
-        self._saved_looks = checked_integer(state.get("looks", 0), "The state's looks", 0)
+        loaded = read_position(state, settings_of(self._corpus, self._seed)).for_dp_size(self._dp_size)
+        self._saved_peeks = checked_integer(state.get("looks", 0), "The state's looks", 0)
         # What ran before the load also ran before the saved loop, unless this sampler is being rolled back.
-        has_been_there = self._pass is not None and self._pass.turn.epoch >= loaded.epoch and self._pass.taken > 1
-        turn = Turn() if has_been_there else self._next_turn()
+        last = self._current
+        is_rollback = last is not None and last.turn.epoch >= loaded.epoch and last.taken > 1
+        turn = Turn() if is_rollback else self._next_turn()
         # A StatefulDataLoader loads when its iteration starts, which is after the loop has set the epoch.
         if not (self._epoch_was_set and read_ahead.called_by_a_loader()):
             is_counted = state["format"] == COUNTED and not self._epoch_was_set
             self._first_epoch = 0 if is_counted else loaded.epoch
             epoch = turn.epoch if is_counted and turn.epoch <= loaded.epoch else self._first_epoch
-            self._turn, self._before_the_loop = Turn(epoch, turn.looks), loaded
+            self._turn, self._loaded_until_set_epoch = Turn(epoch, turn.peeks), loaded
         self._open.clear()
-        self._loaded, self._pass = loaded if self._turn.epoch <= loaded.epoch else None, None
+        self._loaded = loaded if self._turn.epoch <= loaded.epoch else None
+        self._current = None
 
     def truncate(self, dataset: Any) -> Dataset:
         """Return a view of `dataset` in which each over-long sample keeps its first `max_tokens` tokens.
@@ -235,9 +244,9 @@ class PackingSampler(Sampler[list[int]]):
         self._awaits_truncation = False
         return view
 
-    def _end_pass(self) -> None:
+    def _end_iteration(self) -> None:
         """A loaded position holds until a loop has run from it to the epoch's end, so a peek at a batch keeps it."""
-        ended, self._pass = self._pass, None
+        ended, self._current = self._current, None
         # A StatefulDataLoader that was saved at an epoch's end starts twice, and must find nothing left both times.
         if ended is not None and ended.finished and (ended.yielded or not self._epoch_was_set):
             self._loaded = None

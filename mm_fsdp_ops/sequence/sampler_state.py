@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.sequence.corpus import Corpus, checked_integer
-from mm_fsdp_ops.sequence.packing import Steps, plan_steps
+from mm_fsdp_ops.sequence.packing import EpochPacks, plan_steps
 
 FORMAT, COUNTED = 1, 2
 """Format 2 says that the sampler counted the epochs itself, so that a resumed loop passes the finished ones first.
@@ -28,16 +28,15 @@ class Position(NamedTuple):
     def advanced(self, steps: int) -> Position:
         return self._replace(steps=(*self.steps[:-1], self.steps[-1] + steps))
 
-    def on(self, dp_size: int) -> Position:
-        """The same place for this number of replicas."""
+    def for_dp_size(self, dp_size: int) -> Position:
         if dp_size == self.dp_sizes[-1]:
             return self
-        legs = len(self.steps) - (self.steps[-1] == 0)
+        legs = len(self.steps) if self.steps[-1] else len(self.steps) - 1  # A leg with no steps is dropped.
         return Position(self.epoch, (*self.dp_sizes[:legs], dp_size), (*self.steps[:legs], 0))
 
 
-def steps_from(position: Position, corpus: Corpus, seed: int) -> Steps:
-    """The steps that are left of the epoch. Each leg packs the documents that the legs before it did not use."""
+def packs_left(position: Position, corpus: Corpus, seed: int) -> EpochPacks:
+    """Each leg packs the documents that the legs before it did not use."""
     documents = corpus.kept()
     for leg, (dp_size, taken) in enumerate(zip(position.dp_sizes, position.steps, strict=True)):
         steps = plan_steps(corpus.sizes(documents), corpus.max_tokens, dp_size, (seed, position.epoch, leg))
@@ -54,15 +53,15 @@ def settings_of(corpus: Corpus, seed: int) -> dict[str, Any]:
     return {"lengths": corpus.digest, "max_tokens": corpus.max_tokens, "overlong": corpus.overlong, "seed": seed}
 
 
-def state_of(position: Position, settings: Mapping[str, Any], counted: bool = False, looks: int = 0) -> dict[str, Any]:
+def state_of(position: Position, settings: Mapping[str, Any], counted: bool = False, peeks: int = 0) -> dict[str, Any]:
     place = {"epoch": position.epoch, "dp_sizes": list(position.dp_sizes), "steps": list(position.steps)}
     state = {"format": COUNTED if counted and position.epoch else FORMAT, **settings, **place}
-    if looks:
-        state["looks"] = looks
+    if peeks:
+        state["looks"] = peeks
     return state
 
 
-def position_in(state: Any, settings: Mapping[str, Any]) -> Position:
+def read_position(state: Any, settings: Mapping[str, Any]) -> Position:
     if isinstance(state, Mapping) and state.get("format", FORMAT) not in (FORMAT, COUNTED):
         raise InputError(
             f"The sampler's state has format {state['format']!r}, and this release reads {FORMAT} and {COUNTED}. "
@@ -82,6 +81,6 @@ def position_in(state: Any, settings: Mapping[str, Any]) -> Position:
         raise InputError("The state's dp_sizes and steps are not lists of one length. Load it as it was saved.")
     return Position(
         checked_integer(state["epoch"], "The state's epoch", 0),
-        tuple(checked_integer(x, "One of the state's dp_sizes", 1) for x in sizes),
-        tuple(checked_integer(x, "One of the state's steps", 0) for x in steps),
+        tuple(checked_integer(size, "One of the state's dp_sizes", 1) for size in sizes),
+        tuple(checked_integer(count, "One of the state's steps", 0) for count in steps),
     )

@@ -14,8 +14,9 @@ TILE = 128
 
 # What a cut document costs its holders beside its pairs, as the pairs that take as long. These are for 32:8 heads of
 # 128 at the speeds that `plan` assumes, and change little with the model, since all its costs grow with the heads.
-CALL, MERGED_ROW, FETCHED_KEY = 200_000, 180, 30
-"""A kernel call with the small operations round it, merging one query's results, and one key's returned gradient."""
+CALL = 200_000  # A kernel call, with the small operations round it.
+MERGED_ROW = 180  # Merging one query's results.
+FETCHED_KEY = 30  # One key's returned gradient.
 
 
 def token_costs(lengths: np.ndarray, causal: bool, windows: Sequence[int | None]) -> np.ndarray:
@@ -28,7 +29,7 @@ def token_costs(lengths: np.ndarray, causal: bool, windows: Sequence[int | None]
 
 
 def share_overhead(tokens: np.ndarray, token_cost: np.ndarray, rounds: int) -> np.ndarray:
-    """For holding some tokens of a cut document: an early and a late run, each with a call and a partly filled tile."""
+    """The cost of holding part of a cut document: an early and a late run, each with a call and a partial tile."""
     keys = 1.5 * token_cost
     return 2 * CALL * rounds + MERGED_ROW * tokens + (TILE + FETCHED_KEY) * keys
 
@@ -40,7 +41,8 @@ def visible_pairs(q0: Any, q1: Any, k0: Any, k1: Any, left: int | None, right: i
         first, stop = q0 + distance, q1 + distance
         return _triangle(stop - k0) - _triangle(first - k0) - _triangle(stop - k1) + _triangle(first - k1)
 
-    return (1.0 * (q1 - q0) * (k1 - k0) if right is None else up_to(right)) - (0 if left is None else up_to(-left - 1))
+    pairs = 1.0 * (q1 - q0) * (k1 - k0) if right is None else up_to(right)
+    return pairs if left is None else pairs - up_to(-left - 1)
 
 
 def computed_pairs(queries: Any, keys: Any, left: int | None, right: int | None, tile: int = TILE) -> Any:

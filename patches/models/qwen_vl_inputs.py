@@ -20,7 +20,7 @@ POSITIONED = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "
 
 
 class Kind(NamedTuple):
-    """The names under which images, or videos, come: two keywords and one setting of the config."""
+    """The names of two inputs and of one config setting, for images or for videos."""
 
     pixels: str
     grids: str
@@ -48,11 +48,13 @@ class Media(NamedTuple):
 
 def read_media(config: Any, ids: np.ndarray, offsets: np.ndarray, inputs: Mapping[str, Any]) -> list[Media]:
     """Check the inputs against their placeholders in `ids`, which holds all the documents, starting at `offsets`."""
-    found, merged = [], config.vision_config.spatial_merge_size
+    found = []
+    merge_size = config.vision_config.spatial_merge_size
     for kind in KINDS:
-        pixels, tokens = inputs.get(kind.pixels), np.flatnonzero(ids == getattr(config, kind.token))
+        pixels = inputs.get(kind.pixels)
+        tokens = np.flatnonzero(ids == getattr(config, kind.token))
         grids = _checked_grids(kind, pixels, inputs.get(kind.grids), config.vision_config)
-        sizes = grids.prod(1) // merged**2
+        sizes = grids.prod(1) // merge_size**2
         if sizes.sum() != len(tokens):
             raise InputError(
                 f"input_ids has {len(tokens)} placeholders ({kind.token}), but {kind.grids} needs {sizes.sum()}. Pass "
@@ -60,10 +62,14 @@ def read_media(config: Any, ids: np.ndarray, offsets: np.ndarray, inputs: Mappin
             )
         if pixels is None or not len(tokens):
             continue
-        documents, firsts = np.searchsorted(offsets, tokens, "right") - 1, np.cumsum(sizes) - sizes
-        frames = np.cumsum(np.repeat(sizes // grids[:, 0], grids[:, 0]))
-        breaks, crossings = (np.flatnonzero(x) + 1 for x in (np.diff(tokens) > 1, np.diff(documents) > 0))
-        if len(stray := np.union1d(np.setdiff1d(breaks, frames), np.setdiff1d(crossings, firsts))):
+        documents = np.searchsorted(offsets, tokens, "right") - 1
+        firsts = np.cumsum(sizes) - sizes
+        frame_ends = np.cumsum(np.repeat(sizes // grids[:, 0], grids[:, 0]))
+        # Text may come only between frames, and a new document only between items.
+        after_text = np.flatnonzero(np.diff(tokens) > 1) + 1
+        in_new_document = np.flatnonzero(np.diff(documents) > 0) + 1
+        stray = np.union1d(np.setdiff1d(after_text, frame_ends), np.setdiff1d(in_new_document, firsts))
+        if len(stray):
             raise InputError(
                 f"The placeholders break off after token {tokens[stray[0] - 1]}, inside an item of {kind.grids}. "
                 "Give the grids in the order of their placeholders, and keep each image or video in one document."
@@ -92,23 +98,26 @@ def _checked_grids(kind: Kind, pixels: Any, grids: Any, vision: Any) -> np.ndarr
 def four_row_positions(model: Any, ids: np.ndarray, offsets: np.ndarray, media: list[Media], seconds: Any) -> Tensor:
     """`[4, tokens]`: each document's text positions, and the rotary ones that the model gives it alone."""
     counted = np.arange(len(ids)) - np.repeat(offsets[:-1], np.diff(offsets))
-    positions, accepted = torch.from_numpy(counted).repeat(4, 1), inspect.signature(model.get_rope_index).parameters
+    positions = torch.from_numpy(counted).repeat(4, 1)
+    accepted = inspect.signature(model.get_rope_index).parameters
     types = np.zeros(len(ids), np.int64)
-    for x in media:
-        types[x.tokens] = KINDS.index(x.kind) + 1
-    for document in sorted({document for x in media for document in x.documents.tolist()}):
+    for items in media:
+        types[items.tokens] = KINDS.index(items.kind) + 1
+    for document in sorted({document for items in media for document in items.documents.tolist()}):
         span = slice(offsets[document], offsets[document + 1])
         arguments = {"mm_token_type_ids": torch.tensor(types[None, span])}
-        for x in (x for x in media if document in x.documents):
-            arguments[x.kind.grids] = torch.tensor(x.grids[x.documents == document])
-            if x.kind is KINDS[1] and seconds is not None:
-                arguments[SECONDS] = torch.as_tensor(seconds).cpu()[x.documents == document]
+        for items in media:
+            is_inside = items.documents == document
+            if is_inside.any():
+                arguments[items.kind.grids] = torch.tensor(items.grids[is_inside])
+                if items.kind is KINDS[1] and seconds is not None:
+                    arguments[SECONDS] = torch.as_tensor(seconds).cpu()[is_inside]
         known = {name: value for name, value in arguments.items() if name in accepted}
         positions[1:, span] = model.get_rope_index(torch.tensor(ids[None, span]), **known)[0][:, 0]
     return positions
 
 
-def positioner_of(config: Any) -> Any | None:
+def rope_index_model(config: Any) -> Any | None:
     """A model with no weights that can still run `get_rope_index`, or None if the config is of another kind."""
     from transformers import MODEL_MAPPING
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
-from mm_fsdp_ops.patches.models.qwen_vl_inputs import positioner_of, vision_row
+from mm_fsdp_ops.patches.models.qwen_vl_inputs import rope_index_model, vision_row
 from mm_fsdp_ops.patches.models.text_inputs import first_position_of, text_row
 
 Row = dict[str, Tensor]
@@ -43,7 +43,7 @@ def pack_samples(samples: Iterable[Mapping[str, Any]], config: Any) -> dict[str,
     config = getattr(config, "config", config)
     if not hasattr(config, "get_text_config") or config.is_encoder_decoder:
         raise UnsupportedError(f"pack_samples got {type(config).__name__}. Pass the config of a causal LM.")
-    model = positioner_of(config)
+    model = rope_index_model(config)
     if model is None:
         row_of = functools.partial(text_row, first=first_position_of(config), config=config)
     else:
@@ -68,4 +68,7 @@ def _rows(samples: Iterable[Mapping[str, Any]], row_of: Callable[[Mapping[str, A
 
 def _joined(rows: list[Row]) -> Row:
     names = dict.fromkeys(name for row in rows for name in row)
-    return {name: torch.cat([x[name] for x in rows if name in x], -1 if name in _PER_TOKEN else 0) for name in names}
+    return {
+        name: torch.cat([row[name] for row in rows if name in row], dim=-1 if name in _PER_TOKEN else 0)
+        for name in names
+    }

@@ -23,12 +23,13 @@ _first_positions: dict[tuple[type, int | None], int] = {}
 
 
 def first_position_of(config: Any) -> int:
-    """The position of a document's first token. Only models in the manner of BERT have to be built to learn it."""
+    """The position of a document's first token. Only BERT-like models have to be built to learn it."""
     from transformers import MODEL_MAPPING, AutoModel
 
     if not hasattr(config, "type_vocab_size") or type(config) not in MODEL_MAPPING:
         return 0
-    if (key := (type(config), config.pad_token_id)) not in _first_positions:
+    key = type(config), config.pad_token_id
+    if key not in _first_positions:
         with torch.device("meta"):
             model = AutoModel.from_config(copy.deepcopy(config), attn_implementation="eager")
         _first_positions[key] = first_position(model)
@@ -37,37 +38,42 @@ def first_position_of(config: Any) -> int:
 
 def text_row(sample: Mapping[str, Any], first: int, config: Any) -> dict[str, Tensor]:
     """One sample as a batch of its own, with no padding and with positions from `first`."""
-    given = _per_token(sample)
+    given = _per_token_values(sample)
     _refuse_media(sample, config)
-    _refuse_the_unread(sample, len(given["input_ids"]))
+    _refuse_unread_keys(sample, len(given["input_ids"]))
     real = given.pop("attention_mask").bool() if "attention_mask" in given else slice(None)
-    row = {name: x[real] for name, x in given.items()}
+    row = {name: values[real] for name, values in given.items()}
     positions = torch.arange(first, first + len(row["input_ids"]), device=row["input_ids"].device)
     if not torch.equal(row.setdefault("position_ids", positions), positions):
         raise InputError(f"Its position_ids do not count up from {first}. Pass one document in each sample.")
     if first and (row["input_ids"] == first - 1).any():
         raise InputError("It has padding tokens, which this model gives no position. Mark them in an attention_mask.")
     labels = row.get("labels", row["input_ids"]).clone()
-    for name in (name for name in LOSS_MASKS if name in row):
-        if not (mask := row.pop(name)).any() and len(mask):
+    for name in LOSS_MASKS:
+        if name not in row:
+            continue
+        mask = row.pop(name)
+        if len(mask) and not mask.any():
             warn_once(f"A sample's {name} is all 0, so it has no targets. Check the chat template, and any truncation.")
         labels[mask == 0] = IGNORED
     labels[:1] = IGNORED  # The sample before must not predict it.
-    return {name: x[None] for name, x in (row | {"labels": labels}).items()}
+    return {name: values[None] for name, values in (row | {"labels": labels}).items()}
 
 
 def _unread_keys(sample: Mapping[str, Any], tokens: int, read: tuple[str, ...]) -> list[str]:
     """The keys that have a number for each token, and are neither in `read` nor known to have no effect."""
-    shapes = {name: _numeric_shape(x) for name, x in sample.items() if tokens and name not in (*read, *_NO_EFFECT)}
+    if not tokens:
+        return []
+    shapes = {name: _numeric_shape(value) for name, value in sample.items() if name not in (*read, *_NO_EFFECT)}
     return [name for name, shape in shapes.items() if shape[:1] == (tokens,) or shape[:2] == (1, tokens)]
 
 
-def _per_token(sample: Mapping[str, Any]) -> dict[str, Tensor]:
+def _per_token_values(sample: Mapping[str, Any]) -> dict[str, Tensor]:
     if sample.get("input_ids") is None:
         raise InputError("It has no input_ids. Tokenise it first, with return_dict=True for apply_chat_template.")
     given = {name: _integers(sample[name], name) for name in _READ if sample.get(name) is not None}
-    if len({len(x) for x in given.values()}) > 1:
-        counts = ", ".join(f"{name} has {len(x)}" for name, x in given.items())
+    if len({len(values) for values in given.values()}) > 1:
+        counts = ", ".join(f"{name} has {len(values)}" for name, values in given.items())
         raise InputError(f"Its values differ in length: {counts}. Pass a value for each token.")
     for name in "attention_mask", *LOSS_MASKS:
         if name in given and ((given[name] != 0) & (given[name] != 1)).any():
@@ -95,15 +101,14 @@ def _numeric_shape(value: Any) -> tuple[int, ...]:
     return array.shape if array.dtype.kind in "biuf" else ()
 
 
-def _axes(value: Any) -> int:
+def _count_axes(value: Any) -> int:
     """How many axes of numbers it has. The arrays in a list may differ in size, as a sample's images do."""
-    if isinstance(value, (list, tuple)) and len(value) > 0 and (inner := _axes(value[0])):
-        return 1 + inner
-    return len(_numeric_shape(value))
+    inner = _count_axes(value[0]) if isinstance(value, list | tuple) and value else 0
+    return 1 + inner if inner else len(_numeric_shape(value))
 
 
 def _is_waveform(value: Any) -> bool:
-    return _axes(value) == 1 and torch.as_tensor(value).is_floating_point()
+    return _count_axes(value) == 1 and torch.as_tensor(value).is_floating_point()
 
 
 def _refuse_media(sample: Mapping[str, Any], config: Any) -> None:
@@ -113,9 +118,9 @@ def _refuse_media(sample: Mapping[str, Any], config: Any) -> None:
         if name in (*_READ, *_NO_EFFECT, "mm_token_type_ids"):
             continue
         if MEDIA_NAMES.search(name):
-            is_media = _axes(value) > 1 or _is_waveform(value)
+            is_media = _count_axes(value) > 1 or _is_waveform(value)
         else:  # A processor may call its output anything.
-            is_media = is_multimodal and _axes(value) > 1 and _numeric_shape(value)[:-1] != (1,)
+            is_media = is_multimodal and _count_axes(value) > 1 and _numeric_shape(value)[:-1] != (1,)
         if is_media:
             raise UnsupportedError(
                 f"It has {name}, which pack_samples cannot pack for {config.model_type}: it takes only the images and "
@@ -124,11 +129,10 @@ def _refuse_media(sample: Mapping[str, Any], config: Any) -> None:
             )
 
 
-def _refuse_the_unread(sample: Mapping[str, Any], tokens: int) -> None:
-    if _numeric_shape(sample.get("seq_lengths")) > (1,):
-        raise InputError("Its seq_lengths says that it is a pack already. Pass one document in each sample.")
-    if _numeric_shape(sample.get("cu_seq_lens_q")) > (2,):
-        raise InputError("Its cu_seq_lens_q says that it is a pack already. Pass one document in each sample.")
+def _refuse_unread_keys(sample: Mapping[str, Any], tokens: int) -> None:
+    for name, entries_for_one_document in ("seq_lengths", 1), ("cu_seq_lens_q", 2):
+        if _numeric_shape(sample.get(name)) > (entries_for_one_document,):
+            raise InputError(f"Its {name} says that it is a pack already. Pass one document in each sample.")
     read: tuple[str, ...] = (*_READ, "seq_lengths")
     if not np.any(np.asarray(sample.get("mm_token_type_ids", 0))):  # Zeros mark text, which is the default.
         read += ("mm_token_type_ids",)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ _LOADER_SETTINGS = "num_workers pin_memory worker_init_fn prefetch_factor persis
 
 
 def check_sampler(trainer: Any, sampler: PackingSampler) -> None:
-    """Raise unless this sampler can deal the trainer's batches. Nothing is changed."""
+    """Raise unless this sampler can supply the trainer's batches. Nothing is changed."""
     if not isinstance(sampler, PackingSampler):
         raise InputError(f"sampler is a {type(sampler).__name__}. Pass a PackingSampler.")
     for name in "_save_rng_state", "_load_optimizer_and_scheduler":
@@ -39,20 +40,22 @@ def _obstacles(trainer: Any) -> Iterator[str]:
         yield "group_by_length or a train_sampling_strategy, since the sampler decides the order. Leave them out."
     reads_masks = any(parent.__module__.startswith("trl.") for parent in type(trainer).__mro__)
     sample = {} if reads_masks else trainer.train_dataset[0]
-    for name in (name for name in LOSS_MASKS if name in sample):
-        if args.remove_unused_columns or not _keeps_to(trainer.data_collator([sample]), sample[name]):
+    for name in LOSS_MASKS:
+        if name not in sample:
+            continue
+        if args.remove_unused_columns or not _respects_mask(trainer.data_collator([sample]), sample[name]):
             yield (
                 f"a column {name}, which the Trainer would remove or its collator ignores. Set "
                 "remove_unused_columns=False and collate with pack_samples, or remove the column."
             )
 
 
-def _keeps_to(batch: Any, mask: Any) -> bool:
+def _respects_mask(batch: Any, mask: Any) -> bool:
     return "labels" not in batch or bool((batch["labels"] != IGNORED).sum() <= torch.as_tensor(mask).sum())
 
 
 class _PackLoader(DataLoader):
-    """accelerate does not wrap it, since the sampler deals by replica itself."""
+    """accelerate does not wrap it, since the sampler already yields only this replica's packs."""
 
     batch_sampler: Any
 
@@ -73,8 +76,9 @@ class _Collator:
                 "The collator pads a pack's documents into rows, which can take far more than max_tokens. Use "
                 "pack_samples, DataCollatorWithFlattening, or padding_free=True in TRL."
             )
-        for name in (name for name in ("labels", "shift_labels") if name in batch and not samples):
-            batch[name] = torch.full_like(batch[name], IGNORED)
+        for name in "labels", "shift_labels":
+            if name in batch and not samples:
+                batch[name] = torch.full_like(batch[name], IGNORED)
         return batch
 
 
@@ -84,7 +88,8 @@ def loader_of(stock: DataLoader, sampler: PackingSampler) -> DataLoader:
     corpus.require_length_of(stock.dataset)
     dataset = sampler.truncate(stock.dataset) if corpus.needs_truncation() else stock.dataset
     kept = corpus.kept()
-    collate = _Collator(stock.collate_fn, dataset, stand_in=int(kept[(corpus.lengths[kept] > 0).argmax()]))
+    first_with_tokens = int(kept[(corpus.lengths[kept] > 0).argmax()])
+    collate = _Collator(stock.collate_fn, dataset, stand_in=first_with_tokens)
     settings = {name: getattr(stock, name) for name in _LOADER_SETTINGS.split()}
     return _PackLoader(dataset, batch_sampler=sampler, collate_fn=collate, **settings)
 
@@ -114,7 +119,7 @@ def require_same_order(folder: str, sampler: PackingSampler | None, args: Any) -
 def epoch_of(folder: str, sampler: PackingSampler, args: Any) -> int:
     """The epoch in which the trainer resumes from this checkpoint."""
     step = json.loads(Path(folder, "trainer_state.json").read_text(encoding="utf-8"))["global_step"]
-    return step // -(-len(sampler) // args.gradient_accumulation_steps)
+    return step // math.ceil(len(sampler) / args.gradient_accumulation_steps)
 
 
 def _order(sampler: PackingSampler, args: Any) -> dict[str, Any]:

@@ -83,7 +83,7 @@ def test_counting_tiles_and_cuts_is_faster_than_counting_pairs(monkeypatch):
         return sum(cost_of(plan, Heads(32, 8, 128), Machine())[0].seconds for plan in plans)
 
     in_full = seconds()
-    monkeypatch.setattr(balance, "DEALS", 1)
+    monkeypatch.setattr(balance, "ATTEMPTS", 1)
     without_cuts = seconds()
     monkeypatch.setattr(planner, "token_costs", lambda lengths, *_: lengths + 1)
     assert in_full < 0.99 * without_cuts < 0.99 * seconds()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.sequence import read_ahead
 from mm_fsdp_ops.sequence.corpus import checked_integer
-from mm_fsdp_ops.sequence.packing import Steps
+from mm_fsdp_ops.sequence.packing import EpochPacks
 from mm_fsdp_ops.sequence.read_ahead import Purpose
 from mm_fsdp_ops.sequence.sampler_state import Position
 
@@ -18,35 +18,43 @@ class Turn(NamedTuple):
     """Where an iteration comes among those of a script."""
 
     epoch: int = 0
-    looks: int = 0
-    """The iterations before the first epoch that took only one batch."""
+    peeks: int = 0
+    """How many iterations before the first epoch took only one batch. A resumed script repeats them."""
 
 
-class Reader(Iterator[list[int]]):
-    """Only its reader holds it, so the sampler can tell when a loop has let go of its iteration."""
+class IterationHandle(Iterator[list[int]]):
+    """What `iter(sampler)` returns. The sampler holds it weakly, and so can tell when a loop has let go of it."""
 
-    def __init__(self, over: Pass, on_move: Callable[[Reader], None]) -> None:
-        self._over, self._on_move = over, on_move
+    def __init__(self, iteration: Iteration, on_move: Callable[[IterationHandle], None]) -> None:
+        self._iteration, self._on_move = iteration, on_move
 
     def __next__(self) -> list[int]:
         try:
-            return next(self._over)
+            return next(self._iteration)
         finally:
             self._on_move(self)
 
 
-class Pass(Iterator[list[int]]):
-    """One iteration over a sampler. It plans on first use, since a loader makes some that it never reads."""
+class Iteration(Iterator[list[int]]):
+    """One iteration over a sampler. It plans on first use, since a loader never reads some of its iterations."""
 
-    def __init__(self, turn: Turn, start: Position, plan: Callable[[], Steps] | None, dp_rank: int) -> None:
-        self.turn = turn
-        self.purpose = Purpose.LOOP
-        self.is_look = False
+    def __init__(
+        self,
+        turn: Turn,
+        start: Position,
+        plan: Callable[[], EpochPacks] | None,
+        dp_rank: int,
+        purpose: Purpose = Purpose.LOOP,
+        replays_a_peek: bool = False,
+    ) -> None:
+        self.turn, self.start, self.purpose = turn, start, purpose
+        self.replays_a_peek = replays_a_peek
         """Whether the run that is being resumed took only one batch in this turn."""
-        self.start, self._plan, self._dp_rank = start, plan, dp_rank
-        self._steps: Steps | None = None
+        self._plan, self._dp_rank = plan, dp_rank
+        self._steps: EpochPacks | None = None
         self._thread = threading.get_ident()
         self._taken: int | None = 0
+        """None if something reads ahead of the loop by an unknown number of batches."""
         self._was_read = False
         self.yielded = 0
 
@@ -64,13 +72,13 @@ class Pass(Iterator[list[int]]):
         if not self._was_read or self.purpose is not Purpose.LOOP:
             return self.turn
         took_one_batch = self._plan is not None and self.taken <= 1 and not self.finished
-        if self.is_look or (took_one_batch and self.turn.epoch == first_epoch):
-            return self.turn._replace(looks=self.turn.looks + 1)
+        if self.replays_a_peek or (took_one_batch and self.turn.epoch == first_epoch):
+            return self.turn._replace(peeks=self.turn.peeks + 1)
         return self.turn._replace(epoch=self.turn.epoch + 1)
 
     @property
     def is_under_way(self) -> bool:
-        """One batch is only a look at the data."""
+        """An iteration that has taken one batch may be only a peek."""
         return (self._taken or 0) > 1 and not self.finished
 
     def __next__(self) -> list[int]:
@@ -78,7 +86,8 @@ class Pass(Iterator[list[int]]):
         if self._plan is None:
             raise StopIteration
         self._steps = self._steps or self._plan()
-        step, self._thread = self.yielded, threading.get_ident()
+        self._thread = threading.get_ident()
+        step = self.yielded
         self.yielded = min(step + 1, len(self._steps.packs))
         self._taken = read_ahead.batches_taken(step, self.yielded)
         if step == self.yielded:
@@ -87,7 +96,8 @@ class Pass(Iterator[list[int]]):
 
     def position(self, consumed: int | None) -> Position:
         if consumed is not None:
-            if (consumed := checked_integer(consumed, "consumed", 0)) > self.yielded:
+            consumed = checked_integer(consumed, "consumed", 0)
+            if consumed > self.yielded:
                 raise InputError(
                     f"consumed is {consumed}, but this iteration has yielded {self.yielded} packs. Count the batches "
                     "from the start of the current loop over the loader."
