@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import graphlib
 import importlib
 import inspect
 from collections.abc import Callable, Iterable, MutableMapping
@@ -146,12 +145,15 @@ class PatchManager:
         self._applied: dict[str, tuple[Patch, Editor]] = {}
 
     def apply(self, patches: Iterable[Patch]) -> PatchHandle:
-        """Apply every patch that is not active yet, dependencies first. If one fails, none stays."""
-        pending = {patch.name: patch for patch in patches if not self._is_active(patch)}
+        """Apply every patch that is not active yet, in the order given. If one fails, none stays."""
+        pending = [patch for patch in patches if not self._is_active(patch)]
         editors: dict[str, Editor] = {}
         handle = PatchHandle(self, editors)
         try:
-            for patch in self._in_order(pending):
+            for patch in pending:
+                for name in patch.requires:
+                    if name not in self._applied:
+                        raise PatchError(f"The patch '{patch.name}' needs '{name}'. Apply that one first.")
                 editors[patch.name] = Editor()
                 self._applied[patch.name] = patch, editors[patch.name]
                 patch.install(editors[patch.name])
@@ -188,16 +190,6 @@ class PatchManager:
                 "Call undo() on the first handle, then apply this patch after the other library's."
             )
         return True
-
-    def _in_order(self, pending: dict[str, Patch]) -> list[Patch]:
-        graph = {name: patch.requires for name, patch in pending.items()}
-        try:
-            order = list(graphlib.TopologicalSorter(graph).static_order())
-        except graphlib.CycleError as error:
-            raise PatchError(f"These patches depend on each other: {' -> '.join(error.args[1])}.") from error
-        if missing := [name for name in order if name not in pending and name not in self._applied]:
-            raise PatchError(f"The required patch '{missing[0]}' is neither active nor being applied. Apply it too.")
-        return [pending[name] for name in order if name in pending]
 
 
 MANAGER = PatchManager()
