@@ -7,10 +7,10 @@ The unit is the bytes of that rank's q, k, v and output. A pack has 30 log-norma
 
 import numpy as np
 import torch
+from moved_bytes import moved_bytes
 from targets import Target, conclude
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.bench.moved_bytes import moved_bytes
 from mm_fsdp_ops.ops.attention.races.classic import zigzag_plan
 from mm_fsdp_ops.ops.workloads import Heads, Workload
 from mm_fsdp_ops.sequence.plan import Plan

@@ -1,48 +1,13 @@
-"""Counts the bytes that a ring rank moves beside Ascend's attention operator. It runs the real code, on no values."""
+"""Counts the bytes that torch's operators read and write."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-
-from mm_fsdp_ops.distributed.link import Handle, Link, Parcel
-from mm_fsdp_ops.ops.attention.kernels.npu import LANES, Ascend
-from mm_fsdp_ops.ops.attention.races.parallel import ring_rank
-from mm_fsdp_ops.ops.workloads import Workload
-from mm_fsdp_ops.sequence.plan import Plan
-
-
-def moved_bytes(workload: Workload, plan: Plan, rank: int) -> int:
-    """What torch's operators read and write, forward and backward, for a packed workload on the meta device."""
-    counter = ByteCounter()
-
-    def forward(q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Any, ...]:
-        counter.make_contiguous(q, k, v)
-        maxima, sums = (q.new_empty(*q.shape[:2], LANES, dtype=torch.float32) for _ in range(2))
-        return q.new_empty(q.shape), maxima, sums, None, 0, 0, 0
-
-    def backward(q: Tensor, k: Tensor, v: Tensor, dout: Tensor, *_: Any, **saved: Any) -> list[Tensor]:
-        counter.make_contiguous(q, k, v, dout, saved["attention_in"])
-        return [x.new_empty(x.shape) for x in (q, k, v)]
-
-    operators = SimpleNamespace(npu_fusion_attention=forward, npu_fusion_attention_grad=backward)
-    run = ring_rank(workload, plan, rank, _NoLink(), Ascend("npu", operators, set()))
-    run()  # Indices and masks are built once for a batch.
-    counter.bytes = 0
-    with counter:
-        run()
-    return counter.bytes
-
-
-class _NoLink(Link):
-    def post(self, number: int, sent: Sequence[Parcel], received: Sequence[Parcel]) -> Handle:
-        return lambda: None
 
 
 class ByteCounter(TorchDispatchMode):
