@@ -47,27 +47,27 @@ class Selection:
     def are_all(self, count: int) -> bool:
         return self.is_view and self.start == 0 and self.count == count
 
-    def covers(self, x: Tensor) -> bool:
-        return self.are_all(x.shape[1])
+    def covers(self, tensor: Tensor) -> bool:
+        return self.are_all(tensor.shape[1])
 
-    def take(self, x: Tensor, dim: int = 1) -> Tensor:
+    def take(self, tensor: Tensor, dim: int = 1) -> Tensor:
         if not self.is_view:
-            return x.index_select(dim, self._index(x.device))
-        return x if self.count == x.shape[dim] else x.narrow(dim, self.start, self.count)
+            return tensor.index_select(dim, self._index(tensor.device))
+        return tensor if self.count == tensor.shape[dim] else tensor.narrow(dim, self.start, self.count)
 
-    def put(self, x: Tensor, values: Tensor, dim: int = 1) -> None:
+    def put(self, tensor: Tensor, values: Tensor, dim: int = 1) -> None:
         if self.is_view:
-            self.take(x, dim).copy_(values)
+            self.take(tensor, dim).copy_(values)
         else:
-            x.index_copy_(dim, self._index(x.device), values.to(x.dtype))
+            tensor.index_copy_(dim, self._index(tensor.device), values.to(tensor.dtype))
 
-    def add(self, x: Tensor, values: Tensor) -> None:
+    def add(self, tensor: Tensor, values: Tensor) -> None:
         if self.is_view:
-            self.take(x).add_(values)
-        elif values.itemsize > x.itemsize:  # Round the sum, and not the term too. No token may repeat.
-            self.put(x, self.take(x) + values)
+            self.take(tensor).add_(values)
+        elif values.itemsize > tensor.itemsize:  # Round the sum, and not the term too. No token may repeat.
+            self.put(tensor, self.take(tensor) + values)
         else:
-            x.index_add_(1, self._index(x.device), values.to(x.dtype))
+            tensor.index_add_(1, self._index(tensor.device), values.to(tensor.dtype))
 
     def _index(self, device: torch.device) -> Tensor:
         if device not in self._indices:
