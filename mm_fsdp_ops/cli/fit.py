@@ -68,12 +68,12 @@ def fit(model: str, ranks: int, tokens: int, mix: str | None, as_json: bool, **o
         job = Job(Checkpoint(model), tuple(lengths), ranks, options["accumulate"])
         speed = Speed(job, machine)
         setups = list(search.setups(job, speed, options["ulysses"], options["ring"]))
-        verdicts = list(search.search(job, speed, setups, limits))
-    best = min(verdicts, key=lambda x: x.excess(limits))
-    fits, shown = best.excess(limits) <= 1, _leading_to(best, verdicts, limits)
+        estimates = list(search.search(job, speed, setups, limits))
+    best = min(estimates, key=lambda x: x.excess(limits))
+    fits, shown = best.excess(limits) <= 1, _leading_to(best, estimates, limits)
     if as_json:
         fields = {"model": model, "ranks": ranks, "lengths": lengths, "assumed": machine._asdict(), "fits": fits}
-        fields |= {"limits": limits._asdict(), "setups": [_fields_of(x) for x in verdicts]}
+        fields |= {"limits": limits._asdict(), "setups": [_fields_of(x) for x in estimates]}
         advice = _fields_of(best) | {"lines": _lines(model, best.setup)} if fits else None
         output.say(output.as_text(output.report_of("fit", **fields, recommended=advice)))
     else:
@@ -91,12 +91,12 @@ def fit(model: str, ranks: int, tokens: int, mix: str | None, as_json: bool, **o
     return int(not fits)
 
 
-def _leading_to(best: Any, verdicts: list[Any], limits: Any) -> list[Any]:
+def _leading_to(best: Any, estimates: list[Any], limits: Any) -> list[Any]:
     """The fastest setup, those that come clearly nearer to fitting than any faster one, and the best."""
-    nearer = verdicts[:1]
-    for verdict in verdicts:
-        if verdict.excess(limits) < (1 if verdict is best else 0.9) * nearer[-1].excess(limits):
-            nearer.append(verdict)
+    nearer = estimates[:1]
+    for estimate in estimates:
+        if estimate.excess(limits) < (1 if estimate is best else 0.9) * nearer[-1].excess(limits):
+            nearer.append(estimate)
     return nearer[:1] + nearer[1:][1 - MAX_ROWS :]
 
 

@@ -85,6 +85,6 @@ def _kind_of_caller() -> str:
         if module.startswith(_EXCHANGES):
             return _TRAVELLING
         if not module.startswith(_PASSED_OVER):
-            return HOST if frame.f_code.co_name == "pieces_for" else ACTIVATIONS
+            return HOST if module == "mm_fsdp_ops.training.host_memory" else ACTIVATIONS
         frame = frame.f_back
     return ACTIVATIONS

@@ -10,14 +10,14 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from mm_fsdp_ops.bench.fit.memory import GB, KINDS
-from mm_fsdp_ops.bench.fit.search import Limits, Verdict
+from mm_fsdp_ops.bench.fit.search import Estimate, Limits
 from mm_fsdp_ops.bench.plots import ACCENT, PEER
 
 COLOURS = "#23395b", "#7a8fa8", "#f2b134", "#d1495b"
 COLUMNS = 1500
 
 
-def plot_fit(shown: Sequence[Verdict], limits: Limits, path: Path) -> None:
+def plot_fit(shown: Sequence[Estimate], limits: Limits, path: Path) -> None:
     """What each setup needs, and the memory of the last one over a step if it had a dry run."""
     usage = shown[-1].usage
     heights = [0.8 + 0.4 * len(shown), *[3.2] * (usage is not None)]

@@ -28,7 +28,7 @@ class Limits(NamedTuple):
     host: float
 
 
-class Verdict(NamedTuple):
+class Estimate(NamedTuple):
     setup: Setup
     tokens_per_second: float
     device_bytes: float
@@ -122,7 +122,7 @@ def setups(job: Job, speed: Speed, ulysses: int | None = None, ring: int | None 
                     yield max((setup._replace(expert_ranks=x) for x in expert_sizes), key=speed.tokens_per_second)
 
 
-def search(job: Job, speed: Speed, candidates: list[Setup], limits: Limits) -> Iterator[Verdict]:
+def search(job: Job, speed: Speed, candidates: list[Setup], limits: Limits) -> Iterator[Estimate]:
     """The setups from the fastest down, until one fits. Those that the library refuses for this model are left out."""
     known: list[_Working] = []
     refused: dict[tuple[bool, int], MMError] = {}
@@ -130,31 +130,31 @@ def search(job: Job, speed: Speed, candidates: list[Setup], limits: Limits) -> I
         if (kind := (setup.context_ranks > 1, setup.expert_ranks)) in refused:
             continue
         try:
-            verdict = _examine(job, setup, speed.tokens_per_second(setup), limits, known)
+            estimate = _examine(job, setup, speed.tokens_per_second(setup), limits, known)
         except NeedsValuesError:
             raise
         except MMError as error:
             warn_once(f"Setups like {setup} are left out. {error}")
             refused[kind] = error
             continue
-        yield verdict
-        if verdict.excess(limits) <= 1:
+        yield estimate
+        if estimate.excess(limits) <= 1:
             return
     if refused:  # Whether one of those would have fitted is unknown.
         raise next(iter(refused.values()))
 
 
-def _examine(job: Job, setup: Setup, rate: float, limits: Limits, known: list[_Working]) -> Verdict:
+def _examine(job: Job, setup: Setup, rate: float, limits: Limits, known: list[_Working]) -> Estimate:
     plain = setup._replace(savings=setup.savings._replace(checkpointing=False))
     recomputed = setup.savings.checkpointing * job.saved_by(job.shape.layers[-1], plain) / 2
 
-    def so_far() -> Verdict:
+    def so_far() -> Estimate:
         workings = [_Working(setup, recomputed, 0, 0), *(x for x in known if x.bounds(setup))]
-        return Verdict(setup, rate, max(x.least(job, setup) for x in workings), _Count.of(job, setup).host)
+        return Estimate(setup, rate, max(x.least(job, setup) for x in workings), _Count.of(job, setup).host)
 
     if so_far().excess(limits) <= 1 and len(job.shape.layers) > FEW_LAYERS:
         known.append(_Working.of(job, setup))
     if so_far().excess(limits) > 1:
         return so_far()
     usage = dry_run(job, setup)
-    return Verdict(setup, rate, usage.device_bytes, usage.peak[HOST], usage)
+    return Estimate(setup, rate, usage.device_bytes, usage.peak[HOST], usage)

@@ -36,30 +36,24 @@ class Shape(NamedTuple):
     @classmethod
     def of(cls, model: Any) -> Shape:
         config, modules = model.config.get_text_config(), layers_of(model)
-
-        setting = functools.partial(_setting, config)
+        setting = functools.partial(size_of, config)
         hidden, query = setting("hidden_size"), setting("num_attention_heads")
         if not (modules and hidden and query) or config.is_encoder_decoder or not model.can_generate():
             raise UnsupportedError(f"{type(model).__name__} is no decoder with attention layers. Pass a causal LM.")
         is_known = config.model_type.removesuffix("_text") in (family.name for family in qwen_delta_net.FAMILIES)
-        layer_types = getattr(config, "layer_types", None) or ()
-        is_recurrent = "linear_attention" in layer_types
+        is_recurrent = 0 in layer_windows(config, len(modules))
         if not is_known and (is_recurrent or any(isinstance(x, nn.Conv1d) for x in modules.modules())):
             raise UnsupportedError(
                 f"The memory of {type(model).__name__} depends on kernels for its recurrent layers. Try a real step."
             )
-        window = setting("sliding_window") or None
-        kinds = layer_types or ["sliding_attention"] * len(modules)
-        windows = {"sliding_attention": window, "linear_attention": 0}
         layers = [
-            Layer(count_weights(x), _expert_weights(x), windows.get(kind))
-            for x, kind in zip(modules, kinds, strict=False)
+            Layer(count_weights(layer), _expert_weights(layer), window)
+            for layer, window in zip(modules, layer_windows(config, len(modules)), strict=False)
         ]
         heads = Heads(
             query, setting("num_key_value_heads") or query, setting("v_head_dim", "head_dim") or hidden // query
         )
-        count = setting("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-        picks = setting("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+        count, picks = expert_counts(config)
         stacks = [x for x in model.modules() if experts.is_experts(x)]
         may_split = stacks and not any(map(experts.obstacle, stacks))
         sizes = [x for x in range(2, count + 1) if not count % x] if may_split else []
@@ -70,7 +64,7 @@ class Shape(NamedTuple):
         return layer.weights - layer.expert_weights * (1 - self.picks / self.experts if self.experts else 0)
 
 
-def _setting(config: Any, *names: str) -> int:
+def size_of(config: Any, *names: str) -> int:
     """The first of these sizes that the config has, or 0. Where layers differ it is the least, as for a lower bound."""
     layers = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
     for name in names:
@@ -81,6 +75,18 @@ def _setting(config: Any, *names: str) -> int:
         if sizes := [value for value in values if isinstance(value, int) and value > 0]:
             return min(sizes)
     return 0
+
+
+def expert_counts(config: Any) -> tuple[int, int]:
+    """The experts in a layer, and those that a token goes to."""
+    count = size_of(config, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+    return count, size_of(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+
+
+def layer_windows(config: Any, depth: int) -> list[int | None]:
+    """Each layer's `Layer.window`."""
+    windows = {"sliding_attention": size_of(config, "sliding_window") or None, "linear_attention": 0}
+    return [windows.get(kind) for kind in getattr(config, "layer_types", None) or ["sliding_attention"] * depth]
 
 
 def layers_of(model: nn.Module) -> nn.ModuleList:
