@@ -47,13 +47,13 @@ class Recurrence:
         self._own_then_fetched = on_device(np.concatenate([own, gaps[before.ravel() >= 0]]))
         self._own = self._own_then_fetched[: len(own)]
 
-    def convolve(self, x: Tensor, convolution: Callable[[Tensor], Tensor]) -> Tensor:
+    def convolve(self, hidden: Tensor, convolution: Callable[[Tensor], Tensor]) -> Tensor:
         """`[B, T, channels]` in and out. One call sees each run behind the tokens that precede it, or behind zeros."""
         self.calls += 1
-        mine = self._without_padding(x)
+        mine = self._without_padding(hidden)
         # Even a fetch of nothing must stay in the graph, since other ranks wait for its backward.
         spaced = among_zeros(torch.cat([mine, self._fetch(mine)]), self._own_then_fetched, self._spaced_length)
-        return self._with_padding(convolution(spaced[None])[0].index_select(0, self._own), x)
+        return self._with_padding(convolution(spaced[None])[0].index_select(0, self._own), hidden)
 
     def recur(
         self, keyed: Sequence[Tensor], value: Tensor, gates: Sequence[Tensor], kernel: Callable[..., Tensor]
@@ -80,8 +80,8 @@ class Recurrence:
             out = values + sum(decay.sum() for decay in decays).to(values.dtype)  # type: ignore[union-attr]
         return self._with_padding(self._to_tokens(out[0], own), value)
 
-    def _without_padding(self, x: Tensor) -> Tensor:
-        flat = x.flatten(0, 1)
+    def _without_padding(self, tensor: Tensor) -> Tensor:
+        flat = tensor.flatten(0, 1)
         return flat if len(flat) == len(self._places) else flat.index_select(0, self._places)
 
     def _with_padding(self, real: Tensor, like: Tensor) -> Tensor:

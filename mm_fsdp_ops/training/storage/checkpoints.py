@@ -92,15 +92,14 @@ def save_checkpoint(
         name: buffer for name, buffer in model.named_buffers() if name in state["model"] and type(buffer) is Tensor
     }
     own_buffers = {name: buffers[name] for name in rank_state.differing_names(buffers, ranks)}
+    named = _named_optimizers(_checked_optimizers(optimizer, objects), objects)
     manifest = {
         "format": steps.FORMAT,
         "step": step,
         "replicas": replicas,
         "sharded": list(state["extra"]),
         "per_rank": rank_state.differing_names(own, ranks),
-        "settings": changes.settings_of(
-            model, _named_optimizers(_checked_optimizers(optimizer, objects), objects), objects
-        ),
+        "settings": changes.settings_of(model, named, objects),
     }
     if background:
         state = tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), state)
