@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from mm_fsdp_ops.core.errors import PatchError as PatchError
     from mm_fsdp_ops.core.errors import UnsupportedError as UnsupportedError
     from mm_fsdp_ops.core.patching import patch_status as patch_status
+    from mm_fsdp_ops.exactness.guard import check_model as check_model
     from mm_fsdp_ops.ops.attention.entry import flash_attention_forward as flash_attention_forward
     from mm_fsdp_ops.ops.attention.routing import Route as Route
     from mm_fsdp_ops.ops.attention.routing import record_routes as record_routes
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     from mm_fsdp_ops.sequence.gather import gather_sequence as gather_sequence
     from mm_fsdp_ops.sequence.plan import plan_sequence as plan_sequence
     from mm_fsdp_ops.sequence.sampler import PackingSampler as PackingSampler
-    from mm_fsdp_ops.exactness.guard import check_model as check_model
     from mm_fsdp_ops.training.clipping import clip_grad_norm as clip_grad_norm
     from mm_fsdp_ops.training.fsdp import parallelize_model as parallelize_model
     from mm_fsdp_ops.training.fuse import fuse_model as fuse_model

@@ -41,6 +41,13 @@ def of_every_rank(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
     return on_every_rank(lambda: value, group)
 
 
+def raising_together(work: Callable[[], T]) -> T:
+    """As `on_every_rank`, but the result stays on its rank."""
+    results: list[T] = []
+    on_every_rank(lambda: results.append(work()))
+    return results[0]
+
+
 def _gather(value: object, group: dist.ProcessGroup | None) -> list[Any]:
     values: list[Any] = [None] * dist.get_world_size(group)
     try:

@@ -201,7 +201,9 @@ class Checker:
         with rounded_at_random(self._model, rough=True):
             rough = self._alone(self._probes.alone(), backward=GRADIENT in expected)
         for name, wanted in expected.items():
-            fine_errors, rough_errors = (relative_errors(shaken[name], wanted, wanted).cpu() for shaken in (fine, rough))
+            fine_errors, rough_errors = (
+                relative_errors(shaken[name], wanted, wanted).cpu() for shaken in (fine, rough)
+            )
             self._noise[name] = Noise(fine_errors.nan_to_num(0), rough_errors.nan_to_num(torch.inf))
         return expected
 

@@ -76,7 +76,9 @@ class Probes:
             lengths = torch.full((ROWS, DOCUMENTS // ROWS), LENGTH)
             lengths[:, 0] += front
             lengths[:, -1] += back
-            batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = nn.functional.pad(lengths.flatten().cumsum(0), (1, 0)).int()
+            batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = nn.functional.pad(
+                lengths.flatten().cumsum(0), (1, 0)
+            ).int()
         return batch
 
 
@@ -111,7 +113,9 @@ def _named_tokens(model: nn.Module) -> list[int]:
         for config in part.config, part.config.get_text_config():
             for name, value in config.to_dict().items():
                 if "token" in name:
-                    named.update(token for token in (value if isinstance(value, list) else [value]) if type(token) is int)
+                    named.update(
+                        token for token in (value if isinstance(value, list) else [value]) if type(token) is int
+                    )
     return sorted(named)
 
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mm_fsdp_ops.ops.loss.deferred import DeferredLogits
 from mm_fsdp_ops.exactness.probes import DOCUMENTS, HIGH
+from mm_fsdp_ops.ops.loss.deferred import DeferredLogits
 
 FLOOR, LOSS_FLOOR = 1e-4, 1e-3
 MARGIN = 3

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from mm_fsdp_ops.core.errors import InputError
-from mm_fsdp_ops.distributed.agreement import on_every_rank
+from mm_fsdp_ops.distributed.agreement import of_every_rank
 from mm_fsdp_ops.distributed.state import ParallelState
 
 
@@ -20,11 +20,10 @@ def start_from_rank_zero(model: nn.Module, state: ParallelState) -> None:
     weights = [weight.detach() for weight in model.parameters() if type(weight) is nn.Parameter and not weight.is_meta]
     if state.world_group.size() == 1 or dist.get_backend(state.world_group) == "fake":
         return
-    _, (counts,) = on_every_rank(lambda: (None, [sum(weight.numel() + 1 for weight in weights)]), 1)
-    if len(set(counts)) > 1:
+    if len(set(of_every_rank(tuple(weight.numel() for weight in weights)))) > 1:
         raise InputError("The ranks have built models of different sizes. Give all of them the same files and code.")
-    _, checksums = on_every_rank(lambda: (None, [_checksum(weight) for weight in weights]), len(weights))
-    for weight, of_each_rank in zip(weights, checksums, strict=True):
+    checksums = of_every_rank([_checksum(weight) for weight in weights])
+    for weight, *of_each_rank in zip(weights, *checksums, strict=True):
         if len(set(of_each_rank)) > 1:
             take_from_rank_zero(weight, state)
 

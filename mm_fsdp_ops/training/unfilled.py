@@ -28,7 +28,7 @@ def guard(model: nn.Module) -> None:
 
     @torch.compiler.disable
     def check(*_: Any) -> None:
-        on_every_rank(lambda: _require_filled(model), 0)
+        on_every_rank(lambda: _require_filled(model))
         hook.remove()
         for module in model.modules():
             vars(module).pop("_apply", None)
@@ -71,11 +71,10 @@ def _is_unfilled(tensor: Tensor) -> bool:
     return bool((tensor.isnan() if tensor.is_floating_point() else tensor == mark).any())
 
 
-def _require_filled(model: nn.Module) -> tuple[None, list[int]]:
+def _require_filled(model: nn.Module) -> None:
     names = [name for name, tensor in _tensors(model).items() if _is_unfilled(_local(tensor))]
     if names:
         raise InputError(
             f"The model came from the meta device, and {len(names)} of its tensors have no values or hold NaN, such as "
             f"{names[0]}. No checkpoint has buffers like rotary tables. Use load_model, which fills everything."
         )
-    return None, []

@@ -21,7 +21,7 @@ from transformers.models.auto.modeling_auto import (
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.ops.verification import assert_close
-from mm_fsdp_ops.sequence.shard import SHARD_KEY
+from mm_fsdp_ops.sequence.record import shard_in
 from ut import models
 from ut.ranks import run_ranks
 from ut.sweep.outcomes import ABSENT, MATCHES, RECORDED_ON, REFUSED, STOCK_FAILS, recorded
@@ -72,7 +72,7 @@ def plain_step(model, batch):
 
 def shard_batch_step(model, batch):
     local = mm.shard_batch(batch)
-    if shard := local.get(SHARD_KEY):
+    if shard := shard_in(local):
         first, second = ({piece.document for piece in pieces} for pieces in shard.plan.pieces)
         assert first & second, "no document is cut between the ranks"
     output = model(**local)

@@ -108,7 +108,7 @@ def _refusals():
     with pytest.raises(mm.UnsupportedError, match="sliding window"):
         models.build("mistral")(**mm.shard_batch(good | {"attention_mask": torch.tensor([[1, 1, 1, 1, 0, 1, 1, 1]])}))
     model.model.layers[0].self_attn.register_forward_pre_hook(
-        lambda _, args, kwargs: (args, kwargs | {"attention_mask": None, "sequence_shard": None}), with_kwargs=True
+        lambda _, args, kwargs: (args, kwargs | {"attention_mask": None, "batch_record": None}), with_kwargs=True
     )
     with pytest.raises(mm.UnsupportedError, match="LlamaModel hands neither"):
         model(**local)

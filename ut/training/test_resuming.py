@@ -331,7 +331,7 @@ def _bytes_checksummed(folder):
     with pytest.MonkeyPatch.context() as patch:
         read, crc = [], folders._crc
         patch.setattr(folders, "_crc", lambda path: read.append(sizes[path.name]) or crc(path))
-        found = folders.checksums(folder, list(sizes), folders.Ranks.of_job())
+        found = folders.checksums(folder, list(sizes), folders.Ranks())
     assert dict(found) == {name: zlib.crc32(bytes(size)) for name, size in sizes.items()}
     return sum(read)
 

@@ -27,8 +27,9 @@ from mm_fsdp_ops.ops.attention.layer_mask import LayerMask, check_delivery
 from mm_fsdp_ops.ops.attention.prepare import prepare_local
 from mm_fsdp_ops.ops.attention.selective_checkpoint import warn_if_recomputing
 from mm_fsdp_ops.sequence.boundaries import Offsets
+from mm_fsdp_ops.sequence.record import shard_in
 from mm_fsdp_ops.sequence.scope import SCOPE, Boundaries
-from mm_fsdp_ops.sequence.shard import SHARD_KEY, Shard
+from mm_fsdp_ops.sequence.shard import Shard
 
 # Models leak many keywords into attention, so unknown ones pass. These would change the result.
 _EAGER = "Load the model with attn_implementation='eager'."
@@ -119,7 +120,7 @@ def flash_attention_forward(
     band = _band(module, attention_mask, kwargs.get("is_causal"), sliding_window)
     mask, first_key, filled, boundaries = _read_mask(attention_mask)
     if boundaries is None:
-        positions, shard = kwargs.get("position_ids"), kwargs.get(SHARD_KEY)
+        positions, shard = kwargs.get("position_ids"), shard_in(kwargs)
     else:
         positions, shard = boundaries.positions, boundaries.shard
         if cu_seq_lens_q is None and cu_seq_lens_k is None:

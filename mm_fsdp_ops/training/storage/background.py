@@ -23,7 +23,8 @@ class Saving:
         self._thread: threading.Thread | None = None
         self._timeout = parallel.current.timeout if parallel.current else dist.default_pg_timeout
         if work is not None:
-            self._thread = threading.Thread(target=self._run, args=(work, Ranks(host_group.get())), daemon=True)
+            ranks = Ranks(host_group.for_background_thread())
+            self._thread = threading.Thread(target=self._run, args=(work, ranks), daemon=True)
             self._thread.start()
             _running.append(self)
             # A script may end without waiting. Python's own wait for a thread would have no timeout.
@@ -72,7 +73,7 @@ def wait() -> None:
 
 
 def close() -> None:
-    """Wait, and destroy the thread's group."""
+    """Wait, and destroy the hosts' groups."""
     try:
         wait()
     finally:

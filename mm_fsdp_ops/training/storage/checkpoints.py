@@ -56,7 +56,7 @@ def save_checkpoint(
     """
     threads.wait()
     gathered.reshard(model)
-    run, ranks, objects = Path(folder), Ranks.of_job(), extra or {}
+    run, ranks, objects = Path(folder), Ranks(), extra or {}
     state: dict[str, Any] = {}
     own: dict[str, bytes] = {}
 
@@ -174,7 +174,7 @@ def load_checkpoint(
     """
     threads.wait()
     gathered.reshard(model)
-    run, ranks, objects = Path(folder), Ranks.of_job(), extra or {}
+    run, ranks, objects = Path(folder), Ranks(), extra or {}
     optimizers = _checked_optimizers(optimizer, objects)
     named = _named_optimizers(optimizers, objects)
     changes.remember_initial_groups(list(named.values()))

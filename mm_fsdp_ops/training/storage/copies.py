@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mm_fsdp_ops.core.errors import InputError
-from mm_fsdp_ops.distributed.agreement import on_every_rank
-from mm_fsdp_ops.training.storage import background
+from mm_fsdp_ops.distributed.agreement import of_every_rank
 from mm_fsdp_ops.training.storage.folders import Ranks, file_identity
 
 CHUNK_BYTES = 2**25
@@ -25,12 +24,10 @@ def require_same(name: str, paths: Sequence[str], configs: Mapping[str, Any]) ->
     sizes = {Path(path).name: os.path.getsize(path) for path in paths}
     identities = [file_identity(path) for path in paths]
     summary = zlib.crc32(repr((sorted(settings.items()), identities)).encode())
-    _, (summaries,) = on_every_rank(lambda: (None, [summary]), 1)
-    if len(set(summaries)) == 1:
+    if len(set(of_every_rank(summary))) == 1:
         return
 
-    background.join()
-    ranks = Ranks.of_job()
+    ranks = Ranks()
     _require_equal(name, ranks.each(lambda: settings))
     _require_equal(name, ranks.each(lambda: sizes))
     identities_by_rank = ranks.each(lambda: identities)

@@ -48,7 +48,7 @@ def export_model(
             has an adapter that cannot be merged exactly.
     """
     background.join()
-    folder, ranks = Path(folder), Ranks.of_job()
+    folder, ranks = Path(folder), Ranks()
     ranks.first(lambda: _require_free(folder))
     owner, parts, gatherer = WholeWeights.of(model, dtype, merge_adapters)
     host = saved.host_of(owner)

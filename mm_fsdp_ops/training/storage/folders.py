@@ -14,51 +14,34 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch.distributed as dist
 
 from mm_fsdp_ops.core.errors import InputError, MMError
-from mm_fsdp_ops.distributed import host_group
-from mm_fsdp_ops.distributed import state as parallel
+from mm_fsdp_ops.distributed.agreement import on_every_rank
 
 T = TypeVar("T")
 PARTIAL = ".partial"
 
 
 class Ranks:
-    """The ranks of a group, or one plain process. If their work fails on one, it raises on all, and none waits."""
+    """All ranks, or one plain process, at work on files. A background thread gives a `group` of its own."""
 
-    def __init__(self, group: dist.ProcessGroup | None) -> None:
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         self.group = group
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
-    @classmethod
-    def of_job(cls) -> Ranks:
-        """They talk over gloo if it connects them, and else over the devices. Every rank calls this."""
-        try:
-            return cls(host_group.get())
-        except InputError:
-            return cls(parallel.current.world_group if parallel.current else None)
-
     def each(self, work: Callable[[], T]) -> list[T]:
-        if self.size == 1:
-            return [work()]
-        results: list[Any] = [None] * self.size
-        try:
-            mine: Any = work()
-        except Exception as error:  # On a full disk, torch, safetensors and tokenizers each raise a type of their own.
-            mine = error if isinstance(error, MMError) else OSError(getattr(error, "errno", None), reason_of(error))
-        try:
-            dist.all_gather_object(results, mine, self.group)
-        except RuntimeError as error:
-            raise InputError(
-                "A rank has died, or has been busy with the disk for longer than the timeout. If the disk is only "
-                f"slow, give init_parallel_state a longer one. {error}"
-            ) from error
-        if failure := next((x for x in results if isinstance(x, Exception)), None):
-            raise failure
-        return results
+        def with_system_errors() -> T:
+            try:
+                return work()
+            except MMError:
+                raise
+            except Exception as error:  # On a full disk, torch, safetensors and tokenizers each have their own type.
+                raise OSError(getattr(error, "errno", None), reason_of(error)) from error
+
+        return on_every_rank(work if self.size == 1 else with_system_errors, self.group)
 
     def first(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work, and all get its result."""

@@ -15,9 +15,9 @@ from torch.distributed.tensor import DTensor
 from mm_fsdp_ops.core import settings
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.distributed import state as parallel
-from mm_fsdp_ops.distributed.agreement import on_every_rank
+from mm_fsdp_ops.distributed.agreement import of_every_rank, raising_together
+from mm_fsdp_ops.exactness import guard
 from mm_fsdp_ops.patches.transformers import pretrained, saved
-from mm_fsdp_ops.training.check import check_if_possible
 from mm_fsdp_ops.training.fsdp import parallelize_model
 from mm_fsdp_ops.training.same_start import take_from_rank_zero
 from mm_fsdp_ops.training.storage import copies, shards, weight_files
@@ -70,7 +70,7 @@ def load_model(
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise InputError(f"dtype is {dtype!r}. Pass a floating-point torch dtype, such as torch.float32.")
 
-    def build_lazily() -> tuple[tuple[nn.Module, list[str], dict[str, Any]], list[int]]:
+    def build_lazily() -> tuple[nn.Module, list[str], dict[str, Any]]:
         checkpoint = pretrained.Checkpoint(os.fspath(name_or_folder), revision, config, model_class)
         files = checkpoint.files()
         model = checkpoint.build(model_class, weight_files.read(files), dtype).train()
@@ -82,16 +82,12 @@ def load_model(
             model = prepared
         configs["peft_config"] = {name: each.to_dict() for name, each in getattr(model, "peft_config", {}).items()}
         saved.require_new_weights_saved(model, checkpoint.new_weights)
-        kinds = [
-            (name, weight.shape, weight.dtype, _comes_from_file(weight)) for name, weight in model.named_parameters()
-        ]
-        return (model, files, configs), [zlib.crc32(repr(kinds).encode())]
+        return model, files, configs
 
-    # HCCL links ranks in their first collective, and would not wait for a download.
-    on_every_rank(lambda: (None, []), 0)
-    (model, files, configs), (checksums,) = on_every_rank(build_lazily, 1)
+    model, files, configs = raising_together(build_lazily)
     copies.require_same(os.fspath(name_or_folder), files, configs)
-    if len(set(checksums)) > 1:
+    kinds = [(name, weight.shape, weight.dtype, _comes_from_file(weight)) for name, weight in model.named_parameters()]
+    if len(set(of_every_rank(zlib.crc32(repr(kinds).encode())))) > 1:
         raise InputError("The ranks have built different models. Give all of them the same files and arguments.")
     sources = _replace_lazy_weights(model, state)
     check = options.pop("check", True)
@@ -100,8 +96,9 @@ def load_model(
     for name, values in sources.items():
         owner, _, attribute = name.rpartition(".")
         shards.fill(model.get_submodule(owner)._parameters[attribute], values)  # type: ignore[arg-type]
-    if check and state.cp_size > 1 and not state.presharded:
-        check_if_possible(model)
+    if check:
+        guard.watch(model)
+        guard.check_if_possible(model)
     return model
 
 

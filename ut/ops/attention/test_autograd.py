@@ -28,7 +28,7 @@ def _under_ulysses():
     attention = models.build("llama").model.layers[0].self_attn
     local = mm.shard_batch(models.packed(models.documents([8])))
     x = attention.q_proj(torch.randn(1, 4, 72)).view(1, 9, 4, 8)
-    out = mm.flash_attention_forward(None, x, x, x, None, sequence_shard=local["sequence_shard"])[0]
+    out = mm.flash_attention_forward(None, x, x, x, None, batch_record=local["batch_record"])[0]
     (grad,) = torch.autograd.grad(out.sum() + x.pow(3).sum(), x, create_graph=True)
     with pytest.raises(mm.UnsupportedError, match="second derivative"):
         torch.autograd.grad(grad.sum(), attention.q_proj.weight)

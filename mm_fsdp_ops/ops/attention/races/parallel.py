@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -22,8 +23,10 @@ from mm_fsdp_ops.ops.attention.races import classic, single
 from mm_fsdp_ops.ops.attention.routing import record_routes
 from mm_fsdp_ops.ops.race import IDEAL, OURS, Contender
 from mm_fsdp_ops.ops.workloads import Heads, Workload
+from mm_fsdp_ops.sequence.documents import read_documents
 from mm_fsdp_ops.sequence.plan import Plan, plan_sequence
-from mm_fsdp_ops.sequence.shard import SHARD_KEY, Shard
+from mm_fsdp_ops.sequence.record import RECORD_KEY, BatchRecord
+from mm_fsdp_ops.sequence.shard import Shard
 
 
 def contenders(workload: Workload, backend: str, states: Sequence[ParallelState]) -> dict[str, Contender | str]:
@@ -44,7 +47,8 @@ def sharded(workload: Workload, state: ParallelState, **keywords: Any) -> tuple[
     tokens = sum(workload.lengths)
     plan = plan_sequence(workload.lengths, state.ring_size, state.ulysses_size)
     shard = Shard(plan, state, (1, tokens), np.arange(tokens), False, range(plan.longest))
-    attend = single.ours(workload, **keywords, **{SHARD_KEY: shard})
+    documents = read_documents({"input_ids": torch.zeros(1, tokens, dtype=torch.long)})
+    attend = single.ours(workload, **keywords, **{RECORD_KEY: BatchRecord(documents, shard)})
     return attend, plan.token_indices(state.cp_rank).to(workload.device)
 
 
