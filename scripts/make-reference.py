@@ -58,14 +58,14 @@ def section(title: str, body: str) -> str:
     """Markdown for one section of a Google-style docstring, such as `Args:`."""
     if title in ("Returns", "Yields"):
         return wrap(f"**{title}:** {body}")
-    bullets = []
+    entries = []
     for entry in re.split(r"\n(?=\S)", textwrap.dedent(body)):
         names, _, meaning = entry.partition(":")
         label = ", ".join(f"`{name.strip()}`" for name in names.split(","))
-        if title == "Raises":
-            label = f"**Raises** {label}"
-        bullets.append(wrap(f"- {label}: {meaning}", indent="  "))
-    return "\n".join(bullets)
+        entries.append(f"{label}: {meaning}")
+    if title == "Raises":
+        return wrap(f"**Raises** {' '.join(entries)}")
+    return "\n".join(wrap(f"- {entry}", indent="  ") for entry in entries)
 
 
 def description(definition: Definition) -> list[str]:
