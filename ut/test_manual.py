@@ -1,7 +1,8 @@
-"""The manual against the repository: the reference is complete, and every link and path leads somewhere."""
+"""The manual against the repository: the reference is current, and every link and path leads somewhere."""
 
 import inspect
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,6 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FOLDERS = ".ci", "benchmarks", "docs", "examples", "mm_fsdp_ops", "patches", "scripts", "ut"
 NOT_IN_THE_REPOSITORY = {"step-N/"}
-PUBLIC = [*mm.__all__, *(f"emulator.{name}" for name in mm.emulator.__all__)]
 FENCED = re.compile(r"^ *```.*?^ *```$", re.MULTILINE | re.DOTALL)
 HEADING = re.compile(r"^#+ (.*)$", re.MULTILINE)
 
@@ -30,17 +30,30 @@ def anchors_of(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("name", PUBLIC)
-def test_the_reference_has_every_public_name_and_parameter(name):
+def test_the_reference_is_up_to_date():
+    generated = runpy.run_path(str(ROOT / "scripts/make-reference.py"))["reference"]()
+    assert text_of(ROOT / "docs/reference.md") == generated, "Run scripts/make-reference.py."
+
+
+@pytest.mark.parametrize("name", sorted(set(mm.__all__) - {"emulator"}))
+def test_the_reference_has_every_public_name_and_describes_every_parameter(name):
     _, *parts = HEADING.split(text_of(ROOT / "docs/reference.md"))
-    section = dict(zip(parts[::2], parts[1::2], strict=True)).get(f"`{name}`")
-    assert section, f"docs/reference.md has no section for {name}"
-    value = getattr(mm.emulator if "." in name else mm, name.rpartition(".")[2])
-    if inspect.isfunction(value):
-        signature = FENCED.search(section).group()
-        assert re.findall(r"[(,]\s*\**(\w+)", signature) == list(inspect.signature(value).parameters)
-    elif inspect.isclass(value) and not issubclass(value, Exception):
-        assert [field for field in inspect.signature(value).parameters if f"`{field}`" not in section] == []
+    section = dict(zip(parts[::2], parts[1::2], strict=True))[f"`{name}`"]
+    if not name.endswith("Error"):
+        parameters = inspect.signature(getattr(mm, name)).parameters
+        assert [parameter for parameter in parameters if not re.search(rf"`\**{parameter}`", section)] == []
+
+
+def test_the_emulator_page_has_every_public_name():
+    page = text_of(ROOT / "docs/emulator.md")
+    assert [name for name in mm.emulator.__all__ if f"`{name}`" not in page] == []
+
+
+def test_the_pages_that_the_source_names_exist():
+    sources = [path for folder in ("mm_fsdp_ops", "patches", "examples") for path in (ROOT / folder).rglob("*.py")]
+    named = {page for source in sources for page in re.findall(r"\bdocs/[\w/-]+\.md", text_of(source))}
+    assert named
+    assert [page for page in named if not (ROOT / page).exists()] == []
 
 
 @every_page
@@ -81,6 +94,6 @@ def test_paths_exist(page, paths):
 def test_the_counts_of_the_sweep_are_those_of_its_table():
     families, forms = outcomes.counts()
     page = text_of(ROOT / "docs/models.md")
-    assert f"Of the {families} that run" in page
+    assert f"Of the {families} that run" in " ".join(page.split())
     expected = [(str(x[outcomes.MATCHES]), str(x[outcomes.REFUSED])) for x in forms.values()]
     assert re.findall(r"\| (\d+) \| (\d+) \|$", page, re.MULTILINE) == expected
