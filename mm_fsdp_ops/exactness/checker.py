@@ -7,7 +7,7 @@ import math
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -59,6 +59,8 @@ class Checker:
                     self._turn_dropout_off(training)
                 if with_layers:
                     self._compare_layers()
+                else:
+                    self._alone(self._probes.alone())  # A second shape, to tell the outputs apart.
         except MMError as error:
             self._verdict.untested = type(error)(str(error))  # Without the traceback, which holds activations.
         self._verdict.pools = {key: Layout.of(seen) is Layout.ROWS for key, seen in self._sightings.items()}
@@ -90,7 +92,7 @@ class Checker:
         must_read_targets = self._has_outer_code and self._runner.state is not None
         if LOSS in results and (must_read_targets or OwnLoss.SUM in verdict.own_losses.values()):
             batch["shift_labels"] = torch.full_like(batch["labels"], IGNORED)
-            if self._runner.host.loss_type in UNSHIFTED:  # type: ignore[union-attr]
+            if self._runner.host.loss_type in UNSHIFTED:
                 batch["labels"] = batch["shift_labels"]
             results = self._alone(batch, 1.0, self._requiring_no_loss, balancing=True)
             is_a_sum = is_a_sum and (not must_read_targets or not results[LOSS].nan_to_num())
@@ -98,6 +100,7 @@ class Checker:
         if None in verdict.own_losses.values():  # Each batch with labels will judge such a head.
             self._with_loss = False
         elif not is_a_sum:
+            self._runner.differentiates_loss = False  # Or its fault would be taken for one of the layers.
             verdict.outer_loss_fault = (
                 f"{self._name} is not exact on this batch: its loss differs from a sum over targets. A wrapper, a hook "
                 "or an instance's forward makes it, or a term in it, a mean over each rank's own targets or tokens, "
@@ -124,7 +127,7 @@ class Checker:
 
         scope.own_loss = OwnLoss.UNKNOWN
         scope.after_forward += [functools.partial(self._note_shapes, model, scope), classify]
-        with nullcontext([]) if losses.uses_loss_function(model) else losses.logits_cut_off(model) as leaves:
+        with losses.logits_cut_off(model) as leaves:
             yield
 
     @contextmanager
@@ -184,14 +187,16 @@ class Checker:
     def _require_same_weights(self) -> None:
         assert self._runner.state is not None
         whole = [weight for weight in self._model.parameters() if not isinstance(weight, DTensor)]
-        samples = [weight.detach().flatten()[:16].float().cpu().numpy().tobytes() for weight in whole]
-        seen = set(of_every_rank((self._runner.state.dp_rank, zlib.crc32(b"".join(samples)))))
+        samples = [weight.detach().flatten()[:16].tolist() for weight in whole]
+        seen = set(of_every_rank((self._runner.state.dp_rank, zlib.crc32(repr(samples).encode()))))
         if len(seen) > self._runner.state.dp_size:
             raise InputError("Ranks that share a sequence hold different weights. Seed them alike, or broadcast.")
 
     def _expected_with_noise(self) -> Results:
         """Each document's results alone. This also measures what rounding does to each of them."""
         expected = self._alone(self._probes.alone(), backward=True)
+        if LOSS in expected and GRADIENT in expected and not expected[GRADIENT][1:].any():
+            del expected[LOSS], expected[GRADIENT]  # This loss reads one row, so this batch is no measure for it.
         if self._on_any_rank(GRADIENT not in expected or not expected[GRADIENT].isfinite().all()):
             expected.pop(GRADIENT, None)  # In fp16 it may overflow.
         if self._on_any_rank(not expected or not all(result.isfinite().all() for result in expected.values())):

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from transformers import PreTrainedModel
 
 from mm_fsdp_ops.core import settings
 from mm_fsdp_ops.core.autograd import in_backward_pass
@@ -258,9 +259,9 @@ def _may_be_packed(arguments: dict[str, Any]) -> bool:
     return has_boundaries and all(arguments.get(name) is None for name in CACHE_KEYS)
 
 
-def _has_unknown_code(model: Any, arguments: dict[str, Any], sees_instance: bool) -> bool:
+def _has_unknown_code(model: nn.Module, arguments: dict[str, Any], sees_instance: bool) -> bool:
     """Whether a transformers model needs a check although no set-up has asked for one."""
-    if model is not next(submodels(model), None):
+    if not isinstance(model, PreTrainedModel):
         return False
     if not is_stock_class(model) or (sees_instance and RECORD_KEY in arguments and foreign_forward(model)):
         return True
@@ -269,7 +270,8 @@ def _has_unknown_code(model: Any, arguments: dict[str, Any], sees_instance: bool
 
 
 def _is_all_stock(model: nn.Module) -> bool:
-    return is_stock_class(next(submodels(model))) and not _has_outer_code(model)
+    host = next(submodels(model), None)
+    return host is not None and is_stock_class(host) and not _has_outer_code(model)
 
 
 def _has_outer_code(model: nn.Module) -> bool:

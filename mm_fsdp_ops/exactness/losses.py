@@ -45,7 +45,7 @@ def logits_cut_off(model: Any) -> Iterator[list[Tensor]]:
         return leaves[-1].clone()
 
     layer = model.get_output_embeddings()
-    if layer is None:
+    if layer is None or uses_loss_function(model):
         yield leaves
     else:
         with layer.register_forward_hook(cut):

@@ -20,6 +20,7 @@ HIGH = slice(0, DOCUMENTS, 3)
 """The documents that get high positions. In a packed row, they are also the ones next to the padding."""
 STRANGERS = 4
 ROWS = 4
+ROW_FOR_THE_LOSS = 29
 
 
 class Probes:
@@ -33,7 +34,9 @@ class Probes:
         self.ids = ordinary[torch.randint(len(ordinary), (DOCUMENTS, LENGTH), generator=generator)]
 
         classes = vocabulary if not parts or predicts_tokens(parts[0]) else parts[0].config.num_labels
-        self.labels = _labels(min(classes, vocabulary), named)
+        self._telling_labels = _telling_labels(min(classes, vocabulary), named)
+        self.labels = self._telling_labels.view(DOCUMENTS, LENGTH).clone()
+        self.labels[-1, :5] = IGNORED  # With even counts, a mean over rows would equal one over tokens.
 
         self.low = torch.arange(LENGTH).repeat(DOCUMENTS, 1) + max(map(first_position, parts), default=0)
         self.high: Tensor | None = None
@@ -44,9 +47,9 @@ class Probes:
             self.high[HIGH, 2 * PIECE :] += room - room // 2
 
     def for_the_loss(self) -> dict[str, Tensor]:
-        """A shape that no other batch has. `shift_labels` is not the shifted `labels`, to show which a head reads."""
-        ids, labels = self.ids[:11, :7], self.labels[:11, :7].contiguous()
-        return {"input_ids": ids.contiguous(), "labels": labels, "shift_labels": labels.flip(0)}
+        """One row, as some heads take no more. `shift_labels` is not the shifted `labels`, to show which is read."""
+        ids, labels = self.ids.view(1, -1)[:, :ROW_FOR_THE_LOSS], self._telling_labels[None, :ROW_FOR_THE_LOSS]
+        return {"input_ids": ids, "labels": labels.roll(1), "shift_labels": labels.flip(1)}
 
     def alone(self) -> dict[str, Tensor]:
         """A row for each document. Further rows, which no other batch has, show up whatever spans the whole batch."""
@@ -108,7 +111,7 @@ def _vocabulary_size(model: nn.Module) -> int:
 
 def _named_tokens(model: nn.Module) -> list[int]:
     """The tokens that a config names, such as padding and an image's placeholder."""
-    named = set()
+    named: set[int] = set()
     for part in submodels(model):
         for config in part.config, part.config.get_text_config():
             for name, value in config.to_dict().items():
@@ -119,14 +122,12 @@ def _named_tokens(model: nn.Module) -> list[int]:
     return sorted(named)
 
 
-def _labels(classes: int, named: list[int]) -> Tensor:
+def _telling_labels(classes: int, named: list[int]) -> Tensor:
     """First those that a loss may weigh in a way of its own: named tokens, and both ends of the vocabulary."""
     count = DOCUMENTS * LENGTH
     from_both_ends = [token % classes for step in range(count) for token in (-1 - step, step)]
     chosen = [token for token in named if 0 <= token < classes] + from_both_ends
-    labels = torch.tensor(chosen[:count]).view(LENGTH, DOCUMENTS).T.roll(2, 1).contiguous()
-    labels[-1, :5] = IGNORED  # With even counts, a mean over rows would equal one over tokens.
-    return labels
+    return torch.tensor(chosen[:count])
 
 
 def _position_limit(config: Any) -> int:

@@ -6,7 +6,7 @@ import contextvars
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -49,13 +49,16 @@ def takes_keyword(model: nn.Module, name: str) -> bool:
 class Runner:
     def __init__(self, model: nn.Module, example: dict[str, Any], sharded: bool) -> None:
         """`example` has the arguments of the call that is waiting for the verdict, if there is one."""
-        self.model, self.host = model, next(submodels(model), None)
+        self.model = model
+        self.host: Any = next(submodels(model), None)
         self.name = class_name(self.host or model)
         self.state = parallel.current if sharded else None
         self.device = next(model.parameters(), torch.empty(0)).device
         self._units: list[Any] = [module for module in model.modules() if isinstance(module, FSDPModule)]
         if parallel.current and self._units and self.device.type != "meta":  # The weights may be offloaded.
             self.device = parallel.current.device
+        self.differentiates_loss = True
+        """Whether a backward pass starts from the loss, if there is one. Otherwise it starts from the results."""
         self._options = _options_of(example)
         self._sightings: dict[str, list[Sighting]] = defaultdict(list)
 
@@ -126,8 +129,8 @@ class Runner:
     def _results(self, local: dict[str, Any], together: bool, backward: bool) -> Results:
         shape = tuple(local["input_ids"].shape)
         with ExitStack() as stack:
-            hidden = stack.enter_context(_first_output(self.host.base_model) if self.host else nullcontext([]))
-            offsets = stack.enter_context(_offset_embeddings(self.host, shape) if backward else nullcontext([]))
+            hidden = stack.enter_context(_first_output(self.host.base_model)) if self.host else []
+            offsets = stack.enter_context(_offset_embeddings(self.host, shape)) if backward else []
             # The weights of FSDP2's root are gathered already if its call is waiting, and its hooks must not run again.
             call = self.model.forward if self._inside_fsdp and isinstance(self.model, FSDPModule) else self.model
             output = call(**{name: value for name, value in local.items() if takes_keyword(self.model, name)})
@@ -163,10 +166,10 @@ class Runner:
 
     def _gradient(self, loss: Tensor | None, results: Results, offset: Tensor, local: dict[str, Any]) -> Results:
         """The gradient at the embeddings, which has come through every layer. No weight's gradient is computed."""
-        if loss is not None:
+        if loss is not None and self.differentiates_loss:
             roots, seeds = [loss], [torch.ones_like(loss)]
-        else:
-            roots = [value for value in results.values() if value.requires_grad]
+        else:  # Every output is a root, since FSDP2 starts its own backward pass from a hook on them.
+            roots = [value for value in (*results.values(), loss) if value is not None and value.requires_grad]
             seeds = [_seed(root, local["input_ids"], local[RECORD_KEY]) for root in roots]
         try:
             (gradient,) = torch.autograd.grad(roots, offset, seeds)

@@ -70,9 +70,9 @@ def is_reentrant(model: nn.Module) -> bool:
     """Whether some layer is recomputed by the older form of checkpointing, which is torch's default."""
     for module in model.modules():
         function = vars(module).get(_FUNCTION)
-        if function and getattr(module, "gradient_checkpointing", False):
-            if getattr(function, "keywords", {}).get("use_reentrant", True):
-                return True
+        is_recomputed = function is not None and getattr(module, "gradient_checkpointing", False)
+        if is_recomputed and getattr(function, "keywords", {}).get("use_reentrant", True):
+            return True
     return False
 
 

@@ -163,10 +163,11 @@ def _with_private_copies(arguments: dict[str, Any]) -> dict[str, Any]:
     for name, value in arguments.items():
         if isinstance(value, list) and name in OFFSET_KEYS:
             copies[id(value)] = value.copy()
-        elif isinstance(value, Tensor) and not value.requires_grad:
-            if name in _READ_AGAIN_IN_BACKWARD or not value.is_floating_point():
-                copies[id(value)] = value.clone()
-                vars(copies[id(value)]).update(vars(value))  # Such as torch.compile's marks for dynamic shapes.
+        if not isinstance(value, Tensor) or value.requires_grad:
+            continue
+        if name in _READ_AGAIN_IN_BACKWARD or not value.is_floating_point():
+            copies[id(value)] = value.clone()
+            vars(copies[id(value)]).update(vars(value))  # Such as torch.compile's marks for dynamic shapes.
     return {name: copies.get(id(value), value) for name, value in arguments.items()}
 
 

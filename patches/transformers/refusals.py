@@ -213,7 +213,7 @@ def _unhandled_mixer(model: nn.Module) -> str | None:
 
 
 def _token_mixer(model: nn.Module) -> str | None:
-    """Describes the first layer that is known by its class to mix tokens. This runs in every call, so it is one loop."""
+    """The first layer that is known by its class to mix tokens. This runs in every call, so it is one loop."""
     mixes_tokens: dict[type, bool] = {}
     pending = list(reversed(model._modules.values()))
     while pending:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from mm_fsdp_ops.checks import models, tiny_models, verify
 from mm_fsdp_ops.ops.verification import Check, require
 from ut.ranks import run_ranks
-from ut.training.test_check import ONLY_SHARDED, faulty
+from ut.exactness.test_checker import ONLY_SHARDED, faulty
 
 
 def _report():

@@ -1,5 +1,6 @@
 """A model's own loss, on a batch from shard_batch, is exact or refused."""
 
+import copy
 import threading
 from unittest import mock
 
@@ -218,13 +219,37 @@ def test_a_term_is_refused_in_the_step_that_switches_it_on(patched, switch):
         model(**local)
 
 
-def test_a_term_that_the_graph_does_not_show_is_refused_in_time(patched, monkeypatch):
-    monkeypatch.setattr("mm_fsdp_ops.patches.transformers.own_loss.TRUSTED_CALLS", 1)
-    model, local = adding(lambda model, logits, _: (model.factor * logits).mean()), mm.shard_batch(models.packed(DOCS))
-    model(**local)
-    model.factor = 0.5
+@pytest.mark.parametrize("plain", [shifted, by_hand, None], ids=["one call", "by hand", "the loss function"])
+def test_a_term_that_the_head_switches_on_by_itself_is_refused_and_not_dropped(patched, plain):
+    schedule = []
+
+    def loss(model, logits, labels, _):
+        value = plain(logits, labels) if plain else model.loss_function(logits, labels, models.VOCAB)
+        return value + z_loss(logits) if schedule else value
+
+    model, local = built(head(loss)), mm.shard_batch(models.packed(DOCS))
+    assert_close(model(**local).loss, models.expected("llama", DOCS)[0], 1e-5)
+    schedule.append("on")
     with pytest.raises(mm.UnsupportedError, match="a loss of its own"):
         model(**local)
+
+
+def test_a_sum_that_is_switched_on_later_is_kept(patched):
+    def loss(model, logits, _, kwargs):
+        return (1 + model.factor) * summed(logits, **kwargs)
+
+    model, local = built(type("Scheduled", (head(loss),), {"factor": 0.0})), mm.shard_batch(models.packed(DOCS))
+    for model.factor in 0.0, 0.5, 1.0:
+        assert_close(model(**local).loss, (1 + model.factor) * models.expected("llama", DOCS)[0], 1e-5)
+
+
+def test_a_head_may_have_another_loss_in_eval_mode(patched):
+    def loss(model, logits, labels, kwargs):
+        return summed(logits, **kwargs) if model.training else shifted(logits, labels)
+
+    model, local = built(head(loss)), mm.shard_batch(models.packed(DOCS), num_items_in_batch=70)
+    for training in True, False, True:
+        assert_close(model.train(training)(**local).loss, models.expected("llama", DOCS)[0] / 2, 1e-5)
 
 
 def test_a_term_that_a_keyword_brings_is_not_added_for_each_micro_batch(patched):
@@ -248,38 +273,54 @@ class MasksOneToken(transformers.LlamaForCausalLM):
         return super().forward(labels=labels.masked_fill(labels == 96, -100), **kwargs)
 
 
-def _refused_by_the_data_of_one_rank():
-    mm.apply_transformers_attention_patch()
-    mm.init_parallel_state(ring_size=2, timeout=20)
+def test_a_loss_that_treats_a_special_token_in_its_own_way_is_refused(patched):
     rare = [doc.clone() for doc in DOCS]
     rare[0][5] = 96
-    for model_class in MasksOneToken, head(_weighs_one_token):
-        model = built(model_class)
-        model(**mm.shard_batch(models.packed(DOCS)))
+    skips_padding = head(lambda model, logits, labels, _: shifted(logits, labels.masked_fill(labels == 2, -100)))
+    for model_class in MasksOneToken, head(_weighs_one_token), skips_padding:
         with pytest.raises(mm.UnsupportedError, match="Make it a sum over"):
-            model(**mm.shard_batch(models.packed(rare)))
-    stock, local = models.build("llama"), mm.shard_batch(models.packed(DOCS))
-    with mock.patch.object(dist, "all_reduce", side_effect=AssertionError("a stock step needs no agreement")):
-        stock(**local)
+            built(model_class)(**mm.shard_batch(models.packed(rare)))
 
 
-def test_a_refusal_that_depends_on_the_data_reaches_every_rank():
-    run_ranks(2, _refused_by_the_data_of_one_rank)
+def _settled_calls():
+    mm.apply_transformers_attention_patch()
+    mm.init_parallel_state(ring_size=2, timeout=20)
+    local, passes = mm.shard_batch(models.packed(DOCS)), []
+    for model_class in transformers.LlamaForCausalLM, EXACT["plain"], EXACT["plain, by hand"], EXACT["fused"]:
+        model = built(model_class)
+        model(**local)
+        model.model.norm.register_forward_hook(lambda *_: passes.append(1))
+        passes.clear()
+        unused = {name: mock.Mock(side_effect=AssertionError(name)) for name in ("all_reduce", "all_gather_object")}
+        with mock.patch.multiple(dist, **unused), torch.profiler.profile() as profile:
+            for _ in range(3):
+                model(**local)
+        assert len(passes) == 3
+        assert sum(event.name == "aten::cross_entropy_loss" for event in profile.events()) == 3
+
+
+def test_a_settled_call_has_no_hidden_pass_no_agreement_and_one_cross_entropy():
+    run_ranks(2, _settled_calls)
 
 
 def _edited_afterwards():
     mm.apply_transformers_attention_patch()
     mm.init_parallel_state(ring_size=2, timeout=20)
     model, local = models.build("llama"), mm.shard_batch(models.packed(DOCS))
-    assert model(**local | {"labels": local["labels"].clone()}).loss == model(**local).loss
-    with pytest.raises(mm.InputError, match="before shard_batch"):
-        model(**local | {"labels": local["labels"].clamp(max=50)})
-    local["labels"][0, : dist.get_rank()] = -100
-    with pytest.raises(mm.InputError, match="before shard_batch"):
-        model(**local)
+    assert model(**copy.deepcopy(local)).loss == model(**local).loss
+    if dist.get_rank() == 1:  # It raises by itself, with no collective.
+        in_a_copy, through_numpy = copy.deepcopy(local), copy.copy(local)
+        in_a_copy["labels"][0, 0] = -100
+        replaced = local | {"labels": local["labels"].clamp(max=50)}
+        for edited in in_a_copy, replaced, through_numpy:
+            if edited is through_numpy:
+                edited["labels"].numpy()[0, 0] = -100
+            for call in (lambda batch: model(**batch)), (lambda batch: mm.token_log_probs(model, batch)):
+                with pytest.raises(mm.InputError, match="before shard_batch"):
+                    call(edited)
 
 
-def test_labels_that_are_edited_after_shard_batch_are_refused_on_every_rank():
+def test_labels_that_are_edited_after_shard_batch_are_refused_at_once():
     run_ranks(2, _edited_afterwards)
 
 
@@ -314,6 +355,7 @@ def test_a_masked_lm_counts_a_documents_first_label(patched):
 
 def test_two_threads_inside_one_model_keep_their_own_targets(patched):
     model, both_inside, losses = built(PassesOn), threading.Barrier(2, timeout=60), {}
+    model(**mm.shard_batch(models.packed(DOCS)))  # Its check comes first.
     model.model.norm.register_forward_hook(lambda *call: (both_inside.wait(), call[-1])[1])
     batches = {"one": DOCS, "other": models.documents([19, 7, 12])}
 
