@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tabulate import tabulate
 from torch import nn
@@ -15,8 +15,8 @@ from torch import nn
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.core.patching import Editor
 from mm_fsdp_ops.patches.fusion import experts, head, mlps, norms, rotary
-from mm_fsdp_ops.patches.fusion.probe import apart, kind_of, own_class
-from mm_fsdp_ops.patches.fusion.swap import Finding, Swap, has_foreign_forward, is_fused, refuse_shallow_copy
+from mm_fsdp_ops.patches.fusion.probe import in_clean_thread, kind_of, own_class
+from mm_fsdp_ops.patches.fusion.swap import BY_LIGER, Finding, Swap, has_foreign_forward, is_fused, refuse_shallow_copy
 from mm_fsdp_ops.patches.transformers.structure import submodels
 
 EXAMINERS = {"rms_norm": norms.examine, "rope": rotary.examine, "swiglu": mlps.examine, "experts": experts.examine}
@@ -25,21 +25,21 @@ TILES = "mlp_tile_tokens"
 Handle = TypeVar("Handle", bound="FuseHandle")
 
 
+class _Part(NamedTuple):
+    module: nn.Module
+    op: str
+    finding: Finding
+
+
 class FuseHandle:
     """What one call of `fuse_model` has done. Print it to see what was swapped, what was left, and why."""
 
-    def __init__(
-        self, model: nn.Module, swaps: list[Swap], counts: Counter[tuple[str, bool, str, str]], idle: list[str]
-    ) -> None:
-        self._swaps, self._counts, self._idle = swaps, counts, idle
-        self._guard = model.register_forward_pre_hook(refuse_shallow_copy) if swaps else None
+    def __init__(self, report: str, changes: ExitStack) -> None:
+        self._report, self._changes = report, changes
 
     def undo(self) -> None:
-        """Give the modules their own forwards back. Calling it again does nothing."""
-        while self._swaps:
-            self._swaps.pop().undo()
-        if self._guard is not None:
-            self._guard.remove()
+        """Give the modules their own forwards back, those of deep copies too. Calling it again does nothing."""
+        self._changes.close()
 
     def __enter__(self: Handle) -> Handle:
         return self
@@ -48,12 +48,7 @@ class FuseHandle:
         self.undo()
 
     def __repr__(self) -> str:
-        rows = [
-            (op, "swapped" if swapped else "left", f"{count} x {name}", text)
-            for (op, swapped, name, text), count in self._counts.items()
-        ]
-        rows += [(op, "left", "", "the model has nothing of this kind") for op in self._idle]
-        return tabulate(sorted(rows, key=lambda row: (*OPS, TILES).index(row[0])), tablefmt="plain")
+        return self._report
 
 
 def fuse_model(
@@ -62,8 +57,11 @@ def fuse_model(
     """Make a stock model run its norms, rotary embedding, SwiGLU, experts and loss fused, in place.
 
     Each part is recognised by what it computes on random weights, and what is not shown to be equal is left alone.
-    Names, weights and the state dict stay. Call it before or after PEFT and `parallelize_model`. The kernels follow the
-    patch's `backend` and `strict`, and without the patch go by the device.
+    Classes, names, weights and the state dict stay. Call it before or after PEFT and `parallelize_model`. The kernels
+    follow the patch's `backend` and `strict`, and without the patch go by the device.
+
+    If a call passes a kernel's limit, or a module's code or settings have changed since, the model's own code runs,
+    with one warning. A deep copy of the model is fused too, and an unpickled one is not.
 
     Args:
         model: A transformers model, or a module that holds one. Its weights may be on any device, or meta.
@@ -78,27 +76,43 @@ def fuse_model(
     Raises:
         InputError: If `model` is no module, a name in `ops` is unknown, or `mlp_tile_tokens` is no positive integer.
             Later, in a forward call, if a label is outside the vocabulary.
+        UnsupportedError: Later: under `strict`, where the model's own code would run; for `create_graph=True`; when a
+            shallow copy is called, as by `nn.DataParallel`; if a hook keeps uncomputed logits past the forward, or
+            the head's input is edited before the loss; and if a tiled MLP has other weights in the backward pass.
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"Got a {type(model).__name__}. Pass a torch module, such as trainer.model.")
-    chosen = list(OPS if ops is None else [ops] if isinstance(ops, str) else ops)
-    if unknown := [name for name in chosen if name not in OPS]:
-        raise InputError(f"ops names {unknown[0]!r}, which is unknown. Choose from {', '.join(OPS)}.")
-    if mlp_tile_tokens is not None and (type(mlp_tile_tokens) is not int or mlp_tile_tokens < 1):
-        raise InputError(f"mlp_tile_tokens is {mlp_tile_tokens!r}. Pass None, or a positive number of tokens.")
+    if isinstance(ops, str):
+        ops = [ops]
+    chosen = list(OPS if ops is None else ops)
+    for name in chosen:
+        if name not in OPS:
+            raise InputError(f"ops names {name!r}, which is unknown. Choose from {', '.join(OPS)}.")
+    if mlp_tile_tokens is not None:
+        if type(mlp_tile_tokens) is not int or mlp_tile_tokens < 1:
+            raise InputError(f"mlp_tile_tokens is {mlp_tile_tokens!r}. Pass None, or a positive number of tokens.")
+        chosen.append(TILES)
 
-    findings = apart(lambda: list(_findings(model, chosen, mlp_tile_tokens)))
-    counts = Counter((op, x.fused is not None, own_class(module).__name__, x.text) for module, op, x in findings)
-    last = {module: x for module, _, x in findings if x.fused}  # An MLP in tiles runs its own fused SwiGLU.
-    swaps = [Swap(module, x.fused, x.when_compiling) for module, x in last.items() if x.fused]
-    idle = [op for op in [*chosen, *[TILES] * bool(mlp_tile_tokens)] if op not in {op for _, op, _ in findings}]
-    return FuseHandle(model, swaps, counts, idle)
+    parts = in_clean_thread(functools.partial(_find_parts, model, chosen, mlp_tile_tokens))
+    # A module's last finding counts, since an MLP in tiles runs its own fused SwiGLU.
+    swaps = {module: finding for module, _, finding in parts if finding.fused}
+    changes = ExitStack()
+    for module, finding in swaps.items():
+        assert finding.fused is not None
+        changes.callback(Swap(module, finding.fused, finding.when_compiling).undo)
+        for context in finding.contexts:
+            changes.enter_context(context)
+    if swaps:
+        changes.callback(model.register_forward_pre_hook(refuse_shallow_copy).remove)
+    return FuseHandle(_report(parts, chosen), changes)
 
 
 @contextmanager
 def fusing_loaded_models(show: Callable[[FuseHandle], object]) -> Iterator[list[str]]:
     """Inside, `from_pretrained` and `from_config` fuse what they return. It yields the names of those models."""
-    editor, names, is_loading = Editor(), list[str](), ContextVar("mm_fsdp_ops.loading", default=False)
+    editor = Editor()
+    names: list[str] = []
+    is_loading = ContextVar("mm_fsdp_ops.loading", default=False)
 
     def fusing(stock: Any) -> Any:
         @functools.wraps(stock.__func__)
@@ -109,7 +123,8 @@ def fusing_loaded_models(show: Callable[[FuseHandle], object]) -> Iterator[list[
             finally:
                 is_loading.reset(token)
             if not is_loading.get():
-                show(fuse_model(model := result[0] if isinstance(result, tuple) else result))
+                model = result[0] if isinstance(result, tuple) else result
+                show(fuse_model(model))
                 names.append(type(model).__name__)
             return result
 
@@ -123,25 +138,34 @@ def fusing_loaded_models(show: Callable[[FuseHandle], object]) -> Iterator[list[
         editor.undo()
 
 
-def _findings(model: nn.Module, ops: list[str], tile: int | None) -> Iterator[tuple[nn.Module, str, Finding]]:
-    known: dict[Hashable, dict[str, Finding]] = {}
-    models = list(submodels(model))
+def _find_parts(model: nn.Module, ops: list[str], tile_tokens: int | None) -> list[_Part]:
+    parts = []
+    by_kind: dict[Hashable, dict[str, Finding]] = {}
     for module in model.modules():
-        if (kind := kind_of(module)) not in known:
-            known[kind] = _examine(module, ops, tile)
-        for op, finding in known[kind].items():
-            yield module, op, _unless_taken(module, finding, may_wrap=False)
-    for outermost in (x for x in models if not any(x is not y and x in y.modules() for y in models)):
-        if "loss" in ops and (found := head.examine(outermost)):
-            yield outermost, "loss", _unless_taken(outermost, found, may_wrap=True)
+        kind = kind_of(module)
+        if kind not in by_kind:
+            by_kind[kind] = _examine(module, ops, tile_tokens)
+        for op, finding in by_kind[kind].items():
+            parts.append(_Part(module, op, _unless_taken(module, finding, may_wrap=False)))
+    models = list(submodels(model)) if "loss" in ops else []
+    for candidate in models:
+        is_inner = any(candidate is not other and candidate in other.modules() for other in models)
+        if not is_inner and (found := head.examine(candidate)):
+            parts.append(_Part(candidate, "loss", _unless_taken(candidate, found, may_wrap=True)))
+    return parts
 
 
-def _examine(module: nn.Module, ops: list[str], tile: int | None) -> dict[str, Finding]:
-    found = {op: x for op, examine in EXAMINERS.items() if op in ops and (x := examine(module))}
+def _examine(module: nn.Module, ops: list[str], tile_tokens: int | None) -> dict[str, Finding]:
+    found = {}
+    for op, examine in EXAMINERS.items():
+        if op in ops and (finding := examine(module)):
+            found[op] = finding
     if own_class(module).__module__.startswith("liger_kernel"):
-        return dict.fromkeys(found, Finding("Liger has fused it"))
-    inner = found["swiglu"].fused if "swiglu" in found else None
-    return found | ({TILES: x} if tile and (x := mlps.examine_for_tiles(module, tile, inner)) else {})
+        return dict.fromkeys(found, BY_LIGER)
+    fused = found["swiglu"].fused if "swiglu" in found else None
+    if tile_tokens and (finding := mlps.examine_for_tiles(module, tile_tokens, fused)):
+        found[TILES] = finding
+    return found
 
 
 def _unless_taken(module: nn.Module, finding: Finding, may_wrap: bool) -> Finding:
@@ -150,3 +174,17 @@ def _unless_taken(module: nn.Module, finding: Finding, may_wrap: bool) -> Findin
     if finding.fused and has_foreign_forward(module) and not may_wrap:
         return Finding("another library has given it a forward of its own")
     return finding
+
+
+def _report(parts: list[_Part], ops: list[str]) -> str:
+    rows = []
+    for op in sorted(set(ops), key=(*OPS, TILES).index):
+        counts = Counter(
+            ("swapped" if part.finding.fused else "left", own_class(part.module).__name__, part.finding.text)
+            for part in parts
+            if part.op == op
+        )
+        rows += [(op, outcome, f"{count} x {name}", text) for (outcome, name, text), count in counts.items()]
+        if not counts:
+            rows.append((op, "left", "", "the model has nothing of this kind"))
+    return tabulate(rows, tablefmt="plain")

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from mm_fsdp_ops.ops.loss.deferred import DeferredLogits, Tape
 from mm_fsdp_ops.ops.tokenwise.kernel import leave_to_stock
 from mm_fsdp_ops.patches.fusion.probe import ORDINARY
-from mm_fsdp_ops.patches.fusion.swap import UNITS, Finding, has_foreign_forward, swapped
+from mm_fsdp_ops.patches.fusion.swap import BY_LIGER, UNITS, Finding, has_foreign_forward, swapped
 from mm_fsdp_ops.sequence.cpu_copies import cpu_copies, one_forward_pass
 
 
@@ -24,7 +24,7 @@ def examine(model: Any) -> Finding | None:
         return None
     forward = inspect.unwrap(vars(model).get("forward", type(model).forward))
     if getattr(forward, "__code__", None) and "liger_kernel" in forward.__code__.co_filename:
-        return Finding("Liger has fused it")
+        return BY_LIGER
     if not _last_layers(model):
         return Finding("its head is no plain linear layer")
     return Finding("cross entropy in tiles, with no logits", _fused, when_compiling=True)

@@ -1,9 +1,6 @@
-"""Recognises rotary embedding.
+"""Recognises rotary embedding, which is no module: an attention layer calls a function of its modeling file.
 
-It is no module. An attention layer calls a function of its modeling file, so that name is bound to ours for as long as
-a fused layer runs. Other models of the family are untouched.
-
-Such functions differ in their layouts and options. So each is tried once for each kind of call that it gets, on small
+Such functions differ in their layouts and options. So each is probed once for each kind of call that it gets, on small
 random tensors of the same pattern.
 """
 
@@ -12,7 +9,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,156 +21,179 @@ from mm_fsdp_ops.ops import rope
 from mm_fsdp_ops.ops.rope.cases import formula as plain_rope
 from mm_fsdp_ops.ops.rope.entry import rotate
 from mm_fsdp_ops.ops.tokenwise.kernel import leave_to_stock, run
-from mm_fsdp_ops.patches.fusion.probe import agree, apart, behaviour, is_plain, own_class, spread
-from mm_fsdp_ops.patches.fusion.swap import Finding
+from mm_fsdp_ops.patches.fusion.diversion import Handlers, diversion_of, run_diverted
+from mm_fsdp_ops.patches.fusion.probe import agree, are_plain, behaviour, in_clean_thread, own_class, random_rows
+from mm_fsdp_ops.patches.fusion.swap import BY_LIGER, Finding
 
 TABLES = "cos", "sin"
 KEPT_SIZE = 3
 """A probe keeps sizes up to this, since multimodal tables have a row for each of three axes."""
+_KERNEL = partial(run, rope.OPERATOR)
 
 
-def _in_pairs(table: Tensor) -> Tensor:
-    return torch.stack([table, table], -1).flatten(-2)
-
-
-SPREADS: dict[str, Callable[[Tensor], Tensor]] = {
-    "whole": lambda table: table,
-    "twice": lambda table: torch.cat([table, table], -1),
-    "in pairs": _in_pairs,
-    "first half, in pairs": lambda table: _in_pairs(table[..., : table.shape[-1] // 2]),
-    "first half, twice": lambda table: torch.cat([table[..., : table.shape[-1] // 2]] * 2, -1),
-}
-"""The ways to get a value for each channel from a table."""
-
-
-class Form(NamedTuple):
+class RotaryForm(NamedTuple):
     sections: tuple[int, ...] | None
     """For multimodal positions, how many channels take each axis's table in turn."""
     heads: int | None
     """Where the tables get a dimension for the heads."""
-    spread: str
+    first_half: bool
+    """Whether only the first half of each table counts."""
+    repeat: str | None
+    """How a table with a value for each pair gets one for each channel: `halves` or `interleaved`."""
     pairs: str
     """`halves`, `interleaved`, or `regrouped` for interleaved channels that come out as halves."""
 
-    def compute(self, kernel: Any, tables: list[Tensor], *inputs: Tensor) -> list[Any]:
-        cos, sin = map(self._table, tables)
-        if self.pairs == "regrouped":
-            inputs = tuple(torch.cat([x[..., 0::2], x[..., 1::2]], -1) for x in inputs)
-        return [rotate(kernel, x, cos, sin, self.pairs == "interleaved") for x in inputs]
+    def compute(self, kernel: Any, cos: Tensor, sin: Tensor, *inputs: Tensor) -> list[Tensor] | None:
+        cos, sin = self._for_each_channel(cos), self._for_each_channel(sin)
+        results = []
+        for x in inputs:
+            if self.pairs == "regrouped":
+                x = torch.cat([x[..., 0::2], x[..., 1::2]], -1)
+            rotated = rotate(kernel, x, cos, sin, self.pairs == "interleaved")
+            if rotated is None:
+                return None
+            results.append(rotated)
+        return results
 
-    def _table(self, table: Tensor) -> Tensor:
+    def _for_each_channel(self, table: Tensor) -> Tensor:
         if self.sections:
-            table = torch.cat([x[n % len(x)] for n, x in enumerate(table.split(self.sections * 2, -1))], -1)
-        return SPREADS[self.spread](table if self.heads is None else table.unsqueeze(self.heads))
+            sections = table.split(self.sections * 2, -1)
+            table = torch.cat([axes[number % len(axes)] for number, axes in enumerate(sections)], -1)
+        if self.heads is not None:
+            table = table.unsqueeze(self.heads)
+        if self.first_half:
+            table = table[..., : table.shape[-1] // 2]
+        if self.repeat == "halves":
+            return torch.cat([table, table], -1)
+        if self.repeat == "interleaved":
+            return torch.stack([table, table], -1).flatten(-2)
+        return table
 
 
-def _forms(options: dict[str, Any], dims: int) -> Iterator[Form]:
-    lists = [tuple(x) for x in options.values() if isinstance(x, (list, tuple))]
-    choices = [None, *lists], [None, *range(dims)], SPREADS, ("halves", "interleaved", "regrouped")
-    return itertools.starmap(Form, itertools.product(*choices))
+def _forms(options: dict[str, Any], dims: int) -> Iterator[RotaryForm]:
+    sections = [tuple(value) for value in options.values() if isinstance(value, (list, tuple))]
+    repeats = None, "halves", "interleaved"
+    choices = [None, *sections], [None, *range(dims)], (False, True), repeats, ("halves", "interleaved", "regrouped")
+    forms = itertools.starmap(RotaryForm, itertools.product(*choices))
+    return (form for form in forms if form.repeat or not form.first_half)
+
+
+class Match(NamedTuple):
+    form: RotaryForm
+    dtypes: torch.dtype | list[torch.dtype]
+    """Those of the stock function's result, or of its several results."""
 
 
 class Rotation:
-    """Takes the place of one function. Its parameters before `cos` are the tensors that it rotates."""
+    """Takes the calls of one function. Its parameters before `cos` are the tensors that it rotates."""
 
-    def __init__(self, name: str, stock: Any) -> None:
-        self.name, self.stock, self.names = name, stock, _parameters(stock)
-        self.rotated = self.names[: self.names.index("cos")]
-        self._verdicts: dict[Hashable, tuple[Form, Any] | None] = {}
+    def __init__(self, name: str, stock: Callable[..., Any]) -> None:
+        self._name, self._stock = name, stock
+        self._parameters = _parameters(stock)
+        self._rotated = self._parameters[: self._parameters.index("cos")]
+        self._matches: dict[Hashable, Match | None] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(self.names, args, strict=False)) | kwargs
-        inputs, tables = ([given.get(name) for name in names] for names in (self.rotated, TABLES))
-        if len(args) > len(self.names) or not all(map(is_plain, inputs + tables)):
-            return self.stock(*args, **kwargs)
-        if any(x.requires_grad for x in tables):  # type: ignore[union-attr]
+        given = dict(zip(self._parameters, args, strict=False)) | kwargs
+        cos, sin, *inputs = map(given.get, (*TABLES, *self._rotated))
+        if len(args) > len(self._parameters) or not are_plain(cos, sin, *inputs):
+            return self._stock(*args, **kwargs)
+        if given["cos"].requires_grad or given["sin"].requires_grad:
             leave_to_stock("rope", "its tables are trained")
-        elif (verdict := self.verdict(given)) is None:
-            leave_to_stock("rope", f"{self.name} is called in a way that is no known rotation")
-        else:
-            form, dtypes = verdict
-            results = form.compute(partial(run, rope.OPERATOR), tables, *inputs)  # type: ignore[arg-type]
-            if all(y is not None for y in results):
-                is_lone = isinstance(dtypes, torch.dtype)
-                return results[0].to(dtypes) if is_lone else tuple(map(Tensor.to, results, dtypes))
-        return self.stock(*args, **kwargs)
+        elif (match := self._match(given)) is None:
+            leave_to_stock("rope", f"{self._name} is called in a way that is no known rotation")
+        elif results := match.form.compute(_KERNEL, cos, sin, *inputs):  # type: ignore[arg-type]
+            if isinstance(match.dtypes, torch.dtype):
+                return results[0].to(match.dtypes)
+            return tuple(map(Tensor.to, results, match.dtypes))
+        return self._stock(*args, **kwargs)
 
-    def verdict(self, given: dict[str, Any]) -> tuple[Form, Any] | None:
-        """The form of such a call, and the dtypes of its results."""
-        small: dict[int, int] = {}
-
-        def shrunken(x: Tensor) -> tuple[int, ...]:
-            """Sizes that are equal stay so, and sizes that differ do too."""
-            *leading, width = x.shape or (1,)
-            sizes = (n if n <= KEPT_SIZE else small.setdefault(n, KEPT_SIZE + 1 + len(small)) for n in leading)
-            return *sizes, (width if x.is_floating_point() else 1)
-
-        tensors = {name: (shrunken(x), x.dtype) for name, x in given.items() if isinstance(x, Tensor)}
-        options = {name: x for name, x in given.items() if name not in tensors}
+    def _match(self, given: dict[str, Any]) -> Match | None:
+        """Probe a call with its tensors made small. Sizes that are equal stay so, and sizes that differ do too."""
+        small_sizes: dict[int, int] = {}
+        tensors, options = {}, {}
+        for name, value in given.items():
+            if not isinstance(value, Tensor):
+                options[name] = value
+                continue
+            *leading, width = value.shape or (1,)
+            for dim, size in enumerate(leading):
+                if size > KEPT_SIZE:
+                    leading[dim] = small_sizes.setdefault(size, KEPT_SIZE + 1 + len(small_sizes))
+            tensors[name] = (*leading, width if value.is_floating_point() else 1), value.dtype
         key = tuple(tensors.items()), repr(options)
-        if key not in self._verdicts:
-            self._verdicts[key] = apart(lambda: self._probe(tensors, options))
-        return self._verdicts[key]
+        if key not in self._matches:
+            self._matches[key] = in_clean_thread(partial(self._probe, tensors, options))
+        return self._matches[key]
 
-    def _probe(self, tensors: dict[str, Any], options: dict[str, Any]) -> tuple[Form, Any] | None:
-        drawn = {name: torch.randn(shape, dtype=torch.float32) for name, (shape, _) in tensors.items()}
-        drawn |= {name: spread(*tensors[name][0], low=-2) for name in self.rotated}
-        drawn |= {name: torch.zeros(shape, dtype=x) for name, (shape, x) in tensors.items() if not x.is_floating_point}
-        inputs, tables = ([drawn[name] for name in names] for names in (self.rotated, TABLES))
-        expected = behaviour(
-            lambda *xs: self.stock(**drawn | dict(zip(self.rotated, xs, strict=True)), **options), inputs
-        )
-        for form in _forms(options, inputs[0].dim()) if expected else ():
-            if agree(behaviour(partial(form.compute, _plain, tables), inputs), expected):
-                results = self.stock(**{name: x.to(tensors[name][1]) for name, x in drawn.items()}, **options)
-                return form, results.dtype if isinstance(results, Tensor) else [y.dtype for y in results]
+    def _probe(self, tensors: dict[str, Any], options: dict[str, Any]) -> Match | None:
+        drawn = {}
+        for name, (shape, dtype) in tensors.items():
+            if not dtype.is_floating_point:
+                drawn[name] = torch.zeros(shape, dtype=dtype)
+            elif name in self._rotated:
+                drawn[name] = random_rows(*shape, low=-2)
+            else:
+                drawn[name] = torch.randn(shape, dtype=torch.float32)
+
+        def stock(*inputs: Tensor) -> Any:
+            return self._stock(**drawn | dict(zip(self._rotated, inputs, strict=True)), **options)
+
+        inputs = [drawn[name] for name in self._rotated]
+        expected = behaviour(stock, inputs)
+        if expected is None:
+            return None
+        for form in _forms(options, inputs[0].dim()):
+            if agree(behaviour(partial(form.compute, _plain, drawn["cos"], drawn["sin"]), inputs), expected):
+                results = self._stock(
+                    **{name: drawn[name].to(dtype) for name, (_, dtype) in tensors.items()}, **options
+                )
+                return Match(form, results.dtype if isinstance(results, Tensor) else [y.dtype for y in results])
         return None
 
     def knows_a_usual_call(self) -> bool:
-        required = [x.name for x in _signature(self.stock).parameters.values() if x.default is x.empty]
-        options = {name: [2, 1, 1] for name in required if name not in (*self.rotated, *TABLES, "kwargs")}
-        inputs = (2, 4, 5, 8), (2, 5, 4, 8), (5, 4, 8)
-        tables = (2, 5, 8), (2, 5, 4), (5, 8), (5, 4), (3, 2, 5, 8), (2, 1, 5, 8), (2, 5, 1, 8)
-        calls = (
-            dict.fromkeys(self.rotated, torch.ones(x)) | dict.fromkeys(TABLES, torch.ones(table)) | options
-            for x, table in itertools.product(inputs, tables)
-        )
-        return any(map(self.verdict, calls))
+        options = {}
+        for name, parameter in inspect.signature(self._stock).parameters.items():
+            if parameter.default is parameter.empty and name not in (*self._rotated, *TABLES, "kwargs"):
+                options[name] = [2, 1, 1]  # The only option that stock functions require is the multimodal sections.
+        input_shapes = (2, 4, 5, 8), (2, 5, 4, 8), (5, 4, 8)
+        table_shapes = (2, 5, 8), (2, 5, 4), (5, 8), (5, 4), (3, 2, 5, 8), (2, 1, 5, 8), (2, 5, 1, 8)
+        for input_shape, table_shape in itertools.product(input_shapes, table_shapes):
+            inputs = dict.fromkeys(self._rotated, torch.ones(input_shape))
+            if self._match(inputs | dict.fromkeys(TABLES, torch.ones(table_shape)) | options):
+                return True
+        return False
 
 
 def _plain(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor | None:
     return None if x.shape[-1] % 2 or cos.shape[-1] != x.shape[-1] else plain_rope(x, cos, sin, interleaved)
 
 
-def _signature(function: Any) -> inspect.Signature:
-    return inspect.signature(function.forward if isinstance(function, nn.Module) else function)
-
-
-def _parameters(function: Any) -> list[str]:
-    is_function = inspect.isfunction(function) or isinstance(function, nn.Module)
-    return list(_signature(function).parameters) if is_function else []
+def _parameters(function: Any) -> Sequence[str]:
+    function = function.forward if isinstance(function, nn.Module) else function
+    is_python = inspect.isfunction(function) or inspect.ismethod(function)
+    return list(inspect.signature(function).parameters) if is_python else []
 
 
 def examine(module: nn.Module) -> Finding | None:
     """None if the module's forward calls nothing like a rotation."""
     forward = inspect.unwrap(own_class(module).forward)
-    scope = getattr(forward, "__globals__", {})
-    called = {name: scope[name] for name in names_used_by(forward) if _parameters(scope.get(name))}
-    if any(str(getattr(x, "__module__", "")).startswith("liger_kernel") for x in called.values()):
-        return Finding("Liger has fused it")
-    rotations = {name: Rotation(name, x) for name, x in called.items() if set(TABLES) <= set(_parameters(x)[1:])}
-    if known := {name: x for name, x in rotations.items() if x.knows_a_usual_call()}:
-        return Finding(", ".join(known), partial(_fused, scope, known))
-    named_so = [name for name in called if re.search("^_?apply.*(rotary|rope)", name)]
-    return Finding(f"{named_so[0]} is no known rotation by cos and sin tables") if named_so else None
-
-
-def _fused(
-    scope: dict[str, Any], rotations: dict[str, Rotation], module: Any, stock: Any, *args: Any, **kwargs: Any
-) -> Any:
-    mine = {name: x for name, x in rotations.items() if scope.get(name) is x.stock}  # Another library's stays.
-    scope.update(mine)
-    try:
-        return stock(*args, **kwargs)
-    finally:
-        scope.update({name: x.stock for name, x in mine.items()})
+    namespace = getattr(forward, "__globals__", {})
+    called = [name for name in names_used_by(forward) if _parameters(namespace.get(name))]
+    handlers: Handlers = {}
+    known = []
+    for name in called:
+        if str(getattr(namespace[name], "__module__", "")).startswith("liger_kernel"):
+            return BY_LIGER
+        if set(TABLES) <= set(_parameters(namespace[name])[1:]):
+            diversion = diversion_of(namespace, name)
+            rotation = Rotation(name, diversion.stock)
+            if rotation.knows_a_usual_call():
+                handlers[diversion] = rotation
+                known.append(name)
+    if known:
+        return Finding(", ".join(known), partial(run_diverted, handlers), contexts=tuple(handlers))
+    for name in called:
+        if re.search("^_?apply.*(rotary|rope)", name):
+            return Finding(f"{name} is no known rotation by cos and sin tables")
+    return None

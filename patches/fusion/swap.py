@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
@@ -19,6 +19,8 @@ Fused = Callable[..., Any]
 """Takes the module, its stock forward, and the arguments of the call."""
 UNITS = FSDPModule, FullyShardedDataParallel
 """Modules that gather their weights for each call, and may free them as soon as they return."""
+REPLICATE = "_replicate_for_data_parallel"
+"""The method by which `nn.DataParallel` copies each module. torch has no public hook there."""
 _MARK = "mm_fsdp_ops_swap"
 
 
@@ -30,16 +32,23 @@ class Finding(NamedTuple):
     fused: Fused | None = None
     when_compiling: bool = False
     """False leaves the stock code to `torch.compile`, which fuses it itself."""
+    contexts: tuple[AbstractContextManager[Any], ...] = ()
+    """What has to be entered for as long as the module is fused."""
+
+
+BY_LIGER = Finding("Liger has fused it")
 
 
 class Swap:
     """The new forward is a bound method, as accelerate and TRL expect, so a deep copy of the module keeps it."""
 
     def __init__(self, module: nn.Module, fused: Fused, when_compiling: bool = False) -> None:
-        self._module, self.active = weakref.ref(module), True  # A copy of the module must not keep it alive.
-        self.earlier = earlier = vars(module).get("forward")
-        unbound = earlier.__func__ if isinstance(earlier, MethodType) and earlier.__self__ is module else None
+        self._module = weakref.ref(module)  # A deep copy shares this object, and must not keep the original alive.
+        self.active = True
         self.fused: Any = fused
+        self.earlier = earlier = vars(module).get("forward")
+        is_method = isinstance(earlier, MethodType) and earlier.__self__ is module
+        unbound = earlier.__func__ if earlier and is_method else None
         swap = self
 
         @functools.wraps(unbound or type(module).forward)
@@ -53,15 +62,23 @@ class Swap:
         self.function = forward
         setattr(forward, _MARK, self)  # A wrapper that is made with functools.wraps carries it on.
         vars(module)["forward"] = MethodType(forward, module)
+        vars(module)[REPLICATE] = functools.partial(_refusing_replica, module)
         _hide_from_hub_kernels(type(module))
 
     def undo(self) -> None:
         """If another library has wrapped the forward since, ours stays inside it and only passes calls on."""
-        self.active, attributes = False, getattr(self._module(), "__dict__", {})
+        self.active = False
         self.fused = None  # It may hold activations, which this object's cycle would keep until a collection.
+        module = self._module()
+        if module is None:
+            return
+        attributes = vars(module)
         if getattr(attributes.get("forward"), "__func__", None) is self.function:
             del attributes["forward"]
-            attributes.update({} if self.earlier is None else {"forward": self.earlier})
+            if self.earlier is not None:
+                attributes["forward"] = self.earlier
+        if not is_fused(module):
+            attributes.pop(REPLICATE, None)
 
 
 def _hide_from_hub_kernels(cls: Any) -> None:
@@ -93,13 +110,29 @@ def is_fused(module: nn.Module) -> bool:
 
 
 def refuse_shallow_copy(model: nn.Module, args: Any) -> None:
-    """A forward pre-hook. Such a copy's fused forwards are still bound to the original's modules."""
-    fused = None if torch.compiler.is_compiling() else next(filter(is_fused, model.modules()), None)
-    if fused is not None and getattr(vars(fused)["forward"], "__self__", fused) is not fused:
-        raise UnsupportedError(
-            "This is a shallow copy of a fused model, as nn.DataParallel makes, and would run the original's weights. "
-            "Use copy.deepcopy, or DistributedDataParallel."
-        )
+    """A forward pre-hook. The fused forwards of a copy by `copy.copy` are still bound to the original's modules."""
+    if torch.compiler.is_compiling():
+        return
+    for module in model.modules():
+        forward = vars(module).get("forward")
+        if forward is _refuse_copy or (is_fused(module) and getattr(forward, "__self__", module) is not module):
+            _refuse_copy()
+        if is_fused(module):
+            return
+
+
+def _refusing_replica(module: nn.Module) -> nn.Module:
+    """The model's hook would miss a replica of one part, and a replica whose `forward` PEFT calls directly."""
+    replica = getattr(type(module), REPLICATE)(module)
+    replica.forward = _refuse_copy
+    return replica
+
+
+def _refuse_copy(*args: Any, **kwargs: Any) -> NoReturn:
+    raise UnsupportedError(
+        "This is a shallow copy of a fused model, as nn.DataParallel makes, and would run the original's weights. "
+        "Use copy.deepcopy, or DistributedDataParallel."
+    )
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
@@ -107,4 +140,5 @@ def has_foreign_forward(module: nn.Module) -> bool:
     forward = vars(module).get("forward")
     while (swap := getattr(forward, _MARK, None)) and swap.function is getattr(forward, "__func__", None):
         forward = swap.earlier
-    return forward is not None
+    # Unpickling turns a swapped forward into the class's own.
+    return forward is not None and forward != MethodType(type(module).forward, module)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -75,41 +74,48 @@ class _InFewPasses(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
-        def normalize(x: Tensor) -> tuple[Tensor, Tensor]:
-            wide = x.float()
-            squares = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_()
-            rstd = squares.div_(x.shape[-1]).add_(epsilon).rsqrt_()
-            return (wide * rstd).mul_(gamma), rstd
-
-        y, rstds = _in_blocks(normalize, x)
-        rstd = rstds[0] if len(rstds) == 1 else torch.cat(rstds).view(*x.shape[:-1], 1)
+        if x.numel() <= BLOCK_ELEMENTS:
+            y, rstd = _normalize(x, gamma, epsilon)
+        else:
+            y, rstd = x.new_empty(x.shape), x.new_empty(*x.shape[:-1], 1, dtype=torch.float32)
+            for x_rows, y_rows, rstd_rows in _blocks(x, y, rstd):
+                y_rows[:], rstd_rows[:] = _normalize(x_rows, gamma, epsilon)
         ctx.save_for_backward(x, gamma, rstd)
-        return y
+        return y.to(x.dtype)
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, dy: Tensor) -> Any:
         x, gamma, rstd = ctx.saved_tensors
-
-        def differentiate(x: Tensor, dy: Tensor, rstd: Tensor) -> tuple[Tensor, Tensor | None]:
-            normal = x * rstd
-            terms = normal * dy
-            dgamma = terms.sum_to_size(gamma.shape).clone() if ctx.needs_input_grad[1] else None
-            mean = terms.mul_(gamma).mean(-1, keepdim=True)
-            return normal.mul_(-mean).addcmul_(dy, gamma).mul_(rstd), dgamma
-
-        dx, dgammas = _in_blocks(differentiate, x, dy, rstd)
-        return dx, functools.reduce(torch.add, dgammas).to(gamma.dtype) if ctx.needs_input_grad[1] else None, None
+        dgamma = torch.zeros_like(gamma, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        if x.numel() <= BLOCK_ELEMENTS:
+            dx = _differentiate(x, dy, rstd, gamma, dgamma)
+        else:
+            dx = x.new_empty(x.shape)
+            for dx_rows, x_rows, dy_rows, rstd_rows in _blocks(dx, x, dy, rstd):
+                dx_rows[:] = _differentiate(x_rows, dy_rows, rstd_rows, gamma, dgamma)
+        return dx.to(x.dtype), None if dgamma is None else dgamma.to(gamma.dtype), None
 
 
-def _in_blocks(work: Callable[..., tuple[Tensor, Any]], x: Tensor, *others: Tensor) -> tuple[Tensor, list[Any]]:
-    """`work` takes some rows of each tensor. Its first results are joined, like `x`, and its second ones listed."""
-    if x.numel() <= BLOCK_ELEMENTS:
-        y, beside = work(x, *others)
-        return y.to(x.dtype), [beside]
-    y, besides, rows = x.new_empty(x.shape), [], max(BLOCK_ELEMENTS // x.shape[-1], 1)
-    for target, *inputs in zip(*(z.reshape(-1, z.shape[-1]).split(rows) for z in (y, x, *others)), strict=True):
-        result, beside = work(*inputs)
-        target.copy_(result)
-        besides.append(beside)
-    return y, besides
+def _normalize(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """The result, and one over each row's root mean square, in fp32."""
+    wide = x.float()
+    squares = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_()
+    rstd = squares.div_(x.shape[-1]).add_(epsilon).rsqrt_()
+    return (wide * rstd).mul_(gamma), rstd
+
+
+def _differentiate(x: Tensor, dy: Tensor, rstd: Tensor, gamma: Tensor, dgamma: Tensor | None) -> Tensor:
+    """Return the gradient of `x`, and add that of `gamma` to `dgamma`."""
+    normal = x * rstd
+    terms = normal * dy
+    if dgamma is not None:
+        dgamma += terms.sum_to_size(gamma.shape)
+    mean = terms.mul_(gamma).mean(-1, keepdim=True)
+    return normal.mul_(-mean).addcmul_(dy, gamma).mul_(rstd)
+
+
+def _blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """The same few rows of each tensor at a time."""
+    rows = max(BLOCK_ELEMENTS // tensors[0].shape[-1], 1)
+    return zip(*(tensor.reshape(-1, tensor.shape[-1]).split(rows) for tensor in tensors), strict=True)

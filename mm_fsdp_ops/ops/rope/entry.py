@@ -16,17 +16,25 @@ def rotate(
     The tables broadcast to `x`. The work is in the wider of their dtypes, since Ascend would round the tables to x's.
     """
     width, dtype = cos.shape[-1], torch.promote_types(x.dtype, cos.dtype)
-    part, *rest = x.split([width, x.shape[-1] - width], -1) if width < x.shape[-1] else [x]
-    part, cos, sin = (each.to(dtype)[(None,) * (x.dim() + 1 - each.dim())] for each in (part, cos, sin))
-    # The heads are a dimension over which the tables do not vary. The new one in front serves if there is no other.
-    shared = [dim for dim in range(1, x.dim()) if cos.shape[dim] == 1 < part.shape[dim]]
-    heads = min(shared, key=part.stride, default=0)
-    part, cos, sin = (each.movedim(heads, -2) for each in (part, cos, sin))
-    tables = (table.expand(*part.shape[:-2], 1, width).reshape(1, -1, 1, width) for table in (cos, sin))
-    y = kernel(part.reshape(1, -1, *part.shape[-2:]), *tables, interleaved)
+    part, rest = x, None
+    if width < x.shape[-1]:
+        part, rest = x.split([width, x.shape[-1] - width], -1)
+    # The heads are the innermost dimension over which the tables do not vary. A new one in front serves if none does.
+    part = part.to(dtype)[None]
+    cos = cos.to(dtype)[(None,) * (part.dim() - cos.dim())]
+    sin = sin.to(dtype)[(None,) * (part.dim() - sin.dim())]
+    heads = 0
+    for dim in range(1, x.dim()):
+        if cos.shape[dim] == 1 < part.shape[dim] and (not heads or part.stride(dim) < part.stride(heads)):
+            heads = dim
+    part = part.movedim(heads, -2)
+    table_shape = *part.shape[:-2], 1, width
+    cos = cos.movedim(heads, -2).expand(table_shape).reshape(1, -1, 1, width)
+    sin = sin.movedim(heads, -2).expand(table_shape).reshape(1, -1, 1, width)
+    y = kernel(part.reshape(1, -1, *part.shape[-2:]), cos, sin, interleaved)
     if y is None:
         return None
     y = y.reshape(part.shape)
-    if rest:  # Joined in this order of dimensions, which is that of memory.
-        y = torch.cat([y, rest[0].to(dtype)[None].movedim(heads, -2)], -1)
+    if rest is not None:  # Joined in this order of dimensions, which is that of memory.
+        y = torch.cat([y, rest.to(dtype)[None].movedim(heads, -2)], -1)
     return y.movedim(-2, heads).squeeze(0)

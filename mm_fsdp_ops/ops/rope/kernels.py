@@ -6,6 +6,7 @@ both kinds, with any positions for each row, and has none of the refusals that i
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ def ascend(backend: str, library: Any) -> Kernel:
         return missing or (None if fits else limit)
 
     missing = lacking(library, "npu_rotary_mul", "npu_rotary_mul_backward")
-    return Kernel(backend, "npu_rotary_mul", lambda *arguments: _Ascend.apply(library, *arguments), gap)
+    return Kernel(backend, "npu_rotary_mul", partial(_Ascend.apply, library), gap)
 
 
 class _Ascend(torch.autograd.Function):
@@ -62,8 +63,11 @@ def load_cpu() -> list[Kernel]:
 load_cuda = load_cpu
 
 
-def _pairs(x: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
-    return (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+def _halves(width: int, interleaved: bool) -> tuple[slice, slice]:
+    """The first channels of all pairs, and the second ones."""
+    if interleaved:
+        return slice(0, None, 2), slice(1, None, 2)
+    return slice(width // 2), slice(width // 2, None)
 
 
 class _InPlace(torch.autograd.Function):
@@ -71,20 +75,19 @@ class _InPlace(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-        ctx.interleaved = interleaved
+        first, second = ctx.halves = _halves(x.shape[-1], interleaved)
         ctx.save_for_backward(cos, sin)
         y = x * cos
-        (y1, y2), (x1, x2), (sin1, sin2) = (_pairs(each, interleaved) for each in (y, x, sin))
-        y1.addcmul_(x2, sin1, value=-1)
-        y2.addcmul_(x1, sin2)
+        y[..., first].addcmul_(x[..., second], sin[..., first], value=-1)
+        y[..., second].addcmul_(x[..., first], sin[..., second])
         return y
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, dy: Tensor) -> Any:
+        first, second = ctx.halves
         cos, sin = ctx.saved_tensors
         dx = dy * cos
-        (dx1, dx2), (dy1, dy2), (sin1, sin2) = (_pairs(each, ctx.interleaved) for each in (dx, dy, sin))
-        dx1.addcmul_(dy2, sin2)
-        dx2.addcmul_(dy1, sin1, value=-1)
+        dx[..., first].addcmul_(dy[..., second], sin[..., second])
+        dx[..., second].addcmul_(dy[..., first], sin[..., first], value=-1)
         return dx, None, None, None

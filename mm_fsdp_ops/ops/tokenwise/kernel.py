@@ -28,15 +28,16 @@ class Kernel(NamedTuple):
     name: str
     run: Callable[..., Tensor]
     """It is differentiable, and its result has the dtype of its first argument, which is not empty."""
-    gap: Callable[..., str | None] = lambda *arguments: None
-    """Takes the arguments of `run`, and names the limit that they pass, if any."""
+    gap: Callable[..., str | None] | None = None
+    """For a kernel with limits. It takes the arguments of `run`, and names the limit that they pass, if any."""
 
 
 def first_able(operator: Operator, backend: str, device_type: str, *arguments: Any) -> Kernel | str:
     """The best kernel for these arguments, or why there is none."""
     gaps = []
     for kernel in operator.kernels_for(backend, device_type):
-        if (gap := kernel.gap(*arguments)) is None:
+        gap = kernel.gap(*arguments) if kernel.gap else None
+        if gap is None:
             return kernel
         gaps.append(gap)
     return "; ".join(gaps) or f"backend={backend!r} has no kernel on {device_type}"

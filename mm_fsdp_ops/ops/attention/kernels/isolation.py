@@ -7,6 +7,7 @@ is so large that a product with it could overflow.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -22,7 +23,11 @@ def may_be_bad(*tensors: Tensor) -> bool:
     """Whether these tensors need isolating. Off the CPU the answer is always yes, since looking would be a sync."""
     if settings.active and settings.active.backend == "npu-emulated":  # There the CPU stands for a device.
         return True
-    return not all(x.device.type == "cpu" and _norms(x).max().item() < _largest_norm(x) for x in tensors)
+    for tensor in tensors:
+        is_good = tensor.device.type == "cpu" and _norms(tensor).max().item() < _largest_norm(tensor.dtype)
+        if not is_good:
+            return True
+    return False
 
 
 def isolated_forward(
@@ -64,14 +69,15 @@ def _norms(x: Tensor) -> Tensor:
     return torch.linalg.vector_norm(x, dim=-1, dtype=torch.float32 if x.dtype == torch.float16 else None)
 
 
-def _largest_norm(x: Tensor) -> float:
+@functools.cache
+def _largest_norm(dtype: torch.dtype) -> float:
     """The product of two vectors within this norm is finite, with room to scale it."""
-    return torch.finfo(accumulator_dtype(x.dtype)).max ** 0.5 / 4
+    return torch.finfo(accumulator_dtype(dtype)).max ** 0.5 / 4
 
 
 def _bad(*tensors: Tensor) -> Tensor:
     """`[B, S]`, True for a token that is bad in some head of some of these `[B, S, N, D]` tensors."""
-    return ~torch.cat([_norms(x) < _largest_norm(x) for x in tensors], 2).all(2)
+    return ~torch.cat([_norms(x) < _largest_norm(x.dtype) for x in tensors], 2).all(2)
 
 
 def _filled(x: Tensor, tokens: Tensor, value: float = 0.0) -> Tensor:
