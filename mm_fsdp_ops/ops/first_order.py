@@ -11,15 +11,18 @@ import torch
 from mm_fsdp_ops.core.errors import UnsupportedError
 
 
-def first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:
+def refuse_create_graph(*gradients: Any) -> None:
     """torch's `once_differentiable` raises only if the incoming gradient needs one. Otherwise it drops terms."""
+    if torch.is_grad_enabled():  # In a backward pass, this means that the caller passed create_graph=True.
+        raise UnsupportedError(
+            "A fused operator has no second derivative. Leave out create_graph=True, or undo fuse_model."
+        )
 
+
+def first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(backward)
     def checked(*arguments: Any) -> Any:
-        if torch.is_grad_enabled():  # The caller passed create_graph=True.
-            raise UnsupportedError(
-                "A fused operator has no second derivative. Leave out create_graph=True, or undo fuse_model."
-            )
+        refuse_create_graph()
         return backward(*arguments)
 
     return checked

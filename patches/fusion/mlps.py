@@ -8,8 +8,9 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -98,7 +99,8 @@ def _is_watched(module: nn.Module) -> bool:
     return "forward" in vars(module) and has_foreign_forward(module)
 
 
-class _SwiGLU(NamedTuple):
+@dataclass
+class _SwiGLU:
     """A fused forward. Its fields name the MLP's projections."""
 
     gate_and_up: list[str]
@@ -159,15 +161,18 @@ def examine_for_tiles(module: nn.Module, tokens: int, fused: Any) -> Finding | N
     return Finding(f"in tiles of {tokens} tokens", in_tiles, when_compiling=True)
 
 
+@dataclass
 class _InTiles:
-    def __init__(self, tokens: int, fused: _SwiGLU | None, projections: list[str], state: list[Any]) -> None:
-        self._tokens, self._fused, self._projections, self._state = tokens, fused, projections, state
+    tokens: int
+    fused: _SwiGLU | None
+    projections: list[str]
+    state: list[Any]
 
     def __call__(self, module: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
         is_compiling = torch.compiler.is_compiling()
-        fused = None if is_compiling else self._fused
+        fused = None if is_compiling else self.fused
         x = args[0] if len(args) == 1 and not kwargs else None
-        is_long = isinstance(x, Tensor) and x.dim() in (2, 3) and x.shape[:-1].numel() > self._tokens
+        is_long = isinstance(x, Tensor) and x.dim() in (2, 3) and x.shape[:-1].numel() > self.tokens
         if x is None or not is_long or not self._can_be_tiled(module):
             return stock(*args, **kwargs) if fused is None else fused(module, stock, *args, **kwargs)
         forward = stock if fused is None else partial(fused.compute, _activate, module._modules)
@@ -176,16 +181,16 @@ class _InTiles:
         if torch.is_grad_enabled():
             forward = partial(checkpoint, forward, use_reentrant=False)
         # Rows stay whole, since PEFT may choose an adapter for each.
-        tiles = x.split(max(self._tokens // x.shape[:-2].numel(), 1), -2)
+        tiles = x.split(max(self.tokens // x.shape[:-2].numel(), 1), -2)
         return torch.cat([forward(tile) for tile in tiles], -2)
 
     @torch.compiler.disable
     def _can_be_tiled(self, module: nn.Module) -> bool:
         """PEFT and sharding may come after `fuse_model`, so this is asked at each call."""
-        if _state(module, self._projections) != self._state:
+        if _state(module, self.projections) != self.state:
             obstacle: str | None = _CHANGED.format(type(module).__name__)
         else:
-            obstacle = _obstacle_to_tiles([module._modules[name] for name in self._projections])
+            obstacle = _obstacle_to_tiles([module._modules[name] for name in self.projections])
         if obstacle:
             leave_to_stock("mlp_tile_tokens", obstacle)
         return obstacle is None

@@ -67,7 +67,7 @@ def agree(first: list[Tensor] | None, second: list[Tensor] | None) -> bool:
     return True
 
 
-def own_class(module: nn.Module) -> Any:
+def own_class(module: Any) -> Any:
     """Its class, without those that sharding has put in front."""
     return _unsharded(type(module))
 
@@ -107,7 +107,7 @@ def has_side_effects(module: nn.Module, replaced: Mapping[Any, Any], inputs: Seq
     return False
 
 
-def settings_of(module: nn.Module) -> dict[str, Any]:
+def settings_of(module: Any) -> dict[str, Any]:
     """Its code, its plain attributes, and what it reads of its config. A probe holds only while they stay the same."""
     forward, attributes = _unsharded(type(module)).forward, vars(module)
     settings = {"forward": forward}

@@ -125,6 +125,13 @@ def test_anything_else_is_exact_and_says_so(name, caplog):
         compare(*both(WHOLE[name]))
 
 
+@pytest.mark.parametrize("use", [loss, partial(loss, reduction="none"), Squared.apply], ids=["sum", "each", "foreign"])
+def test_a_second_derivative_is_refused(use):
+    ours, _, arguments = both(lambda z, *_: use(z))
+    with pytest.raises(mm.UnsupportedError, match="no second derivative"):
+        torch.autograd.grad(ours(*arguments).sum(), arguments[0], create_graph=True)
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_random_sizes_and_frozen_parts(seed, monkeypatch):
     rng = random.Random(seed)

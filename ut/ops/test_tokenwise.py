@@ -15,7 +15,7 @@ from mm_fsdp_ops.ops.rms_norm import kernels as norm_kernels
 from mm_fsdp_ops.ops.rope import cases as rope_cases
 from mm_fsdp_ops.ops.rope.entry import rotate
 from mm_fsdp_ops.ops.swiglu import cases as swiglu_cases
-from mm_fsdp_ops.ops.tokenwise.kernel import run
+from mm_fsdp_ops.ops.tokenwise.kernel import liger_kernel, run
 from mm_fsdp_ops.ops.tokenwise.suite import Draw, compare
 
 CPU = torch.device("cpu")
@@ -83,6 +83,22 @@ def test_a_shape_past_ascends_limit_is_left_to_stock_or_refused(shape, caplog):
     assert "fewer than 1000 heads" in caplog.text
     with mm.apply_transformers_attention_patch("npu-emulated", strict=True), pytest.raises(mm.UnsupportedError):
         run(rope.OPERATOR, *arguments)
+
+
+@pytest.mark.parametrize("operator", REGISTRY.operators[1:-1], ids=lambda operator: operator.name)
+def test_no_kernel_gives_a_second_derivative(operator, backend):
+    suite = pkgutil.resolve_name(operator.checks).__self__
+    x, *others = next(iter(suite.cases.values()))(Draw(torch.float32, CPU))
+    y = operator.kernels_for(backend, "cpu")[-1].run(x, *others).sum() + x.pow(3).sum()
+    with pytest.raises((mm.UnsupportedError, RuntimeError), match=r"no (second )?derivative"):
+        torch.autograd.grad(y, x, create_graph=True)[0].sum().backward()
+
+
+def test_nor_does_a_function_of_ligers():
+    x = torch.ones(3, requires_grad=True)
+    y = liger_kernel(torch.sin, None).run(x)
+    with pytest.raises(mm.UnsupportedError, match="no second derivative"):
+        torch.autograd.grad(y.sum(), x, create_graph=True)
 
 
 def test_a_torch_npu_that_lacks_an_operator_says_so():

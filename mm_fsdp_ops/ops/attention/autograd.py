@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from contextlib import ExitStack
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -16,7 +15,7 @@ from mm_fsdp_ops.ops.attention.engine import Tape
 from mm_fsdp_ops.ops.attention.kernels.interface import Gradients, Scoring
 from mm_fsdp_ops.ops.attention.prepare import PreparedAttention
 from mm_fsdp_ops.ops.attention.routing import record, recorders
-from mm_fsdp_ops.ops.attention.selective_checkpoint import is_keeping, run_once
+from mm_fsdp_ops.ops.attention.selective_checkpoint import KEEPER
 
 
 def scoring_with(prepared: PreparedAttention, bias: Tensor | None, sinks: Tensor | None) -> Scoring:
@@ -24,12 +23,36 @@ def scoring_with(prepared: PreparedAttention, bias: Tensor | None, sinks: Tensor
 
 
 def run_forward(
-    prepared: PreparedAttention, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, seed: Tensor | None
+    prepared: PreparedAttention,
+    heads_first: bool,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scoring: Scoring,
+    seed: Tensor | None,
 ) -> tuple[Tensor, Tape]:
+    """q, k and v are in the caller's layout. `seed` is for dropout."""
+    if heads_first:
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if seed is None:
         return prepared.attention.forward(q, k, v, scoring)
     with own_stream(q.device, int(seed)):
         return prepared.attention.forward(q, k, v, scoring)
+
+
+def run_or_recall(prepared: PreparedAttention, *arguments: Any) -> tuple[Tensor, Tape]:
+    """`run_forward` and a record of its route, unless a checkpoint has kept the results."""
+
+    def run() -> tuple[Tensor, Tape]:
+        record(prepared.route)
+        return run_forward(prepared, *arguments)
+
+    keeper = KEEPER.get()
+    if keeper is None:
+        return run() if recorders else run_forward(prepared, *arguments)
+    if not prepared.keepable:
+        raise UnsupportedError(f"{prepared.route.kernel} cannot run under skip_flash_attn_recompute. Turn that off.")
+    return keeper(run)
 
 
 def run_backward(
@@ -45,19 +68,12 @@ def run_backward(
     """q, k and v, and their gradients, are in the caller's layout."""
     if heads_first:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    with ExitStack() as stack:
-        if torch.is_autocast_enabled(dout.device.type):
-            stack.enter_context(torch.autocast(dout.device.type, enabled=False))
+    device = dout.device.type
+    with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
         dq, dk, dv, dbias, dsinks = prepared.attention.backward(dout, q, k, v, tape, scoring)
     if heads_first:
         dq, dk, dv = dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)
     return Gradients(dq, dk, dv, dbias, dsinks)
-
-
-def _recorded_forward(prepared: PreparedAttention, *arguments: Any) -> tuple[Tensor, Tape]:
-    if recorders:
-        record(prepared.route)
-    return run_forward(prepared, *arguments)
 
 
 def require_same_boundaries(checksum: Tensor | None, other: Tensor | None) -> None:
@@ -94,24 +110,15 @@ class _Attend(torch.autograd.Function):
     def forward(ctx: Any, prepared: PreparedAttention, heads_first: bool, dense: bool, *tensors: Any) -> Tensor:
         """`tensors` are q, k, v, the bias, the sinks, and then whatever is saved in place of q, k and v."""
         q, k, v, bias, sinks = tensors[:5]
-        if prepared.shortcut and not is_keeping():
+        if prepared.shortcut and KEEPER.get() is None:
             if recorders:
                 record(prepared.route)
             out, lse = prepared.shortcut(q, k, v)
             ctx.save_for_backward(prepared.checksum, None, None, q, k, v, out, lse)
             ctx.rest = prepared, heads_first, []
             return out
-        if heads_first:
-            q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        scoring, seed = scoring_with(prepared, bias, sinks), draw_seed() if prepared.scoring.dropout else None
-        if not is_keeping():
-            out, tape = _recorded_forward(prepared, q, k, v, scoring, seed)
-        elif prepared.keepable:
-            out, tape = run_once(functools.partial(_recorded_forward, prepared, q, k, v, scoring, seed), q)
-        else:
-            raise UnsupportedError(
-                f"{prepared.route.kernel} cannot run under skip_flash_attn_recompute. Turn that off."
-            )
+        seed = draw_seed() if prepared.scoring.dropout else None
+        out, tape = run_or_recall(prepared, heads_first, q, k, v, scoring_with(prepared, bias, sinks), seed)
         saved = list(tape.tensors)
         if dense and not out.is_contiguous():  # Local attention saves its result first.
             saved[0] = out = out.contiguous()

@@ -13,13 +13,14 @@ from mm_fsdp_ops.ops.attention.autograd import (
     require_same_boundaries,
     run_backward,
     run_forward,
+    run_or_recall,
     scoring_with,
 )
 from mm_fsdp_ops.ops.attention.engine import Flattened, Tape
 from mm_fsdp_ops.ops.attention.kernels.interface import Band, accumulator_dtype
 from mm_fsdp_ops.ops.attention.layer_mask import check_delivery
 from mm_fsdp_ops.ops.attention.prepare import PreparedAttention, prepare_local
-from mm_fsdp_ops.ops.attention.routing import record
+from mm_fsdp_ops.ops.attention.selective_checkpoint import KEEPER
 
 # The operator's arguments are the fields of Arguments in order, with dropout's seed after the tensors.
 _DIFFERENTIABLE = "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sinks"
@@ -46,20 +47,20 @@ def _unpack(flat: tuple[Any, ...]) -> tuple[Arguments, Tensor | None]:
     return Arguments._make([*tensors, Layout(layout), Band(left, right), *middle, Settings(backend, strict)]), seed
 
 
-def _forward(prepared: PreparedAttention, arguments: Arguments, seed: Tensor | None) -> tuple[Tensor, Tape]:
-    q, k, v = arguments.query, arguments.key, arguments.value
-    if arguments.layout in HEADS_FIRST:
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    return run_forward(prepared, q, k, v, scoring_with(prepared, arguments.bias, arguments.sinks), seed)
+def _operands(prepared: PreparedAttention, arguments: Arguments, seed: Tensor | None) -> tuple[Any, ...]:
+    """The arguments of `run_forward`."""
+    scoring = scoring_with(prepared, arguments.bias, arguments.sinks)
+    return prepared, arguments.layout in HEADS_FIRST, arguments.query, arguments.key, arguments.value, scoring, seed
 
 
 def _attention_forward(*flat: Any) -> tuple[Tensor, Tensor, Tensor]:
     arguments, seed = _unpack(flat)
     prepared = prepare_local(arguments)
     check_delivery(arguments, None)
-    record(prepared.route)
-    out, tape = _forward(prepared, arguments, seed)
+    out, tape = run_or_recall(*_operands(prepared, arguments, seed))
     _, lse = tape.tensors
+    if KEEPER.get() is not None:  # Compiled code may reuse the memory of an operator's results.
+        out, lse = out.clone(), lse.clone()
     checksum = torch.tensor(0, device="cpu") if prepared.checksum is None else prepared.checksum.clone()
     return out.contiguous(), lse.contiguous().flatten(), checksum
 
@@ -81,7 +82,7 @@ def _attention_backward(dout: Tensor, out: Tensor, lse: Tensor, checksum: Tensor
     prepared = prepare_local(arguments)
     require_same_boundaries(prepared.checksum, checksum)
     if seed is not None:  # A kernel's dropout state cannot pass through a graph, but the seed brings it back.
-        _, tape = _forward(prepared, arguments, seed)
+        _, tape = run_forward(*_operands(prepared, arguments, seed))
     else:
         out = out.flatten(0, 1)[None] if isinstance(prepared.attention, Flattened) else out
         tape = Tape([out, lse.view(len(out), out.shape[2], -1)], [])

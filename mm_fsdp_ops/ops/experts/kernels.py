@@ -8,12 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mm_fsdp_ops import emulator
-from mm_fsdp_ops.core.devices import import_torch_npu
-from mm_fsdp_ops.core.registry import EMULATED, TORCH
+from mm_fsdp_ops.core.registry import TORCH
 from mm_fsdp_ops.ops.experts.mixture import Experts, mix
 from mm_fsdp_ops.ops.experts.steps import AscendSteps, GroupedSteps, Steps
-from mm_fsdp_ops.ops.tokenwise.kernel import DTYPES, Kernel, lacking
+from mm_fsdp_ops.ops.tokenwise.kernel import DTYPES, Kernel, ascend_loaders, lacking
 
 ASCEND_OPERATORS = "npu_moe_token_permute", "npu_grouped_matmul", "npu_moe_token_unpermute"
 ASCEND_EXPERTS, ASCEND_PICKS, ASCEND_WIDTH, ASCEND_ROWS = 1024, 512, 65535, 2**24 - 2
@@ -23,14 +21,6 @@ ALIGNMENT = 16
 
 LOOP = Kernel(TORCH, "torch, an expert at a time", partial(mix, Steps()))
 """It has no limits, but on an accelerator the host waits for the counts."""
-
-
-def load_npu() -> list[Kernel]:
-    return [ascend("npu", import_torch_npu())]
-
-
-def load_emulated() -> list[Kernel]:
-    return [ascend(EMULATED, emulator)]
 
 
 def ascend(backend: str, library: Any) -> Kernel:
@@ -47,6 +37,9 @@ def ascend(backend: str, library: Any) -> Kernel:
 
     missing = lacking(library, *ASCEND_OPERATORS)
     return Kernel(backend, ", ".join(ASCEND_OPERATORS), partial(mix, AscendSteps(library)), gap)
+
+
+load_npu, load_emulated = ascend_loaders(ascend)
 
 
 def load_cuda() -> list[Kernel]:

@@ -19,6 +19,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mm_fsdp_ops.core.errors import UnsupportedError
+from mm_fsdp_ops.ops.first_order import first_order_only
 from mm_fsdp_ops.ops.loss import tiles
 from mm_fsdp_ops.ops.loss.formula import Combine, Formula
 from mm_fsdp_ops.ops.tokenwise.kernel import leave_to_stock
@@ -122,6 +123,7 @@ class _Linked(torch.autograd.Function):
         return Tensor._make_wrapper_subclass(DeferredLogits, formula.shape, dtype=dtype, device=tensors[0].device)
 
     @staticmethod
+    @first_order_only
     def backward(ctx: Any, dlogits: Tensor) -> Any:
         if ctx.tape.was_edited:
             raise UnsupportedError(f"The logits were changed in place. {_REMEDY}")

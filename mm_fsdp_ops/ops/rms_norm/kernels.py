@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mm_fsdp_ops import emulator
-from mm_fsdp_ops.core.devices import import_torch_npu
-from mm_fsdp_ops.core.registry import EMULATED, TORCH
+from mm_fsdp_ops.core.registry import TORCH
 from mm_fsdp_ops.ops.first_order import first_order_only
 from mm_fsdp_ops.ops.tokenwise.kernel import (
     INT32_ELEMENTS,
     Kernel,
+    ascend_loaders,
     import_liger,
     lacking,
     liger_kernel,
@@ -26,14 +25,6 @@ BLOCK_ELEMENTS = 2**26
 """The most that `_InFewPasses` copies to fp32 at once."""
 
 
-def load_npu() -> list[Kernel]:
-    return [ascend("npu", import_torch_npu())]
-
-
-def load_emulated() -> list[Kernel]:
-    return [ascend(EMULATED, emulator)]
-
-
 def ascend(backend: str, library: Any) -> Kernel:
     def run(x: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
         if x.dim() not in ASCEND_DIMS:
@@ -42,6 +33,9 @@ def ascend(backend: str, library: Any) -> Kernel:
 
     missing = lacking(library, "npu_rms_norm")
     return Kernel(backend, "npu_rms_norm", run, lambda *_: missing)
+
+
+load_npu, load_emulated = ascend_loaders(ascend)
 
 
 def load_liger() -> list[Kernel]:

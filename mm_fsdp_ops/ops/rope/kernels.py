@@ -12,22 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mm_fsdp_ops import emulator
-from mm_fsdp_ops.core.devices import import_torch_npu
-from mm_fsdp_ops.core.registry import EMULATED, TORCH
+from mm_fsdp_ops.core.registry import TORCH
 from mm_fsdp_ops.ops.first_order import first_order_only
-from mm_fsdp_ops.ops.tokenwise.kernel import Kernel, lacking
+from mm_fsdp_ops.ops.tokenwise.kernel import Kernel, ascend_loaders, lacking
 
 ASCEND_HEADS, ASCEND_WIDTH = 1000, 896
 """Each must stay below these."""
-
-
-def load_npu() -> list[Kernel]:
-    return [ascend("npu", import_torch_npu())]
-
-
-def load_emulated() -> list[Kernel]:
-    return [ascend(EMULATED, emulator)]
 
 
 def ascend(backend: str, library: Any) -> Kernel:
@@ -38,6 +28,9 @@ def ascend(backend: str, library: Any) -> Kernel:
 
     missing = lacking(library, "npu_rotary_mul", "npu_rotary_mul_backward")
     return Kernel(backend, "npu_rotary_mul", partial(_Ascend.apply, library), gap)
+
+
+load_npu, load_emulated = ascend_loaders(ascend)
 
 
 class _Ascend(torch.autograd.Function):

@@ -8,25 +8,22 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from mm_fsdp_ops import emulator
-from mm_fsdp_ops.core.devices import import_torch_npu
-from mm_fsdp_ops.core.registry import EMULATED, TORCH
+from mm_fsdp_ops.core.registry import TORCH
 from mm_fsdp_ops.ops.first_order import first_order_only
-from mm_fsdp_ops.ops.tokenwise.kernel import Kernel, import_liger, lacking, liger_kernel, too_large_for_liger
+from mm_fsdp_ops.ops.tokenwise.kernel import (
+    Kernel,
+    ascend_loaders,
+    import_liger,
+    lacking,
+    liger_kernel,
+    too_large_for_liger,
+)
 
 ASCEND_DIMS = 8
 
 
 def gate_and_up(*parts: Tensor) -> tuple[Tensor, ...]:
     return parts if len(parts) == 2 else parts[0].chunk(2, -1)
-
-
-def load_npu() -> list[Kernel]:
-    return [ascend("npu", import_torch_npu())]
-
-
-def load_emulated() -> list[Kernel]:
-    return [ascend(EMULATED, emulator)]
 
 
 def ascend(backend: str, library: Any) -> Kernel:
@@ -38,6 +35,9 @@ def ascend(backend: str, library: Any) -> Kernel:
 
     missing = lacking(library, "npu_swiglu")
     return Kernel(backend, "npu_swiglu", run, gap)
+
+
+load_npu, load_emulated = ascend_loaders(ascend)
 
 
 def load_liger() -> list[Kernel]:

@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mm_fsdp_ops import emulator
 from mm_fsdp_ops.core import settings
+from mm_fsdp_ops.core.devices import import_torch_npu
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.log import warn_once
-from mm_fsdp_ops.core.registry import Operator
+from mm_fsdp_ops.core.registry import EMULATED, Operator
+from mm_fsdp_ops.ops.first_order import refuse_create_graph
 from mm_fsdp_ops.ops.tokenwise import LIGER
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16
@@ -59,6 +62,11 @@ def leave_to_stock(name: str, reason: str) -> None:
     warn_once(f"{name} runs the model's own code, which is exact but costs more: {reason}.")
 
 
+def ascend_loaders(kernel_on: Callable[[str, Any], Kernel]) -> tuple[Callable[[], list[Kernel]], ...]:
+    """The loaders for an NPU and for the emulator. `kernel_on` takes the backend's name and its operators."""
+    return lambda: [kernel_on("npu", import_torch_npu())], lambda: [kernel_on(EMULATED, emulator)]
+
+
 def lacking(library: Any, *names: str) -> str | None:
     missing = [name for name in names if not hasattr(library, name)]
     return f"this torch_npu has no {missing[0]}" if missing else None
@@ -75,6 +83,8 @@ def liger_kernel(launch: Callable[..., Tensor], gap: Callable[..., str | None]) 
     def run(x: Tensor, *arguments: Any) -> Tensor:
         with torch.cuda.device_of(x):  # Triton launches on the current device, whichever one the tensors are on.
             y = launch(x, *arguments)
+        if y.requires_grad:
+            y.register_hook(refuse_create_graph)
         # Liger returns a view, which autograd would forbid the model to edit in place. Nothing else holds its base.
         return torch.ops.aten._unsafe_view(y, y.shape)
 

@@ -94,16 +94,18 @@ def test_context_parallelism_breaks_the_graph_but_does_not_recompile():
     run_ranks(2, _ring)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [None, "checkpoint", "layer"])
 def test_keep_attention_in_a_checkpoint_of_ones_own(backend, compiled):
     def attend(module, *tensors, **keywords):
         def layer(*tensors):
             return mm.flash_attention_forward(module, *(x * 1 for x in tensors), **keywords)[0]
 
-        return checkpoint(layer, *tensors, use_reentrant=False, context_fn=mm.keep_attention), None
+        inner = torch.compile(layer, backend="aot_eager") if compiled == "layer" else layer
+        return checkpoint(inner, *tensors, use_reentrant=False, context_fn=mm.keep_attention), None
 
     with mm.record_routes() as routes:
-        CASES["packed rows"].check(attend=torch.compile(attend, backend="aot_eager") if compiled else attend)
+        whole = torch.compile(attend, backend="aot_eager") if compiled == "checkpoint" else attend
+        CASES["packed rows"].check(attend=whole)
     assert len(routes) == 1
 
 
@@ -115,13 +117,10 @@ def test_a_checkpoint_that_the_flag_cannot_reach_says_so(caplog):
     assert "context_fn=mm_fsdp_ops.keep_attention" in caplog.text
 
 
-def test_keep_attention_keeps_no_other_operator_of_ours():
-    library, calls = torch.library.Library("mm_fsdp_ops", "FRAGMENT"), []
-    library.define("another(Tensor x) -> Tensor")
-    library.impl("another", lambda x: calls.append(1) or x + 1, "CPU")
-
+def test_a_kept_output_that_was_edited_is_refused():
     def layer(x):
-        return (torch.ops.mm_fsdp_ops.another(x.detach()) * x).sum()
+        return mm.flash_attention_forward(None, x, x, x, None, input_layout="BSND")[0].detach().mul_(2).mul(x).sum()
 
-    checkpoint(layer, torch.ones(2, requires_grad=True), use_reentrant=False, context_fn=mm.keep_attention).backward()
-    assert len(calls) == 2
+    loss = checkpoint(layer, torch.ones(1, 3, 2, 4).requires_grad_(), use_reentrant=False, context_fn=mm.keep_attention)
+    with pytest.raises(mm.UnsupportedError, match="edited in place"):
+        loss.backward()

@@ -5,7 +5,10 @@ import copy
 import gc
 import inspect
 import io
+import pickle
+import sys
 import weakref
+from pathlib import Path
 from unittest import mock
 
 import peft
@@ -16,6 +19,7 @@ import transformers
 import mm_fsdp_ops as mm
 from mm_fsdp_ops import emulator
 from mm_fsdp_ops.ops.loss import tiles
+from mm_fsdp_ops.patches.fusion import mlps
 from mm_fsdp_ops.patches.fusion.swap import is_fused
 from mm_fsdp_ops.training.fuse import OPS
 from ut import models
@@ -127,6 +131,7 @@ def test_a_copy_has_its_own_weights(patched):
         weight.data.zero_()
     for each in copies:
         assert_same(step(each), eager("llama"))
+    assert [rows(mm.fuse_model(each), "swapped") for each in copies] == [set(), ALL], "only the deep copy was fused"
 
 
 def test_a_meta_model_can_be_fused_in_any_mode(patched):
@@ -257,16 +262,62 @@ def test_the_heads_input_is_freed_before_the_layers_backward_pass(backend):
 
 
 @pytest.mark.parametrize("op", sorted(ALL))
-def test_a_second_derivative_and_a_shallow_copy_are_refused(patched, op):
-    model, batch = models.build("llama").train(), models.packed(DOCUMENTS)
+def test_a_second_derivative_is_refused(patched, op):
+    mm.fuse_model(model := build("llama"), [op])
+    with pytest.raises(mm.UnsupportedError, match="no second derivative"):
+        torch.autograd.grad(model(**models.packed(DOCUMENTS)).loss, model.model.embed_tokens.weight, create_graph=True)
+
+
+def shallow_copy(module, copy_one):
+    copied = copy_one(module)
+    copied._parameters = dict(module._parameters)
+    copied._modules = {name: shallow_copy(child, copy_one) for name, child in module._modules.items()}
+    return copied
+
+
+def replica(module):
+    """As nn.DataParallel makes it."""
+    return shallow_copy(module, lambda part: part._replicate_for_data_parallel())
+
+
+@pytest.mark.parametrize("op", sorted(ALL))
+def test_a_shallow_copy_is_refused(patched, op):
+    model, ids = build("llama"), DOCUMENTS[0][None]
     with mm.fuse_model(model, [op]):
-        with pytest.raises(mm.UnsupportedError, match="no second derivative"):
-            torch.autograd.grad(model(**batch).loss, model.model.embed_tokens.weight, create_graph=True)
-        copies = {module: module._replicate_for_data_parallel() for module in model.modules()}
-        for module, replica in copies.items():
-            replica._modules = {name: copies[child] for name, child in module._modules.items()}
-        with pytest.raises(mm.UnsupportedError, match="shallow copy"):
-            copies[model](**batch)
+        unpickled = pickle.loads(pickle.dumps(model))
+        copies = [shallow_copy(model, copy.copy), replica(model), replica(copy.deepcopy(model)), replica(unpickled)]
+        if op != "loss":
+            copies.append(replica(model.model))
+        # PEFT calls the model's forward directly, and so runs none of its hooks.
+        copies.append(replica(peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig("CAUSAL_LM"))))
+        for copied in copies:
+            with pytest.raises(mm.UnsupportedError, match="shallow copy"):
+                copied(ids)
+    torch.testing.assert_close(replica(model)(ids).logits, model(ids).logits)
+
+
+def our_calls(layers):
+    mm.fuse_model(model := build("llama", num_hidden_layers=layers))
+    step(model)
+    batch, files = mm.shard_batch(models.packed(DOCUMENTS)), []
+    sys.setprofile(lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename))
+    try:
+        model(**batch)
+    finally:
+        sys.setprofile(None)
+    folders = tuple(str(Path(mm.__file__).parent / folder) for folder in ("ops", "core", "patches/fusion"))
+    return sum(file.startswith(folders) for file in files)
+
+
+def test_a_fused_layer_makes_few_python_calls(patched):
+    assert 0 < our_calls(layers=3) - our_calls(layers=2) <= 90
+
+
+def test_an_mlp_in_tiles_is_validated_once_in_a_pass(patched):
+    mm.fuse_model(mlp := build("llama").model.layers[0].mlp, mlp_tile_tokens=2)
+    with mock.patch.object(mlps, "_state", wraps=mlps._state) as validate:
+        mlp(torch.ones(1, 9, 72)).sum().backward()
+    assert validate.call_count == 1
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])

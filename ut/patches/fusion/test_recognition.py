@@ -1,5 +1,6 @@
 """A module is swapped for what it computes. One that only looks right is left alone."""
 
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -167,6 +168,36 @@ def test_each_kind_of_call_to_a_rotation_is_tried(emulated, caplog):
     with pytest.raises(TypeError):
         module()
     assert apply_rope.__name__ == "apply_rope"
+
+
+def apply_own_rope(x, cos, sin):
+    return x * cos[:, None] + turned(x) * sin[:, None]
+
+
+class Pausing(nn.Module):
+    def forward(self, pause, *inputs):
+        pause()
+        return apply_own_rope(*inputs)
+
+
+def test_a_rotation_is_diverted_once_and_for_fused_layers_alone(patched):
+    inputs = torch.randn(2, 3, 5, 8, requires_grad=True), *torch.randn(2, 2, 5, 8)
+
+    def runs_fused(layer, pause=lambda: None):
+        return layer(pause, *inputs).grad_fn.name() != "AddBackward0"
+
+    def beside_a_fused_call():
+        assert apply_own_rope is installed
+        with ThreadPoolExecutor(1) as pool:
+            assert [pool.submit(runs_fused, layer).result() for layer in (plain, second)] == [False, True]
+
+    stock, first, second, plain = apply_own_rope, Pausing(), Pausing(), Pausing()
+    handles, installed = [mm.fuse_model(first), mm.fuse_model(second)], apply_own_rope
+    assert runs_fused(first, beside_a_fused_call)
+    handles[0].undo()
+    assert [runs_fused(first), runs_fused(second)] == [False, True]
+    handles[1].undo()
+    assert apply_own_rope is stock
 
 
 CHANGES = {

@@ -11,14 +11,13 @@ from torch import Tensor
 from mm_fsdp_ops.ops.attention.kernels.interface import (
     AttentionSpec,
     Gradients,
-    Kernel,
     KernelCall,
     KernelLayout,
     Partial,
     Scoring,
     accumulator_dtype,
 )
-from mm_fsdp_ops.ops.attention.kernels.isolation import isolated_backward, isolated_forward, may_be_bad
+from mm_fsdp_ops.ops.attention.kernels.isolation import MaskingKernel
 from mm_fsdp_ops.ops.attention.kernels.spans import outside, spans_of, spans_on
 
 # A tile holds at most this many scores, or MIN_ROWS queries' worth, which is less than the keys themselves take.
@@ -38,7 +37,7 @@ class _Tile(NamedTuple):
     """Dropout's factors."""
 
 
-class Blockwise(Kernel):
+class Blockwise(MaskingKernel):
     backend = "torch"
     name = "blockwise"
     dense_layout = KernelLayout.BNSD
@@ -49,18 +48,9 @@ class Blockwise(Kernel):
     def head_dims(self, head_dim: int, value_dim: int) -> tuple[int, int]:
         return head_dim, value_dim
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scoring: Scoring) -> Partial:
-        if _masks_strangers(call, scoring) and may_be_bad(q, k, v):
-            return isolated_forward(self._forward, q, k, v, call, scoring)
-        return self._forward(q, k, v, call, scoring)
-
-    def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, call: KernelCall, scoring: Scoring
-    ) -> Gradients:
-        # Any call may have padded queries, which see real keys.
-        if may_be_bad(q) or (_masks_strangers(call, scoring) and may_be_bad(dout, k, v, merged.out)):
-            return isolated_backward(self._backward, dout, q, k, v, merged, call, scoring)
-        return self._backward(dout, q, k, v, merged, call, scoring)
+    def masks_strangers(self, call: KernelCall, scoring: Scoring) -> bool:
+        packed = call.segments is not None and len(call.segments.queries) > 2
+        return packed or call.spans is not None or scoring.mask is not None
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scoring: Scoring) -> Partial:
         seed = int(torch.randint(2**62, (), device="cpu")) if scoring.dropout else None
@@ -102,12 +92,6 @@ class Blockwise(Kernel):
             dv[:, :, keys] += _grouped(weights, kv_heads).mT @ _grouped(dout[:, :, rows], kv_heads)
         dq, dk, dv = (x.transpose(1, 2).to(dtype) for x in (dq, dk, dv))
         return Gradients(dq, dk, dv, None if dbias is None or bias is None else dbias.to(bias.dtype))
-
-
-def _masks_strangers(call: KernelCall, scoring: Scoring) -> bool:
-    """Whether a tile may hold padded keys, or several documents."""
-    packed = call.segments is not None and len(call.segments.queries) > 2
-    return packed or call.spans is not None or scoring.mask is not None
 
 
 def _heads_first(x: Tensor) -> Tensor:

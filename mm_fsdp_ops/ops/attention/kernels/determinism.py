@@ -15,7 +15,8 @@ def deterministic_if(wanted: bool) -> Iterator[None]:
     Put nothing but the kernel's launch inside. Other threads see the switch, and under it older torch refuses a
     matmul unless `CUBLAS_WORKSPACE_CONFIG` is set.
     """
-    enabled, warn_only = torch._C._get_deterministic_algorithms(), torch._C._get_deterministic_algorithms_warn_only()
+    enabled = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     if not wanted or (enabled and not warn_only):
         yield
         return

@@ -8,18 +8,71 @@ is so large that a product with it could overflow.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from abc import abstractmethod
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from mm_fsdp_ops.core import settings
-from mm_fsdp_ops.ops.attention.kernels.interface import Gradients, KernelCall, Partial, Scoring, accumulator_dtype
+from mm_fsdp_ops.ops.attention.kernels.interface import (
+    Gradients,
+    Kernel,
+    KernelCall,
+    Partial,
+    Scoring,
+    accumulator_dtype,
+)
 from mm_fsdp_ops.ops.attention.kernels.spans import spans_on
 
 
-def may_be_bad(*tensors: Tensor) -> bool:
+class MaskingKernel(Kernel):
+    """A kernel that hides keys by a mask. A subclass supplies the two passes for good tokens."""
+
+    @abstractmethod
+    def masks_strangers(self, call: KernelCall, scoring: Scoring) -> bool:
+        """Whether one of its tiles may hold padded keys, or several documents."""
+
+    @abstractmethod
+    def _forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scoring: Scoring) -> Partial: ...
+
+    @abstractmethod
+    def _backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, call: KernelCall, scoring: Scoring
+    ) -> Gradients: ...
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scoring: Scoring) -> Partial:
+        """A query that is bad, or sees a bad key, gets NaN as its output and its LSE."""
+        if not (self.masks_strangers(call, scoring) and _may_be_bad(q, k, v)):
+            return self._forward(q, k, v, call, scoring)
+        bad_queries, bad_keys = _bad(q), _bad(k, v)
+        operands = _filled(q, bad_queries), _filled(k, bad_keys), _filled(v, bad_keys)
+        out, lse, state = self._forward(*operands, call, scoring)
+        spoiled = bad_queries | _queries_that_see(bad_keys, q.shape[1], call, scoring.mask)
+        return Partial(_filled(out, spoiled, torch.nan), lse.clone().masked_fill_(spoiled[:, None], torch.nan), state)
+
+    def backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, call: KernelCall, scoring: Scoring
+    ) -> Gradients:
+        """A spoiled query gives NaN to its own gradient and to those of the keys that it sees.
+
+        It gives nothing if its output's gradient is zero, as for a padded query. Any call may have those, and they do
+        see real keys.
+        """
+        if not (_may_be_bad(q) or (self.masks_strangers(call, scoring) and _may_be_bad(dout, k, v, merged.out))):
+            return self._backward(dout, q, k, v, merged, call, scoring)
+        bad_keys = _bad(k, v)
+        spoiled = _bad(q, dout, merged.out) | _queries_that_see(bad_keys, q.shape[1], call, scoring.mask)
+        lse = merged.lse.masked_fill(spoiled[:, None], torch.inf)  # Which makes all of the query's weights 0.
+        operands = _filled(dout, spoiled), _filled(q, spoiled), _filled(k, bad_keys), _filled(v, bad_keys)
+        grads = self._backward(*operands, Partial(_filled(merged.out, spoiled), lse, merged.state), call, scoring)
+        spoiled &= (dout != 0).flatten(2).any(2)
+        reached = _keys_seen_by(spoiled, k.shape[1], call, scoring.mask)
+        dk, dv = (_filled(x, reached, torch.nan) for x in (grads.key, grads.value))
+        return grads._replace(query=_filled(grads.query, spoiled, torch.nan), key=dk, value=dv)
+
+
+def _may_be_bad(*tensors: Tensor) -> bool:
     """Whether these tensors need isolating. Off the CPU the answer is always yes, since looking would be a sync."""
     if settings.active and settings.active.backend == "npu-emulated":  # There the CPU stands for a device.
         return True
@@ -28,41 +81,6 @@ def may_be_bad(*tensors: Tensor) -> bool:
         if not is_good:
             return True
     return False
-
-
-def isolated_forward(
-    forward: Callable[..., Partial], q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scoring: Scoring
-) -> Partial:
-    """Run a kernel's `forward`. A query that is bad, or sees a bad key, gets NaN as its output and its LSE."""
-    bad_queries, bad_keys = _bad(q), _bad(k, v)
-    out, lse, state = forward(_filled(q, bad_queries), _filled(k, bad_keys), _filled(v, bad_keys), call, scoring)
-    spoiled = bad_queries | _queries_that_see(bad_keys, q.shape[1], call, scoring.mask)
-    return Partial(_filled(out, spoiled, torch.nan), lse.clone().masked_fill_(spoiled[:, None], torch.nan), state)
-
-
-def isolated_backward(
-    backward: Callable[..., Gradients],
-    dout: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    merged: Partial,
-    call: KernelCall,
-    scoring: Scoring,
-) -> Gradients:
-    """Run a kernel's `backward`. A spoiled query gives NaN to its own gradient and to those of the keys that it sees.
-
-    It gives nothing if its output's gradient is zero. That is the case for a padded query, which does see real keys.
-    """
-    bad_keys = _bad(k, v)
-    spoiled = _bad(q, dout, merged.out) | _queries_that_see(bad_keys, q.shape[1], call, scoring.mask)
-    lse = merged.lse.masked_fill(spoiled[:, None], torch.inf)  # Which makes all of the query's weights 0.
-    operands = _filled(dout, spoiled), _filled(q, spoiled), _filled(k, bad_keys), _filled(v, bad_keys)
-    grads = backward(*operands, Partial(_filled(merged.out, spoiled), lse, merged.state), call, scoring)
-    spoiled &= (dout != 0).flatten(2).any(2)
-    reached = _keys_seen_by(spoiled, k.shape[1], call, scoring.mask)
-    dk, dv = (_filled(x, reached, torch.nan) for x in (grads.key, grads.value))
-    return grads._replace(query=_filled(grads.query, spoiled, torch.nan), key=dk, value=dv)
 
 
 def _norms(x: Tensor) -> Tensor:

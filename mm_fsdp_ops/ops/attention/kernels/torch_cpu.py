@@ -22,7 +22,7 @@ from mm_fsdp_ops.ops.attention.kernels.interface import (
     accumulator_dtype,
     unit_stride,
 )
-from mm_fsdp_ops.ops.attention.kernels.isolation import isolated_backward, isolated_forward, may_be_bad
+from mm_fsdp_ops.ops.attention.kernels.isolation import MaskingKernel
 from mm_fsdp_ops.ops.attention.kernels.spans import outside, spans_of
 
 _forward = torch._scaled_dot_product_flash_attention_for_cpu
@@ -41,7 +41,7 @@ class _Rectangle(NamedTuple):
     spans: tuple[Tensor, Tensor] | None = None
 
 
-class CpuFlash(Kernel):
+class CpuFlash(MaskingKernel):
     backend = "torch"
     name = "cpu-flash"
     dense_layout = KernelLayout.BNSD
@@ -61,18 +61,11 @@ class CpuFlash(Kernel):
 
         return run
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scoring: Scoring) -> Partial:
-        if _masks_strangers(call, scoring) and may_be_bad(q, k, v):
-            return isolated_forward(self._forward, q, k, v, call, scoring)
-        return self._forward(q, k, v, call, scoring)
-
-    def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, call: KernelCall, scoring: Scoring
-    ) -> Gradients:
-        # Any call may have padded queries, which see real keys.
-        if may_be_bad(q) or (_masks_strangers(call, scoring) and may_be_bad(dout, k, v, merged.out)):
-            return isolated_backward(self._backward, dout, q, k, v, merged, call, scoring)
-        return self._backward(dout, q, k, v, merged, call, scoring)
+    def masks_strangers(self, call: KernelCall, scoring: Scoring) -> bool:
+        segments = call.segments
+        if scoring.mask is not None or segments is None:
+            return scoring.mask is not None
+        return call.memo("cpu shares", lambda: any(count > 1 for *_, count in _neighbours(segments)))
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scoring: Scoring) -> Partial:
         tiles, _ = _rectangles(call, q.shape[1], k.shape[1])
@@ -105,7 +98,9 @@ class CpuFlash(Kernel):
             return [grad.transpose(1, 2) for grad in grads]
 
         if keys_are_split:
-            dq, dk, dv = (_joined(parts) for parts in zip(*map(run, tiles), strict=True))
+            dq, dk, dv = (
+                torch.cat(parts, 1) if parts[1:] else parts[0] for parts in zip(*map(run, tiles), strict=True)
+            )
         else:
             dq = torch.empty_like(q).transpose(1, 2)
             dk, dv = (torch.zeros_like(x, dtype=accumulator_dtype(x.dtype)).transpose(1, 2) for x in (k, v))
@@ -132,10 +127,6 @@ def _operands(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return unit_stride(q).transpose(1, 2), unit_stride(k).transpose(1, 2), unit_stride(v).transpose(1, 2)
 
 
-def _joined(parts: tuple[Tensor, ...]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-
-
 def _mask(mask: Tensor | None, q: Tensor) -> Tensor | None:
     if mask is None:
         return None
@@ -154,14 +145,6 @@ def _tile_mask(tile: _Rectangle, q: Tensor, call: KernelCall) -> Tensor | None:
         return _mask(~outside(*spans, keys), q)
 
     return build() if keys.stop - keys.start > SHARED_TOKENS else call.memo(("cpu mask", rows.start, q.dtype), build)
-
-
-def _masks_strangers(call: KernelCall, scoring: Scoring) -> bool:
-    """Whether a rectangle may hold padded keys, or several documents."""
-    segments = call.segments
-    if scoring.mask is not None or segments is None:
-        return scoring.mask is not None
-    return call.memo("cpu shares", lambda: any(count > 1 for *_, count in _neighbours(segments)))
 
 
 def _rectangles(call: KernelCall, q_len: int, k_len: int) -> tuple[list[_Rectangle], bool]:
