@@ -57,7 +57,9 @@ class Operator:
                 "Move the model there, or use backend='auto'."
             )
         kernels: list[Any] = []
-        for name in (name for name, device in self.kernels if device == device_type and name != EMULATED):
+        for name, device in self.kernels:
+            if device != device_type or name == EMULATED:
+                continue
             try:
                 kernels += self.kernels_for(name, device_type)
             except UnsupportedError as error:
@@ -81,7 +83,9 @@ class Registry:
 
         if backend not in (AUTO, *self.backends()):
             raise InputError(f"Unknown backend {backend!r}. Choose auto, {', '.join(self.backends())}.")
-        for operator in self.operators if backend != TORCH else ():
+        if backend == TORCH:
+            return
+        for operator in self.operators:
             devices = operator.devices_of(backend)
             for device_type in ["cpu"] if "cpu" in devices else devices:
                 operator.kernels_for(backend, device_type)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from tabulate import tabulate
 from torch import nn
@@ -22,7 +22,6 @@ from mm_fsdp_ops.patches.transformers.structure import submodels
 EXAMINERS = {"rms_norm": norms.examine, "rope": rotary.examine, "swiglu": mlps.examine, "experts": experts.examine}
 OPS = (*EXAMINERS, "loss")
 TILES = "mlp_tile_tokens"
-Handle = TypeVar("Handle", bound="FuseHandle")
 
 
 class _Part(NamedTuple):
@@ -31,7 +30,7 @@ class _Part(NamedTuple):
     finding: Finding
 
 
-class FuseHandle:
+class FuseHandle(AbstractContextManager["FuseHandle"]):
     """What one call of `fuse_model` has done. Print it to see what was swapped, what was left, and why."""
 
     def __init__(self, report: str, changes: ExitStack) -> None:
@@ -40,9 +39,6 @@ class FuseHandle:
     def undo(self) -> None:
         """Give the modules their own forwards back, those of deep copies too. Calling it again does nothing."""
         self._changes.close()
-
-    def __enter__(self: Handle) -> Handle:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.undo()

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from mm_fsdp_ops.core.patching import Editor
+
 Handlers = dict["Diversion", Callable[..., Any]]
 _handlers: ContextVar[Handlers | None] = ContextVar("mm_fsdp_ops.handlers", default=None)
 _diversions: dict[tuple[int, object], Diversion] = {}
@@ -30,21 +32,17 @@ class Diversion:
             return function(*args, **kwargs)
 
         self.stock, self.wrapper = stock, wrapper
-        self._namespace, self._name, self._original = namespace, name, namespace.get(name)
-        self._users = 0
+        self._namespace, self._name, self._editor, self._users = namespace, name, Editor(), 0
 
     def __enter__(self) -> None:
         self._users += 1
-        self._namespace[self._name] = self.wrapper
+        if self._namespace.get(self._name) is not self.wrapper:
+            self._editor.set(self._namespace, self._name, self.wrapper, watched=False)
 
     def __exit__(self, *exception: object) -> None:
         self._users -= 1
-        if self._users or self._namespace.get(self._name) is not self.wrapper:  # Another library's function stays.
-            return
-        if self._original is None:
-            del self._namespace[self._name]
-        else:
-            self._namespace[self._name] = self._original
+        if not self._users:
+            self._editor.undo()
 
 
 def diversion_of(namespace: dict[str, Any], name: str) -> Diversion:

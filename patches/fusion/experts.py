@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -54,10 +53,9 @@ def obstacle(module: Any) -> str | None:
     usual = registry.ALL_EXPERTS_FUNCTIONS
     if inspect.getclosurevars(own_class(module).forward).nonlocals.get("experts_interface", usual) is not usual:
         return "it is in another registry, such as that for quantised experts"
-    if flags := [
-        x for x, on in vars(module).items() if on is True and x.startswith(("has_", "is_")) and x not in _FLAGS
-    ]:
-        return f"it sets {flags[0]}, which this release does not know"
+    for name, value in vars(module).items():
+        if value is True and name.startswith(("has_", "is_")) and name not in _FLAGS:
+            return f"it sets {name}, which this release does not know"
     if getattr(module, "_is_expert_parallel", False):
         return "transformers has split it among ranks"
     if not all(isinstance(getattr(module, name, None), Tensor) for name in weight_names(module)):
@@ -92,7 +90,7 @@ def _fused(module: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
     weights = [getattr(module, name) for name in weight_names(module)]  # PEFT adds LoRA to them for each call.
     if not has_stock_forward(module):
         leave_to_stock("experts", f"the forward of {own_class(module).__name__} has changed since fuse_model")
-    elif any(type(x) not in ORDINARY or x.is_meta or not x.is_floating_point() for x in weights):
+    elif any(type(weight) not in ORDINARY or weight.is_meta or not weight.is_floating_point() for weight in weights):
         leave_to_stock("experts", "their weights are split, offloaded or quantised by another library")
     elif (y := run(module, weights, None, *inputs_of(module, args, kwargs))) is not None:
         return y
@@ -125,18 +123,15 @@ def run(
     count = len(up) * (group.size() if group else 1)
     # A pick of one past the last expert is dropped, as in the model's own loop.
     arguments = x.to(dtype), picks.clamp(max=count - 1), scores * (picks < count), experts
-    found = first_able(operator.OPERATOR, (settings.active or settings.DEFAULTS).backend, device, *arguments)
-    if not isinstance(found, str):
-        return found.run(*arguments).to(x.dtype)
-    if group is None:
-        leave_to_stock("experts", found)
-        return None
-    return _loop(found)(*arguments).to(x.dtype)
-
-
-def _loop(reason: str) -> Callable[..., Tensor]:
-    """The model's own code cannot run experts that are split."""
-    if (settings.active or settings.DEFAULTS).strict:
-        raise UnsupportedError(f"experts cannot run fused: {reason}. Pass strict=False to run them one at a time.")
-    warn_once(f"experts run one at a time, which is exact but costs more: {reason}.")
-    return LOOP.run
+    backend, strict = settings.active or settings.DEFAULTS
+    kernel = first_able(operator.OPERATOR, backend, device, *arguments)
+    if isinstance(kernel, str):
+        if group is None:
+            leave_to_stock("experts", kernel)
+            return None
+        # The model's own code cannot run experts that are split.
+        if strict:
+            raise UnsupportedError(f"experts cannot run fused: {kernel}. Pass strict=False to run them one at a time.")
+        warn_once(f"experts run one at a time, which is exact but costs more: {kernel}.")
+        kernel = LOOP
+    return kernel.run(*arguments).to(x.dtype)

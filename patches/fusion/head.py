@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mm_fsdp_ops.ops.loss.deferred import DeferredLogits, Tape
+from mm_fsdp_ops.ops.loss.deferred import DeferredLogits, LogitsTape
 from mm_fsdp_ops.ops.tokenwise.kernel import leave_to_stock
 from mm_fsdp_ops.patches.fusion.probe import ORDINARY
 from mm_fsdp_ops.patches.fusion.swap import BY_LIGER, UNITS, Finding, has_foreign_forward, swapped
@@ -31,10 +31,12 @@ def examine(model: Any) -> Finding | None:
 
 
 def _last_layers(model: Any) -> list[nn.Linear]:
-    """The linear layers of the head that give a value for each word. An adapter has one of its own."""
-    layers = [x for x in model.get_output_embeddings().modules() if isinstance(x, nn.Linear)]
-    widest = [x for x in layers if x.out_features == max(each.out_features for each in layers)]
-    return widest if all(type(x).forward is nn.Linear.forward and not has_foreign_forward(x) for x in widest) else []
+    """The head's linear layers that span the vocabulary, if all are plain. An adapter has one of its own."""
+    layers = [part for part in model.get_output_embeddings().modules() if isinstance(part, nn.Linear)]
+    vocabulary = max((layer.out_features for layer in layers), default=0)
+    last = [layer for layer in layers if layer.out_features == vocabulary]
+    are_plain = all(type(layer).forward is nn.Linear.forward and not has_foreign_forward(layer) for layer in last)
+    return last if are_plain else []
 
 
 def _fused(model: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
@@ -59,7 +61,7 @@ def deferring(model: Any, targets: Tensor | None = None) -> Iterator[None]:
 
 @torch.compiler.disable
 def _swaps(model: Any, targets: Tensor | None) -> ExitStack:
-    stack, tape, layers = ExitStack(), Tape(), _last_layers(model)
+    stack, tape, layers = ExitStack(), LogitsTape(), _last_layers(model)
     if isinstance(targets, Tensor) and not targets.is_cpu:
         # The loss needs them on the host. Reading them there would wait for all layers, and leave the device idle.
         stack.enter_context(one_forward_pass())
@@ -67,39 +69,40 @@ def _swaps(model: Any, targets: Tensor | None) -> ExitStack:
     stack.callback(setattr, tape, "is_over", True)
     if not layers:
         leave_to_stock("loss", "the head is no plain linear layer")
-    units: list[Any] = [x for x in model.modules() if x is not model and isinstance(x, UNITS)]
+    units: list[Any] = [module for module in model.modules() if isinstance(module, UNITS) and module is not model]
     for layer in layers:
-        is_apart = any(layer in unit.modules() for unit in units)
-        stack.enter_context(swapped(layer, partial(_deferred, tape, is_apart)))
+        in_own_unit = any(layer in unit.modules() for unit in units)
+        stack.enter_context(swapped(layer, partial(_deferred, tape, in_own_unit)))
     return stack
 
 
 @torch.compiler.disable
-def _deferred(tape: Tape, is_apart: bool, layer: nn.Linear, stock: Any, input: Tensor) -> Tensor:
-    """A layer that `is_apart` is in one of the `UNITS` inside the model, so its weights may be gone before the loss."""
+def _deferred(tape: LogitsTape, in_own_unit: bool, layer: nn.Linear, stock: Any, input: Tensor) -> Tensor:
+    """A layer in an FSDP unit inside the model may lose its weights before the loss, so those are copied."""
     if not tape.may_defer():
         leave_to_stock("loss", "the model's forward calls the head inside an autograd function")
         return stock(input)
-    weights = layer.weight, layer.bias
-    if any(type(x) not in (*ORDINARY, type(None)) or hasattr(x, "ds_id") for x in (input, *weights)):
+    weight, bias = layer.weight, layer.bias
+    tensors = [input, weight] if bias is None else [input, weight, bias]
+    if any(type(tensor) not in ORDINARY or hasattr(tensor, "ds_id") for tensor in tensors):  # ZeRO-3 sets ds_id.
         leave_to_stock("loss", "the head's weights are split or quantised by another library")
         return stock(input)
-    weight, bias = (x.clone() if is_apart and x is not None else x for x in weights)
+    if in_own_unit:
+        return DeferredLogits.of_linear(input, weight.clone(), None if bias is None else bias.clone(), tape)
     return DeferredLogits.of_linear(input, weight, bias, tape)
 
 
 @torch.compiler.disable
 def _without_logits(output: Any) -> Any:
     """No stand-in leaves the model."""
-    if isinstance(output, dict):
-        items = {name: None if name == "logits" else _real(x) for name, x in output.items()}
-        return type(output)(**items) if any(isinstance(x, DeferredLogits) for x in output.values()) else output
+    if isinstance(output, dict) and any(isinstance(value, DeferredLogits) for value in output.values()):
+        return type(output)(**{name: None if name == "logits" else _computed(value) for name, value in output.items()})
     if type(output) is tuple:
-        return tuple(
-            None if place == 1 and isinstance(x, DeferredLogits) else _real(x) for place, x in enumerate(output)
-        )
-    return _real(output)
+        if output[1:] and isinstance(output[1], DeferredLogits):  # The logits follow the loss.
+            output = output[0], None, *output[2:]
+        return tuple(map(_computed, output))
+    return _computed(output)
 
 
-def _real(x: Any) -> Any:
-    return x.whole("return") if isinstance(x, DeferredLogits) else x
+def _computed(value: Any) -> Any:
+    return value.whole("return") if isinstance(value, DeferredLogits) else value

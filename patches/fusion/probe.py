@@ -67,12 +67,12 @@ def agree(first: list[Tensor] | None, second: list[Tensor] | None) -> bool:
     return True
 
 
-def own_class(module: Any) -> Any:
+def own_class(module: nn.Module) -> Any:
     """Its class, without those that sharding has put in front."""
-    return _unsharded(type(module))
+    return _unsharded(type(module))  # type: ignore[arg-type]
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(1024)
 def _unsharded(cls: Any) -> Any:
     wrappers = "torch.distributed.", "mm_fsdp_ops.training."
     return next(base for base in cls.__mro__ if not base.__module__.startswith(wrappers))
@@ -107,9 +107,9 @@ def has_side_effects(module: nn.Module, replaced: Mapping[Any, Any], inputs: Seq
     return False
 
 
-def settings_of(module: Any) -> dict[str, Any]:
+def settings_of(module: nn.Module) -> dict[str, Any]:
     """Its code, its plain attributes, and what it reads of its config. A probe holds only while they stay the same."""
-    forward, attributes = _unsharded(type(module)).forward, vars(module)
+    forward, attributes = _unsharded(type(module)).forward, vars(module)  # type: ignore[arg-type]
     settings = {"forward": forward}
     for name, value in attributes.items():
         if name[0] != "_" and name != "training" and isinstance(value, _SCALARS):

@@ -26,9 +26,10 @@ def obstacle(module: Any) -> str | None:
 
 def adapters_on(model: nn.Module, module: nn.Module) -> list[Any]:
     """PEFT's wrappers, one for each weight of these experts that has LoRA."""
-    wrappers: list[Any] = [x for x in model.modules() if hasattr(x, "parameter_name") and hasattr(x, "base_layer")]
-    found = [x for x in wrappers if x.get_base_layer() is module]
-    if not all(hasattr(x, "get_delta_factors") and x.parameter_name in experts.weight_names(module)[:2] for x in found):
+    parts: list[Any] = [part for part in model.modules() if hasattr(part, "parameter_name")]
+    found = [part for part in parts if hasattr(part, "base_layer") and part.get_base_layer() is module]
+    names = experts.weight_names(module)[:2]
+    if not all(hasattr(adapter, "get_delta_factors") and adapter.parameter_name in names for adapter in found):
         raise UnsupportedError(
             "expert_parallel takes LoRA on the experts' two weights alone, and from a PEFT whose ParamWrapper has "
             "get_delta_factors. Upgrade peft, or change target_parameters."
@@ -59,11 +60,14 @@ def _forward(
         raise UnsupportedError(
             "The experts' class has a new forward, which cannot run split. Leave expert_parallel out."
         )
-    weights = {x: _Mean.apply(getattr(module, x).to_local(), group.size()) for x in experts.weight_names(module)}
+    names = experts.weight_names(module)
+    weights = {name: _Mean.apply(getattr(module, name).to_local(), group.size()) for name in names}
     for adapter in adapters:
-        for name in (x for x in adapter.active_adapters if x in adapter.lora_A):
+        for name in adapter.active_adapters:
+            if name not in adapter.lora_A:
+                continue
             *factors, scale = adapter.get_delta_factors(name)
-            left, right = (x.chunk(group.size())[group.rank()] for x in factors)
+            left, right = (factor.chunk(group.size())[group.rank()] for factor in factors)
             with torch.autocast(left.device.type, enabled=False):
                 weights[adapter.parameter_name] = weights[adapter.parameter_name].baddbmm(left, right, alpha=scale)
     return experts.run(module, list(weights.values()), group, *experts.inputs_of(module, args, kwargs))

@@ -117,7 +117,7 @@ def refuse_shallow_copy(model: nn.Module, args: Any) -> None:
         forward = vars(module).get("forward")
         if forward is _refuse_copy or (is_fused(module) and getattr(forward, "__self__", module) is not module):
             _refuse_copy()
-        if is_fused(module):
+        if is_fused(module):  # One tells for all.
             return
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.patching import Editor, Patch, locate, names_used_by
+from mm_fsdp_ops.patches.fusion.probe import in_clean_thread
 from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, HOOKS, RECURRENCE, Family, shard_of, tokens_of
 from mm_fsdp_ops.sequence.boundaries import OFFSET_KEYS
 from mm_fsdp_ops.sequence.recurrence import Recurrence
@@ -80,9 +81,11 @@ def _with_recurrence(forward: Callable[..., Any]) -> Callable[..., Any]:
                 "the documents. Checkpoint whole layers, as gradient_checkpointing=True does."
             )
         token = _running.set(_Layer(recurrence, layer.linear_attn.num_k_heads))
+        for name in (*OFFSET_KEYS, "seq_idx"):  # The recurrence has the documents, and the kernels get other tokens.
+            kwargs.pop(name, None)
         try:
             with _instance_kernels(layer.linear_attn):
-                return forward(layer, *args, **{x: kwargs[x] for x in kwargs if x not in (*OFFSET_KEYS, "seq_idx")})
+                return forward(layer, *args, **kwargs)
         finally:
             _running.reset(token)
 
@@ -104,7 +107,8 @@ def _instance_kernels(net: Any) -> Iterator[None]:
     with ExitStack() as stack:
         for name, divert in (CONVOLUTION, _convolve), ("chunk_gated_delta_rule", _recur):
             if name in vars(net):
-                stack.callback(setattr, net, name, kernel := getattr(net, name))
+                kernel = getattr(net, name)
+                stack.callback(setattr, net, name, kernel)
                 setattr(net, name, _diverted(divert, kernel or by_module))
         yield
 
@@ -143,7 +147,8 @@ def _recur(
             return rule(*inputs)
         if _restarts_at_offsets(kernel, rule, inputs):
             return rule(*inputs, cu_seqlens=recurrence.offsets)
-        return torch.cat(list(map(rule, *(x.split(recurrence.lengths, 1) for x in inputs))), 1)
+        documents = zip(*(tensor.split(recurrence.lengths, 1) for tensor in inputs), strict=True)
+        return torch.cat([rule(*document) for document in documents], 1)
 
     copies = q.shape[2] // layer.key_heads  # Some releases repeat the key heads first. The copies need not travel.
     return recurrence.recur([q[:, :, ::copies], k[:, :, ::copies]], v, [g, beta], by_document), None
@@ -154,15 +159,18 @@ _restarts: dict[tuple[object, torch.device, torch.dtype], bool] = {}
 
 def _restarts_at_offsets(kernel: object, rule: Callable[..., Tensor], like: tuple[Tensor, ...]) -> bool:
     """The fast kernel takes `cu_seqlens`. The reference one raises or, in some releases, ignores it in silence."""
+
+    @torch.no_grad()
+    def probe() -> bool:
+        # One more head, or Triton would keep for real batches what it tunes on these two tokens.
+        q, k, v, g, beta = (real.new_ones(1, 2, real.shape[2] + 1, *real.shape[3:]) for real in like)
+        try:
+            out = rule(q, k, v, g * 0, beta / 2, cu_seqlens=torch.arange(3, device=q.device))
+        except (TypeError, ValueError):
+            return False
+        return torch.allclose(out[:, 0], out[:, 1], rtol=0.05)  # A kept state adds half again.
+
     key = kernel, like[0].device, like[0].dtype
     if key not in _restarts:
-        # Outside selective checkpointing's view, since a recomputation will not probe again.
-        with torch.no_grad(), torch.utils._python_dispatch._disable_current_modes():
-            # One more head, or Triton would keep for real batches what it tunes on these two tokens.
-            q, k, v, g, beta = (x.new_ones(1, 2, x.shape[2] + 1, *x.shape[3:]) for x in like)
-            try:
-                out = rule(q, k, v, g * 0, beta / 2, cu_seqlens=torch.arange(3, device=q.device))
-                _restarts[key] = torch.allclose(out[:, 0], out[:, 1], rtol=0.05)  # A kept state adds half again.
-            except (TypeError, ValueError):
-                _restarts[key] = False
+        _restarts[key] = in_clean_thread(probe)  # A checkpoint must not see it: a recomputation will not probe again.
     return _restarts[key]

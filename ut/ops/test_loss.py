@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.ops.loss import cases, tiles
-from mm_fsdp_ops.ops.loss.deferred import DeferredLogits, Tape
+from mm_fsdp_ops.ops.loss.deferred import DeferredLogits, LogitsTape
 from mm_fsdp_ops.ops.tokenwise.suite import Draw, both_passes, compare, converted
 from mm_fsdp_ops.ops.verification import assert_close
 
@@ -107,7 +107,7 @@ def both(function, dtype=torch.float32):
 
     draw = Draw(dtype, CPU)
     arguments = draw(2, 5, 8), draw(WORDS, 8, scale=0.4), draw(WORDS), draw(2, 5, 2), draw(WORDS, 2), draw(WORDS)
-    return partial(run, partial(DeferredLogits.of_linear, tape=Tape())), partial(run, linear), arguments
+    return partial(run, partial(DeferredLogits.of_linear, tape=LogitsTape())), partial(run, linear), arguments
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mm_fsdp_ops.core.registry import TORCH
 from mm_fsdp_ops.ops.experts.mixture import Experts, mix
-from mm_fsdp_ops.ops.experts.steps import AscendSteps, GroupedSteps, Steps
+from mm_fsdp_ops.ops.experts.steps import AscendSteps, ExpertSteps, GroupedSteps
 from mm_fsdp_ops.ops.tokenwise.kernel import DTYPES, Kernel, ascend_loaders, lacking
 
 ASCEND_OPERATORS = "npu_moe_token_permute", "npu_grouped_matmul", "npu_moe_token_unpermute"
@@ -19,7 +19,7 @@ CUDA_EXPERTS = 1023
 ALIGNMENT = 16
 """torch's grouped matmul wants each address and each stride to be a multiple of this many bytes."""
 
-LOOP = Kernel(TORCH, "torch, an expert at a time", partial(mix, Steps()))
+LOOP = Kernel(TORCH, "torch, an expert at a time", partial(mix, ExpertSteps()))
 """It has no limits, but on an accelerator the host waits for the counts."""
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mm_fsdp_ops.distributed.collectives import all_to_all
-from mm_fsdp_ops.ops.experts.steps import Steps
+from mm_fsdp_ops.ops.experts.steps import ExpertSteps
 
 
 class Experts(NamedTuple):
@@ -32,7 +32,7 @@ class Experts(NamedTuple):
     """The ranks that hold E experts each, in order. All of them must call `mix` together."""
 
 
-def mix(steps: Steps, x: Tensor, picks: Tensor, scores: Tensor, experts: Experts) -> Tensor:
+def mix(steps: ExpertSteps, x: Tensor, picks: Tensor, scores: Tensor, experts: Experts) -> Tensor:
     """The sum, over the `[T, k]` experts that the `[T, H]` tokens pick, of each one's result times its score."""
     run = _on_this_rank if experts.group is None else _over_ranks
     count = len(experts.up) * (experts.group.size() if experts.group else 1)
@@ -46,7 +46,12 @@ def count_picks(picks: Tensor, experts: int) -> Tensor:
 
 
 def _sorted(
-    steps: Steps, x: Tensor, picks: Tensor, scores: Tensor | None, experts: int, run: Callable[[Tensor, Tensor], Tensor]
+    steps: ExpertSteps,
+    x: Tensor,
+    picks: Tensor,
+    scores: Tensor | None,
+    experts: int,
+    run: Callable[[Tensor, Tensor], Tensor],
 ) -> Tensor:
     """`run` takes the rows in the order of their experts, and each expert's number of rows."""
     if not len(x):
@@ -57,7 +62,7 @@ def _sorted(
     return steps.unpermute(run(rows, count_picks(picks, experts)), places, scores)
 
 
-def _on_this_rank(steps: Steps, experts: Experts, rows: Tensor, counts: Tensor) -> Tensor:
+def _on_this_rank(steps: ExpertSteps, experts: Experts, rows: Tensor, counts: Tensor) -> Tensor:
     groups, dtype = steps.groups(counts), rows.dtype
     numbers = torch.arange(len(counts), device=rows.device)
     needs_owners = experts.up_bias is not None or experts.down_bias is not None or experts.finish is not None
@@ -74,7 +79,7 @@ def _on_this_rank(steps: Steps, experts: Experts, rows: Tensor, counts: Tensor) 
     return y if experts.finish is None else experts.finish(y, owners + first).to(dtype)
 
 
-def _over_ranks(steps: Steps, experts: Experts, rows: Tensor, counts: Tensor) -> Tensor:
+def _over_ranks(steps: ExpertSteps, experts: Experts, rows: Tensor, counts: Tensor) -> Tensor:
     group, held = experts.group, len(experts.up)
     assert group is not None
     dist.all_to_all_single(arriving := torch.empty_like(counts), counts, group=group)

@@ -13,7 +13,7 @@ from torch import Tensor
 from mm_fsdp_ops.ops.first_order import first_order_only
 
 
-class Steps:
+class ExpertSteps:
     """In plain torch, an expert at a time, for any device and dtype. No argument is empty."""
 
     def permute(self, x: Tensor, picks: Tensor) -> tuple[Tensor, Tensor]:
@@ -50,7 +50,7 @@ class Steps:
         return x @ weight.squeeze(0) if len(weight) == 1 else _GroupedMatmul.apply(self, x, weight, groups)
 
 
-class GroupedSteps(Steps):
+class GroupedSteps(ExpertSteps):
     """With torch's grouped matmul."""
 
     def groups(self, counts: Tensor) -> Tensor:
@@ -67,7 +67,7 @@ class GroupedSteps(Steps):
         return y
 
 
-class AscendSteps(Steps):
+class AscendSteps(ExpertSteps):
     """With torch_npu's operators, or the emulator's."""
 
     def __init__(self, library: Any) -> None:
@@ -100,7 +100,7 @@ def _dense(x: Tensor) -> Tensor:
 
 class _GroupedMatmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, steps: Steps, x: Tensor, weight: Tensor, groups: Any) -> Tensor:
+    def forward(ctx: Any, steps: ExpertSteps, x: Tensor, weight: Tensor, groups: Any) -> Tensor:
         ctx.steps, ctx.groups, ctx.is_transposed = steps, groups, weight.mT.is_contiguous()
         x, weight = _dense(x), _dense(weight.mT).mT if ctx.is_transposed else _dense(weight)
         ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, weight)

@@ -15,7 +15,7 @@ from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.registry import TORCH
 from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.ops.loss import tiles
-from mm_fsdp_ops.ops.loss.deferred import DeferredLogits, Tape
+from mm_fsdp_ops.ops.loss.deferred import DeferredLogits, LogitsTape
 from mm_fsdp_ops.ops.race import OURS, Race
 from mm_fsdp_ops.ops.tokenwise.kernel import import_liger
 from mm_fsdp_ops.ops.tokenwise.suite import Draw, compare, is_raced, race_of
@@ -30,7 +30,7 @@ RACED_TOKENS, RACED_ON_CPU = 4096, 8192
 
 
 def deferred_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return DeferredLogits.of_linear(x, weight, bias, Tape())
+    return DeferredLogits.of_linear(x, weight, bias, LogitsTape())
 
 
 def summed(linear: Callable[..., Tensor], x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ _REMEDY = "Leave 'loss' out of fuse_model's ops."
 _CROSS_ENTROPY = inspect.signature(functional.cross_entropy)
 
 
-class Tape:
+class LogitsTape:
     """The deferred tensors of one forward pass. They may be views of each other, so they are computed together."""
 
     def __init__(self) -> None:
@@ -69,12 +69,12 @@ class Tape:
 class DeferredLogits(Tensor):
     formula: Formula
     """Its result may be in a narrower dtype than this tensor's."""
-    tape: Tape
+    tape: LogitsTape
     replay: Any
     computed: Tensor | None
 
     @classmethod
-    def of_linear(cls, x: Tensor, weight: Tensor, bias: Tensor | None, tape: Tape) -> DeferredLogits:
+    def of_linear(cls, x: Tensor, weight: Tensor, bias: Tensor | None, tape: LogitsTape) -> DeferredLogits:
         if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
             dtype = torch.get_autocast_dtype(x.device.type)
             x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
@@ -118,7 +118,7 @@ class _Linked(torch.autograd.Function):
     """Ties the stand-in to the graph. Only another library's autograd function sends a gradient this way."""
 
     @staticmethod
-    def forward(ctx: Any, formula: Formula, dtype: torch.dtype, tape: Tape, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, formula: Formula, dtype: torch.dtype, tape: LogitsTape, *tensors: Any) -> Tensor:
         ctx.formula, ctx.tape = formula, tape
         return Tensor._make_wrapper_subclass(DeferredLogits, formula.shape, dtype=dtype, device=tensors[0].device)
 
@@ -135,7 +135,7 @@ class _Linked(torch.autograd.Function):
         return None, None, None, *(next(grads) if need else None for need in needed)
 
 
-def _defer(formula: Formula, dtype: torch.dtype, tape: Tape, func: Any, args: Any, kwargs: Any) -> DeferredLogits:
+def _defer(formula: Formula, dtype: torch.dtype, tape: LogitsTape, func: Any, args: Any, kwargs: Any) -> DeferredLogits:
     """`func(*args, **kwargs)` is the model's own call."""
     recording = torch.is_grad_enabled()
     formula = formula if recording else formula.detached()
@@ -153,7 +153,7 @@ def _defer(formula: Formula, dtype: torch.dtype, tape: Tape, func: Any, args: An
     return result
 
 
-def _follow(func: Any, name: str, args: Any, kwargs: dict[str, Any], tape: Tape) -> Any:
+def _follow(func: Any, name: str, args: Any, kwargs: dict[str, Any], tape: LogitsTape) -> Any:
     """The result of a call, or None if it needs the logits whole."""
     if func is functional.cross_entropy:
         return _cross_entropy(**_CROSS_ENTROPY.bind(*args, **kwargs).arguments)

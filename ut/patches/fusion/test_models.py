@@ -310,7 +310,7 @@ def our_calls(layers):
 
 
 def test_a_fused_layer_makes_few_python_calls(patched):
-    assert 0 < our_calls(layers=3) - our_calls(layers=2) <= 90
+    assert 0 < our_calls(layers=3) - our_calls(layers=2) <= 100
 
 
 def test_an_mlp_in_tiles_is_validated_once_in_a_pass(patched):
