@@ -180,7 +180,8 @@ def _with_positions(arguments: dict[str, Any], outer: Scope | None) -> dict[str,
     offsets = arguments.get("cu_seq_lens_q")
     if outer is not None and outer.shape == tokens.shape[:2]:  # A head may have dropped the boundaries.
         if outer.boundaries.positions is not None:
-            return arguments if outer.rows_are_documents() else arguments | {"position_ids": outer.boundaries.positions}
+            needs_them = outer.outermost.in_check or not outer.rows_are_documents()
+            return arguments | {"position_ids": outer.boundaries.positions} if needs_them else arguments
         if offsets is None:
             offsets = outer.boundaries.q_offsets
     caches = [arguments[name] for name in CACHE_KEYS if arguments.get(name) is not None]

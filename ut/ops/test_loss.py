@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.ops.loss import cases, tiles
-from mm_fsdp_ops.ops.loss.deferred import DeferredLogits, Tape
+from mm_fsdp_ops.ops.loss.deferred import DeferredLogits, LogitsTape
 from mm_fsdp_ops.ops.tokenwise.suite import Draw, both_passes, compare, converted
 from mm_fsdp_ops.ops.verification import assert_close
 
@@ -107,7 +107,7 @@ def both(function, dtype=torch.float32):
 
     draw = Draw(dtype, CPU)
     arguments = draw(2, 5, 8), draw(WORDS, 8, scale=0.4), draw(WORDS), draw(2, 5, 2), draw(WORDS, 2), draw(WORDS)
-    return partial(run, partial(DeferredLogits.of_linear, tape=Tape())), partial(run, linear), arguments
+    return partial(run, partial(DeferredLogits.of_linear, tape=LogitsTape())), partial(run, linear), arguments
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -123,6 +123,13 @@ def test_anything_else_is_exact_and_says_so(name, caplog):
     assert "needs them whole" in caplog.text
     with mm.apply_transformers_attention_patch(strict=True), pytest.raises(mm.UnsupportedError, match="whole"):
         compare(*both(WHOLE[name]))
+
+
+@pytest.mark.parametrize("use", [loss, partial(loss, reduction="none"), Squared.apply], ids=["sum", "each", "foreign"])
+def test_a_second_derivative_is_refused(use):
+    ours, _, arguments = both(lambda z, *_: use(z))
+    with pytest.raises(mm.UnsupportedError, match="no second derivative"):
+        torch.autograd.grad(ours(*arguments).sum(), arguments[0], create_graph=True)
 
 
 @pytest.mark.parametrize("seed", range(10))
