@@ -100,6 +100,13 @@ def watch(model: nn.Module, thorough: bool = True) -> None:
             vars(part)[_OF_OUTERMOST] = verdicts
 
 
+def watch_if_foreign(model: nn.Module) -> None:
+    """For a caller that wraps the model's forward. A check that the first batch starts then runs outside that."""
+    host = next(submodels(model), None)
+    if host is not None and not is_stock_class(host) and vars(host).keys().isdisjoint([_OWN, _OF_OUTERMOST]):
+        watch(model)
+
+
 def check_if_possible(model: nn.Module) -> None:
     """The check at set-up. Under context parallelism every batch will be sharded, so a fault raises here already."""
     implementation = _implementation(model)

@@ -14,6 +14,7 @@ from torch import nn
 
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.core.patching import Editor
+from mm_fsdp_ops.exactness import guard
 from mm_fsdp_ops.patches.fusion import experts, head, mlps, norms, rotary
 from mm_fsdp_ops.patches.fusion.probe import in_clean_thread, kind_of, own_class
 from mm_fsdp_ops.patches.fusion.swap import BY_LIGER, Finding, Swap, has_foreign_forward, is_fused, refuse_shallow_copy
@@ -100,6 +101,7 @@ def fuse_model(
             changes.enter_context(context)
     if swaps:
         changes.callback(model.register_forward_pre_hook(refuse_shallow_copy).remove)
+        guard.watch_if_foreign(model)
     return FuseHandle(_report(parts, chosen), changes)
 
 

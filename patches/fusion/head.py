@@ -16,6 +16,7 @@ from mm_fsdp_ops.ops.tokenwise.kernel import leave_to_stock
 from mm_fsdp_ops.patches.fusion.probe import ORDINARY
 from mm_fsdp_ops.patches.fusion.swap import BY_LIGER, UNITS, Finding, has_foreign_forward, swapped
 from mm_fsdp_ops.sequence.cpu_copies import cpu_copies, one_forward_pass
+from mm_fsdp_ops.sequence.record import record_of
 
 
 def examine(model: Any) -> Finding | None:
@@ -42,8 +43,19 @@ def _last_layers(model: Any) -> list[nn.Linear]:
 def _fused(model: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
     if not model.training or not _has_labels(model, args, kwargs):
         return stock(*args, **kwargs)
-    with deferring(model, kwargs.get("shift_labels")):
+    with one_forward_pass(), deferring(model):
+        _have_targets_on_host(kwargs)
         return _without_logits(stock(*args, **kwargs))
+
+
+@torch.compiler.disable
+def _have_targets_on_host(kwargs: dict[str, Any]) -> None:
+    """The loss needs them there. Reading them only then would wait for all layers, and leave the device idle."""
+    record, targets = record_of(kwargs), kwargs.get("shift_labels")
+    if record is not None:
+        record.provide_copies(kwargs)
+    if isinstance(targets, Tensor) and not targets.is_cpu:
+        cpu_copies(targets)
 
 
 @torch.compiler.disable
@@ -53,19 +65,15 @@ def _has_labels(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bo
 
 
 @contextmanager
-def deferring(model: Any, targets: Tensor | None = None) -> Iterator[None]:
+def deferring(model: Any) -> Iterator[None]:
     """PEFT and sharding may have changed the head since `fuse_model`, so it is looked at in each call."""
-    with _swaps(model, targets):
+    with _swaps(model):
         yield
 
 
 @torch.compiler.disable
-def _swaps(model: Any, targets: Tensor | None) -> ExitStack:
+def _swaps(model: Any) -> ExitStack:
     stack, tape, layers = ExitStack(), LogitsTape(), _last_layers(model)
-    if isinstance(targets, Tensor) and not targets.is_cpu:
-        # The loss needs them on the host. Reading them there would wait for all layers, and leave the device idle.
-        stack.enter_context(one_forward_pass())
-        cpu_copies(targets)
     stack.callback(setattr, tape, "is_over", True)
     if not layers:
         leave_to_stock("loss", "the head is no plain linear layer")

@@ -10,19 +10,21 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from mm_fsdp_ops.core.devices import sent_to
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.patching import Editor
 from mm_fsdp_ops.patches.transformers.hooks import shard_of
 from mm_fsdp_ops.patches.transformers.masks import has_overlay
 from mm_fsdp_ops.patches.transformers.structure import media_in
+from mm_fsdp_ops.sequence.cpu_copies import values_on_cpu
 from mm_fsdp_ops.sequence.scope import SCOPE, Scope
 
 
 def install(editor: Editor) -> None:
     def noting(find: Callable[..., Tensor | None]) -> Callable[..., Tensor | None]:
         @functools.wraps(find)
-        def find_documents(*args: Any, **kwargs: Any) -> Tensor | None:
-            return _note(find(*args, **kwargs))
+        def find_documents(position_ids: Tensor) -> Tensor | None:
+            return _note(find(position_ids) if torch.compiler.is_compiling() else _on_the_host(find, position_ids))
 
         return find_documents
 
@@ -37,6 +39,15 @@ def install(editor: Editor) -> None:
     editor.wrap("transformers.masking_utils:find_packed_sequence_indices", noting)
     if hasattr(masking_utils, "remap_positions_for_packed_sequence"):
         editor.wrap("transformers.masking_utils:remap_positions_for_packed_sequence", noting_overlays)
+
+
+def _on_the_host(find: Callable[[Tensor], Tensor | None], positions: Tensor) -> Tensor | None:
+    """transformers would wait for the device, to learn whether there is more than one document."""
+    scope = SCOPE.get()
+    if positions.is_cpu or scope is None or scope.outermost.record is None:
+        return find(positions)
+    documents = find(torch.tensor(values_on_cpu(positions), device="cpu"))
+    return None if documents is None else sent_to(positions.device, documents)
 
 
 @torch.compiler.disable

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 _CROSS_ENTROPY = inspect.signature(functional.cross_entropy)
 _ONLY_MOVE_VALUES = {"__getitem__", "clone", "contiguous", "flatten", "long", "pad", "reshape", "roll", "to", "view"}
@@ -29,7 +29,7 @@ class Watch:
     @torch.compiler.disable
     def watched(self, labels: Tensor) -> Tensor:
         watched = labels.as_subclass(_WatchedLabels)
-        watched.watch = self
+        watched.watch, watched.plain = self, labels
         return watched
 
     def gave(self, loss: Tensor) -> bool:
@@ -51,17 +51,17 @@ class Watch:
 
 
 class _WatchedLabels(Tensor):
+    acts_before_deferred_logits = True
     watch: Watch
+    plain: Tensor
 
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
         watch = next(leaf.watch for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))
-        with torch._C.DisableTorchFunctionSubclass():
-            if func is functional.cross_entropy:
-                return watch.cross_entropy(*args, **kwargs)
-            result = func(*args, **kwargs)
-            if func.__name__ in _ONLY_MOVE_VALUES and isinstance(args[0], cls):
-                return watch.watched(result)
-            return result
+        stays_watched = func.__name__ in _ONLY_MOVE_VALUES and isinstance(args[0], cls)
+        args, kwargs = tree_map_only(cls, lambda labels: labels.plain, (args, kwargs or {}))
+        if func is functional.cross_entropy:
+            return watch.cross_entropy(*args, **kwargs)
+        result = func(*args, **kwargs)
+        return watch.watched(result) if stays_watched else result

@@ -89,6 +89,31 @@ def test_a_ring_opens_no_other_device():
     assert run_ranks(2, _ring_on_two_nodes, fresh=True) == [[], []]
 
 
+def _syncs_of_a_settled_step(sizes, fused):
+    mm.apply_transformers_attention_patch()
+    mm.init_parallel_state(**sizes)
+    model = models.build("llama")
+    if fused:
+        mm.fuse_model(model)
+    mm.parallelize_model(model, param_dtype=torch.bfloat16, activation_checkpointing=True)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for lengths in [40, 9], [21, 30, 6]:
+        before = len(findings.read())
+        batches = [models.packed(models.documents(lengths))]
+        count = mm.count_targets(batches)
+        model(**mm.shard_batch(batches[0], num_items_in_batch=count)).loss.backward()
+        mm.clip_grad_norm(model, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    new = findings.read()[before:]
+    return [found.text for found in new if found.kind == findings.SYNC and found.rank == str(dist.get_rank())]
+
+
+@pytest.mark.parametrize(("sizes", "fused"), [({"ring_size": 2}, True), ({"ulysses_size": 2}, False), ({}, True)])
+def test_the_host_never_waits_for_the_device_in_a_settled_step(sizes, fused):
+    assert run_ranks(2, _syncs_of_a_settled_step, sizes, fused) == [[], []]
+
+
 def _pinned_over_needed():
     from ut.rig import library
 

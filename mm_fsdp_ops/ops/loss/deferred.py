@@ -89,6 +89,8 @@ class DeferredLogits(Tensor):
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(getattr(kind, "acts_before_deferred_logits", False) for kind in types):
+            return NotImplemented
         kwargs = kwargs or {}
         name = func.__name__
         if name == "__get__":  # An attribute of torch's own, or a property that a vendor has added.

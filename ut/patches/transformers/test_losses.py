@@ -368,3 +368,17 @@ def test_two_threads_inside_one_model_keep_their_own_targets(patched):
             action(thread)
     for name, docs in batches.items():
         assert_close(losses[name], models.expected("llama", docs)[0], 1e-5)
+
+
+@pytest.mark.parametrize("fused_first", [True, False])
+def test_a_heads_own_cross_entropy_is_fused_too(fused_first):
+    with mm.apply_transformers_attention_patch(strict=True):
+        model, local = built(EXACT["plain"]), mm.shard_batch(models.packed(DOCS))
+        if not fused_first:
+            model(**local)
+        mm.fuse_model(model, ops=["loss"])
+        output = model(**local)
+        output.loss.backward()
+    assert output.logits is None
+    assert_close(output.loss, models.expected("llama", DOCS)[0], 1e-5)
+    models.assert_same_gradients(models.gradients(model), models.expected("llama", DOCS)[1])
