@@ -11,10 +11,10 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
+from mm_fsdp_ops.emulator.kernel import FLOATS, describe, launch, require, rounded
 from mm_fsdp_ops.emulator.torch_ops.host import HOST
-from mm_fsdp_ops.emulator.vector_kernel import FLOATS, describe, require, rounded, without_derivative
 
-_NAME = "npu_grouped_matmul"
+_TRAINING_ARGUMENTS = "x", "weight", "bias", "group_list", "split_item", "group_type", "group_list_type", "act_type"
 _SPLIT_ROWS, _SPLIT_CONTRACTION = 0, 2
 _ENDS, _COUNTS = 0, 1
 _MAX_GROUPS, _MAX_WEIGHTS, _MAX_INNERMOST = 1024, 128, 65535
@@ -68,58 +68,39 @@ def npu_grouped_matmul(
     Returns:
         A list of one tensor with the dtype of `x`. With `group_type=0` it is `[M, N]`, and NaN in rows past the last
         group. With `group_type=2` it is `[E, K, N]`: zero for an empty group, but all NaN if M is 0.
-
-    Raises:
-        RuntimeError: For whatever the vendor's operator rejects or leaves unchecked, for the forms that are not
-            emulated, and in a backward pass through the result.
     """
-    for_inference = {
-        "scale": scale,
-        "offset": offset,
-        "antiquant_scale": antiquant_scale,
-        "antiquant_offset": antiquant_offset,
-        "per_token_scale": per_token_scale,
-        "activation_input": activation_input,
-        "activation_quant_scale": activation_quant_scale,
-        "activation_quant_offset": activation_quant_offset,
-        "act_type": act_type or None,
-        "tuning_config": tuning_config,
-        "output_dtype": output_dtype,
-        "x_dtype": x_dtype,
-        "weight_dtype": weight_dtype,
-        "scale_dtype": scale_dtype,
-        "per_token_scale_dtype": per_token_scale_dtype,
-    }
-    for argument, value in for_inference.items():
-        require(_NAME, value is None, f"{argument} is not emulated")
-    require(_NAME, group_type is not None, "group_type must be given: 0 groups the rows, and 2 the contracted axis")
-    require(_NAME, group_type in (_SPLIT_ROWS, _SPLIT_CONTRACTION), f"group_type={group_type} is not emulated")
-    require(_NAME, split_item in (2, 3), f"split_item={split_item} is not emulated. Pass 2 or 3 for one result")
+    for argument, value in dict(locals()).items():
+        if argument not in _TRAINING_ARGUMENTS:
+            require(value is None, f"{argument} is not emulated")
+    require(not act_type, "act_type is not emulated")
+    require(group_type is not None, "group_type must be given: 0 groups the rows, and 2 the contracted axis")
+    require(group_type in (_SPLIT_ROWS, _SPLIT_CONTRACTION), f"group_type={group_type} is not emulated")
+    require(split_item in (2, 3), f"split_item={split_item} is not emulated. Pass 2 or 3 for one result")
     bias = [] if bias is None else bias
     _check_operands(x, weight, bias)
     if group_type == _SPLIT_ROWS:
         return [_split_rows(x[0], weight, bias, _groups(group_list, group_list_type, x[0].shape[0]))]
-    require(_NAME, len(weight) == 1, f"group_type=2 with {len(weight)} weights is not emulated")
-    require(_NAME, not bias, "group_type=2 takes no bias")
+    require(len(weight) == 1, f"group_type=2 with {len(weight)} weights is not emulated")
+    require(not bias, "group_type=2 takes no bias")
     return [_split_contraction(x[0], weight[0], _groups(group_list, group_list_type, x[0].shape[1]))]
 
 
 def _check_operands(x: Sequence[Tensor], weight: Sequence[Tensor], bias: Sequence[Tensor]) -> None:
     for argument, value in ("x", x), ("weight", weight), ("bias", bias):
-        require(_NAME, isinstance(value, (list, tuple)), f"{argument} must be a list, got {type(value).__name__}")
-    require(_NAME, len(x) == 1, f"a list of {len(x)} tensors as x is not emulated")
-    require(_NAME, 1 <= len(weight) <= _MAX_WEIGHTS, f"weight must hold 1 to {_MAX_WEIGHTS} tensors, got {len(weight)}")
+        require(isinstance(value, (list, tuple)), f"{argument} must be a list, got {type(value).__name__}")
+    require(len(x) == 1, f"a list of {len(x)} tensors as x is not emulated")
+    require(1 <= len(weight) <= _MAX_WEIGHTS, f"weight must hold 1 to {_MAX_WEIGHTS} tensors, got {len(weight)}")
     dtype = x[0].dtype
-    require(_NAME, dtype in FLOATS and x[0].dim() == 2, f"x must be an fp16, bf16 or fp32 matrix, got {describe(x[0])}")
+    require(dtype in FLOATS and x[0].dim() == 2, f"x must be an fp16, bf16 or fp32 matrix, got {describe(x[0])}")
     for operand in *x, *weight:
         given = f"got {describe(operand)}"
-        require(_NAME, operand.dtype == dtype, f"weight must have the dtype of x, {dtype}, {given}")
-        require(_NAME, operand.dim() in (2, 3), f"weight must have 2 or 3 dimensions, {given}")
+        require(operand.dtype == dtype, f"weight must have the dtype of x, {dtype}, {given}")
+        require(operand.dim() in (2, 3), f"weight must have 2 or 3 dimensions, {given}")
         innermost = operand.shape[-2 if _is_transposed(operand) else -1]
-        require(_NAME, innermost <= _MAX_INNERMOST, f"the innermost stored size is at most {_MAX_INNERMOST}, {given}")
+        require(innermost <= _MAX_INNERMOST, f"the innermost stored size is at most {_MAX_INNERMOST}, {given}")
     bias_dtype = torch.float32 if dtype == torch.bfloat16 else dtype
     for addend in bias:
-        require(_NAME, addend.dtype == bias_dtype, f"bias must be {bias_dtype} beside {dtype}, got {addend.dtype}")
+        require(addend.dtype == bias_dtype, f"bias must be {bias_dtype} beside {dtype}, got {addend.dtype}")
 
 
 def _is_transposed(x: Tensor) -> bool:
@@ -130,32 +111,32 @@ def _is_transposed(x: Tensor) -> bool:
 
 def _groups(group_list: Tensor | None, kind: int | None, rows: int) -> list[slice]:
     """The rows of each group. The device trusts these values, and a wrong one takes it outside its tensors."""
-    require(_NAME, group_list is not None, "group_list must be given")
-    require(_NAME, isinstance(group_list, Tensor), "a Python list as group_list is not emulated. Pass an int64 tensor")
+    require(group_list is not None, "group_list must be given")
+    require(isinstance(group_list, Tensor), "a Python list as group_list is not emulated. Pass an int64 tensor")
     assert group_list is not None
     is_vector = group_list.dtype == torch.int64 and group_list.dim() == 1
-    require(_NAME, kind in (None, _ENDS, _COUNTS), f"group_list_type={kind} is not emulated")
-    require(_NAME, is_vector, f"group_list must be int64 with 1 dimension, got {describe(group_list)}")
-    require(_NAME, group_list.device is not HOST, "group_list must be on the device, but is on the host")
+    require(kind in (None, _ENDS, _COUNTS), f"group_list_type={kind} is not emulated")
+    require(is_vector, f"group_list must be int64 with 1 dimension, got {describe(group_list)}")
+    require(group_list.device is not HOST, "group_list must be on the device, but is on the host")
     values = group_list.tolist()
-    require(_NAME, 1 <= len(values) <= _MAX_GROUPS, f"there must be 1 to {_MAX_GROUPS} groups, got {len(values)}")
+    require(1 <= len(values) <= _MAX_GROUPS, f"there must be 1 to {_MAX_GROUPS} groups, got {len(values)}")
     # The documents forbid it, though the check in CANN's source lets it through.
-    require(_NAME, kind != _COUNTS or len(values) > 1, "counts need at least 2 groups. Pass group_list_type=0 for one")
+    require(kind != _COUNTS or len(values) > 1, "counts need at least 2 groups. Pass group_list_type=0 for one")
     ends = accumulate(values) if kind == _COUNTS else values
     groups = [slice(start, end) for start, end in pairwise([0, *ends])]
     reading = f"group_list, read as {'counts' if kind == _COUNTS else 'cumulative ends'},"
-    require(_NAME, all(group.start <= group.stop for group in groups), f"{reading} has a negative size: {values}")
-    require(_NAME, groups[-1].stop <= rows, f"{reading} covers {groups[-1].stop} rows, but there are {rows}")
+    require(all(group.start <= group.stop for group in groups), f"{reading} has a negative size: {values}")
+    require(groups[-1].stop <= rows, f"{reading} covers {groups[-1].stop} rows, but there are {rows}")
     return groups
 
 
 def _split_rows(x: Tensor, weight: Sequence[Tensor], bias: Sequence[Tensor], groups: list[slice]) -> Tensor:
-    require(_NAME, not _is_transposed(x), "with group_type=0, x must not be transposed. Make it contiguous")
+    require(not _is_transposed(x), "with group_type=0, x must not be transposed. Make it contiguous")
     depth, width = x.shape[1], weight[0].shape[-1]
-    require(_NAME, depth and width, f"an empty K or N is not emulated, got {describe(x)} and {describe(weight[0])}")
+    require(depth and width, f"an empty K or N is not emulated, got {describe(x)} and {describe(weight[0])}")
     is_stacked = len(weight) == 1
     _check_one_for_each_group("weight", weight, [depth, width], len(groups), is_stacked)
-    require(_NAME, len(set(map(_is_transposed, weight))) == 1, "either all weights must be transposed, or none")
+    require(len(set(map(_is_transposed, weight))) == 1, "either all weights must be transposed, or none")
     if bias:
         _check_one_for_each_group("bias", bias, [width], len(groups), is_stacked)
 
@@ -163,12 +144,12 @@ def _split_rows(x: Tensor, weight: Sequence[Tensor], bias: Sequence[Tensor], gro
         matrices_then_biases = [part for stack in rest for part in stack] if is_stacked else rest
         y = wide.new_full((len(wide), width), torch.nan)
         for index, rows in enumerate(groups):
-            y[rows] = _product(wide[rows], matrices_then_biases[index])
+            y[rows] = wide[rows] @ matrices_then_biases[index]
             if bias:
                 y[rows] += matrices_then_biases[len(groups) + index]
         return rounded(y, x.dtype)
 
-    return without_derivative(_NAME, kernel, x, *weight, *bias)
+    return launch(kernel, x, *weight, *bias)
 
 
 def _check_one_for_each_group(
@@ -176,26 +157,19 @@ def _check_one_for_each_group(
 ) -> None:
     count, shape = (1, [groups, *shape]) if is_stacked else (groups, shape)
     shapes = [list(x.shape) for x in tensors]
-    require(
-        _NAME, shapes == [shape] * count, f"for {groups} groups, {argument} must be {count} of {shape}, got {shapes}"
-    )
+    require(shapes == [shape] * count, f"for {groups} groups, {argument} must be {count} of {shape}, got {shapes}")
 
 
 def _split_contraction(x: Tensor, weight: Tensor, groups: list[slice]) -> Tensor:
     given = f"got {describe(x)} and {describe(weight)}"
-    require(_NAME, weight.shape[:-1] == x.shape[1:], f"with group_type=2, x is [K, M] and weight is [M, N], {given}")
-    require(_NAME, x.shape[0] and weight.shape[1], f"an empty K or N is not emulated, {given}")
-    require(_NAME, _is_transposed(x), f"with group_type=2, x must be a dense tensor's .T, got strides {x.stride()}")
-    require(_NAME, not _is_transposed(weight), "with group_type=2, weight must not be transposed. Make it contiguous")
+    require(weight.shape[:-1] == x.shape[1:], f"with group_type=2, x is [K, M] and weight is [M, N], {given}")
+    require(x.shape[0] and weight.shape[1], f"an empty K or N is not emulated, {given}")
+    require(_is_transposed(x), f"with group_type=2, x must be a dense tensor's .T, got strides {x.stride()}")
+    require(not _is_transposed(weight), "with group_type=2, weight must not be transposed. Make it contiguous")
 
     def kernel(left: Tensor, right: Tensor) -> Tensor:
-        y = torch.stack([_product(left[:, rows], right[rows]) for rows in groups])
+        y = torch.stack([left[:, rows] @ right[rows] for rows in groups])
         # With no rows at all nothing is launched, so not even the empty groups are cleared.
         return rounded(y if len(right) else y.fill_(torch.nan), x.dtype)
 
-    return without_derivative(_NAME, kernel, x, weight)
-
-
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    with torch.autocast("cpu", enabled=False):
-        return left @ right
+    return launch(kernel, x, weight)

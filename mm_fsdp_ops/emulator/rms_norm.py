@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from mm_fsdp_ops.emulator.vector_kernel import FLOATS, describe, require, rounded, without_derivative
+from mm_fsdp_ops.emulator.kernel import FLOATS, describe, launch, require, rounded
 
 
 def npu_rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
@@ -23,14 +21,15 @@ def npu_rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[T
     Returns:
         `(y, rstd)`. `y` has the shape and dtype of `input`. `rstd` is `1 / sqrt(mean(input ** 2) + epsilon)` in fp32,
         with size 1 in the dimensions of `gamma`. Only `y` is differentiable.
-
-    Raises:
-        RuntimeError: For whatever the vendor's operator rejects.
     """
-    name = "npu_rms_norm"
-    _check(name, input, gamma)
-    require(name, epsilon >= 0, f"epsilon must not be negative, got {epsilon}")
-    return _RmsNorm.apply(input, gamma, epsilon)
+    _check(input, gamma)
+    require(epsilon >= 0, f"epsilon must not be negative, got {epsilon}")
+
+    def kernel(x: Tensor, gamma: Tensor) -> tuple[Tensor, Tensor]:
+        rstd = (_row_mean(x.square(), gamma) + epsilon).rsqrt().contiguous()
+        return rounded(x * rstd * gamma, input.dtype), rstd
+
+    return launch(kernel, input, gamma, backward=npu_rms_norm_backward)
 
 
 def npu_rms_norm_backward(dy: Tensor, input: Tensor, gamma: Tensor, rstd: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,19 +42,15 @@ def npu_rms_norm_backward(dy: Tensor, input: Tensor, gamma: Tensor, rstd: Tensor
 
     Returns:
         `(dx, dgamma)`. `dx` is like `input`. `dgamma` is shaped like `gamma`, and is always fp32.
-
-    Raises:
-        RuntimeError: For whatever the vendor's operator rejects, and in a backward pass through the results.
     """
-    name = "npu_rms_norm_backward"
-    _check(name, input, gamma)
+    _check(input, gamma)
     # The documents allow it, but only the tiling for Ascend 950 does.
-    require(name, input.numel(), f"input must not be empty, got {describe(input)}. Skip the norm if it has no rows")
+    require(input.numel(), f"input must not be empty, got {describe(input)}. Skip the norm if it has no rows")
     is_like_input = (dy.dtype, dy.shape) == (input.dtype, input.shape)
-    require(name, is_like_input, f"dy must be like input, {describe(input)}, got {describe(dy)}")
+    require(is_like_input, f"dy must be like input, {describe(input)}, got {describe(dy)}")
     rows = input.shape[: -gamma.dim()]
     has_rows = rstd.numel() == rows.numel() and rstd.shape[: len(rows)] == rows[: rstd.dim()]
-    require(name, has_rows and rstd.dtype == torch.float32, f"rstd must be fp32 {list(rows)}, got {describe(rstd)}")
+    require(has_rows and rstd.dtype == torch.float32, f"rstd must be fp32 {list(rows)}, got {describe(rstd)}")
 
     def kernel(dy: Tensor, x: Tensor, gamma: Tensor, rstd: Tensor) -> tuple[Tensor, Tensor]:
         rstd = rstd.reshape(*rows, *[1] * gamma.dim())
@@ -63,31 +58,17 @@ def npu_rms_norm_backward(dy: Tensor, input: Tensor, gamma: Tensor, rstd: Tensor
         dx = (scaled - normed * _row_mean(scaled * normed, gamma)) * rstd
         return rounded(dx, input.dtype), (dy * normed).sum_to_size(gamma.shape).contiguous()
 
-    return without_derivative(name, kernel, dy, input, gamma, rstd)
+    return launch(kernel, dy, input, gamma, rstd)
 
 
-def _check(name: str, x: Tensor, gamma: Tensor) -> None:
+def _check(x: Tensor, gamma: Tensor) -> None:
     given = f"got {describe(x)} and {describe(gamma)}"
-    require(name, x.dtype in FLOATS, f"input must be fp16, bf16 or fp32, got {x.dtype}")
-    require(name, gamma.dtype in (x.dtype, torch.float32), f"gamma must have the dtype of input, or fp32, {given}")
-    require(name, 2 <= x.dim() <= 8, f"input must have 2 to 8 dimensions, got {x.dim()}")
-    require(name, gamma.shape == x.shape[-gamma.dim() :], f"gamma must span the last dimensions of input, {given}")
-    require(name, gamma.numel(), f"gamma must not be empty, got {describe(gamma)}")
+    require(x.dtype in FLOATS, f"input must be fp16, bf16 or fp32, got {x.dtype}")
+    require(gamma.dtype in (x.dtype, torch.float32), f"gamma must have the dtype of input, or fp32, {given}")
+    require(2 <= x.dim() <= 8, f"input must have 2 to 8 dimensions, got {x.dim()}")
+    require(gamma.shape == x.shape[-gamma.dim() :], f"gamma must span the last dimensions of input, {given}")
+    require(gamma.numel(), f"gamma must not be empty, got {describe(gamma)}")
 
 
 def _row_mean(x: Tensor, gamma: Tensor) -> Tensor:
     return x.mean(tuple(range(-gamma.dim(), 0)), keepdim=True)
-
-
-class _RmsNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, gamma: Tensor, epsilon: float) -> Any:
-        wide = x.float()
-        rstd = (_row_mean(wide.square(), gamma) + epsilon).rsqrt().contiguous()
-        ctx.save_for_backward(x, gamma, rstd)
-        ctx.mark_non_differentiable(rstd)
-        return rounded(wide * rstd * gamma.float(), x.dtype), rstd
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        return *npu_rms_norm_backward(grads[0], *ctx.saved_tensors), None

@@ -6,12 +6,12 @@ In a layout, B is the batch, N the heads, S the sequence, T packed tokens and D 
 from __future__ import annotations
 
 import math
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from mm_fsdp_ops.emulator.vector_kernel import FLOATS, describe, require, rounded, without_derivative
+from mm_fsdp_ops.emulator.kernel import FLOATS, describe, launch, require, rounded
 
 TABLE_LAYOUTS: dict[str, dict[str, tuple[str, ...]]] = {
     "half": {
@@ -45,17 +45,20 @@ def npu_rotary_mul(
         A tensor like `input`, differentiable towards `input`, `r1` and `r2`.
 
     Raises:
-        RuntimeError: For whatever the vendor's operator rejects. For "half", that includes BNSD with 11SD tables if the
-            sequence is short for its B * N.
+        RuntimeError: For "half", BNSD with 11SD tables if the sequence is short for its B * N.
     """
-    name = "npu_rotary_mul"
-    _check(name, input, r1, r2, rotary_mode)
+    _check(input, r1, r2, rotary_mode)
     is_slow = rotary_mode == "half" and _is_slow_bnsd(input, r1)
-    require(name, not is_slow, f"the sequence is too short for B * N in BNSD, got {describe(input)}. Rotate in BSND")
+    require(not is_slow, f"the sequence is too short for B * N in BNSD, got {describe(input)}. Rotate in BSND")
     if rotate is not None:
         is_square = (rotate.dtype, rotate.shape) == (input.dtype, input.shape[-1:] * 2)
-        require(name, is_square, f"rotate must be [D, D] for {describe(input)}, of its dtype, got {describe(rotate)}")
-    return _RotaryMul.apply(input, r1, r2, rotary_mode, None if rotate is None else rotate.detach())
+        require(is_square, f"rotate must be [D, D] for {describe(input)}, of its dtype, got {describe(rotate)}")
+
+    def kernel(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        turned = _turned(x, rotary_mode) if rotate is None else x @ rotate.float()
+        return rounded(x * cos.to(input.dtype) + turned * sin.to(input.dtype), input.dtype)
+
+    return launch(kernel, input, r1, r2, backward=partial(npu_rotary_mul_backward, rotary_mode=rotary_mode))
 
 
 def npu_rotary_mul_backward(
@@ -73,17 +76,16 @@ def npu_rotary_mul_backward(
         gradient, the device leaves `dr1` and `dr2` unwritten, and here they are NaN.
 
     Raises:
-        RuntimeError: For whatever the vendor's operator rejects, and in a backward pass through the results. For
-            "half", it rejects BNSD with B1SD tables unless B < S, though the forward operator takes that.
+        RuntimeError: For "half", BNSD with B1SD tables unless B < S, though the forward operator takes that.
     """
-    name, dtype = "npu_rotary_mul_backward", input.dtype
+    dtype = input.dtype
     trains_tables = r1.requires_grad or r2.requires_grad
     grad = grad.to(dtype)
-    _check(name, grad, r1, r2, rotary_mode, trains_tables)
-    require(name, grad.numel(), f"grad must not be empty, got {describe(grad)}. Skip the call if it has no tokens")
-    require(name, not _is_short_b1sd(grad, r1), f"B1SD tables need B < S, got {describe(grad)}. Rotate in BSND")
+    _check(grad, r1, r2, rotary_mode, trains_tables)
+    require(grad.numel(), f"grad must not be empty, got {describe(grad)}. Skip the call if it has no tokens")
+    require(not _is_short_b1sd(grad, r1), f"B1SD tables need B < S, got {describe(grad)}. Rotate in BSND")
     has_input = not trains_tables or input.shape == grad.shape
-    require(name, has_input, f"input must be shaped like grad, got {describe(input)} and {describe(grad)}")
+    require(has_input, f"input must be shaped like grad, got {describe(input)} and {describe(grad)}")
 
     def kernel(dy: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
         dx = dy * cos - _turned(dy * sin, rotary_mode)
@@ -93,22 +95,22 @@ def npu_rotary_mul_backward(
             dtables = [torch.full_like(table, torch.nan) for table in (cos, sin)]
         return tuple(rounded(result, dtype) for result in (dx, *dtables))
 
-    return without_derivative(name, kernel, grad, input, r1.to(dtype), r2.to(dtype))
+    return launch(kernel, grad, input, r1.to(dtype), r2.to(dtype))
 
 
-def _check(name: str, x: Tensor, cos: Tensor, sin: Tensor, mode: str, trains_tables: bool = False) -> None:
+def _check(x: Tensor, cos: Tensor, sin: Tensor, mode: str, trains_tables: bool = False) -> None:
     """The documents also confine the tables to [-1, 1], but the kernels only multiply and add them."""
-    require(name, mode in TABLE_LAYOUTS, f"rotary_mode must be 'half' or 'interleave', got {mode!r}")
-    require(name, x.dtype in FLOATS, f"input must be fp16, bf16 or fp32, got {x.dtype}")
-    require(name, cos.shape == sin.shape, f"r1 and r2 must have one shape, got {describe(cos)} and {describe(sin)}")
+    require(mode in TABLE_LAYOUTS, f"rotary_mode must be 'half' or 'interleave', got {mode!r}")
+    require(x.dtype in FLOATS, f"input must be fp16, bf16 or fp32, got {x.dtype}")
+    require(cos.shape == sin.shape, f"r1 and r2 must have one shape, got {describe(cos)} and {describe(sin)}")
     given = f"got {list(x.shape)} with tables {list(cos.shape)}"
     readings = _batch_and_heads(x, cos, mode)
-    require(name, readings, f"the layout must be one of {TABLE_LAYOUTS[mode]}, {given}")
-    require(name, x.shape[-1] % 2 == 0 and x.shape[-1] < 896, f"D must be even and below 896, {given}")
+    require(readings, f"the layout must be one of {TABLE_LAYOUTS[mode]}, {given}")
+    require(x.shape[-1] % 2 == 0 and x.shape[-1] < 896, f"D must be even and below 896, {given}")
     products = [batch * heads for batch, heads in readings if max(batch, heads) < 1000]
-    require(name, products, f"B and N must be below 1000, {given}")
-    require(name, mode == "half" or min(products) < 1000, f"B * N must be below 1000 to interleave, {given}")
-    require(name, not trains_tables or min(products) <= 1024, f"B * N must be at most 1024 to train tables, {given}")
+    require(products, f"B and N must be below 1000, {given}")
+    require(mode == "half" or min(products) < 1000, f"B * N must be below 1000 to interleave, {given}")
+    require(not trains_tables or min(products) <= 1024, f"B * N must be at most 1024 to train tables, {given}")
 
 
 def _batch_and_heads(x: Tensor, table: Tensor, mode: str) -> list[tuple[int, int]]:
@@ -147,19 +149,3 @@ def _turned(x: Tensor, mode: str) -> Tensor:
         return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
     first, second = x.tensor_split(2, -1)
     return torch.cat([-second, first], -1)
-
-
-class _RotaryMul(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, r1: Tensor, r2: Tensor, mode: str, rotate: Tensor | None) -> Any:
-        ctx.save_for_backward(x, r1, r2)  # The vendor keeps x even for constant tables.
-        ctx.mode = mode
-        wide, cos, sin = (tensor.to(x.dtype).float() for tensor in (x, r1, r2))
-        with torch.autocast("cpu", enabled=False):
-            turned = _turned(wide, mode) if rotate is None else wide @ rotate.float()
-        return rounded(wide * cos + turned * sin, x.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        x, r1, r2 = ctx.saved_tensors
-        return *npu_rotary_mul_backward(grads[0], x, r1, r2, ctx.mode), None, None

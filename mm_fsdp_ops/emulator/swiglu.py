@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from mm_fsdp_ops.emulator.vector_kernel import FLOATS, describe, require, rounded, without_derivative
+from mm_fsdp_ops.emulator.kernel import FLOATS, describe, launch, require, rounded
 
 
 def npu_swiglu(input: Tensor, dim: int = -1) -> Tensor:
@@ -20,12 +18,14 @@ def npu_swiglu(input: Tensor, dim: int = -1) -> Tensor:
 
     Returns:
         A differentiable tensor like `input`, with half its size along `dim`.
-
-    Raises:
-        RuntimeError: For whatever the vendor's operator rejects.
     """
-    _check("npu_swiglu", input, dim)
-    return _SwiGlu.apply(input, dim)
+    _check(input, dim)
+
+    def kernel(x: Tensor) -> Tensor:
+        gate, up = x.tensor_split(2, dim)
+        return rounded(gate * gate.sigmoid() * up, input.dtype)
+
+    return launch(kernel, input, backward=lambda dy, x: npu_swiglu_backward(dy, x, dim))
 
 
 def npu_swiglu_backward(grad_output: Tensor, input: Tensor, dim: int = -1) -> Tensor:
@@ -37,16 +37,12 @@ def npu_swiglu_backward(grad_output: Tensor, input: Tensor, dim: int = -1) -> Te
 
     Returns:
         The gradient of `input`, with its shape and dtype.
-
-    Raises:
-        RuntimeError: For whatever the vendor's operator rejects, and in a backward pass through the result.
     """
-    name = "npu_swiglu_backward"
-    _check(name, input, dim)
-    require(name, input.numel(), f"input must not be empty, got {describe(input)}. Skip the call if it has no rows")
+    _check(input, dim)
+    require(input.numel(), f"input must not be empty, got {describe(input)}. Skip the call if it has no rows")
     half = input.tensor_split(2, dim)[0]
     is_like_half = (grad_output.dtype, grad_output.shape) == (half.dtype, half.shape)
-    require(name, is_like_half, f"grad_output must be {describe(half)}, got {describe(grad_output)}")
+    require(is_like_half, f"grad_output must be {describe(half)}, got {describe(grad_output)}")
 
     def kernel(dy: Tensor, x: Tensor) -> Tensor:
         gate, up = x.tensor_split(2, dim)
@@ -54,25 +50,11 @@ def npu_swiglu_backward(grad_output: Tensor, input: Tensor, dim: int = -1) -> Te
         dgate, dup = dy * up * sigmoid * (1 + gate * (1 - sigmoid)), dy * gate * sigmoid
         return rounded(torch.cat([dgate, dup], dim), input.dtype)
 
-    return without_derivative(name, kernel, grad_output, input)
+    return launch(kernel, grad_output, input)
 
 
-def _check(name: str, x: Tensor, dim: int) -> None:
-    require(name, x.dtype in FLOATS, f"input must be fp16, bf16 or fp32, got {x.dtype}")
-    require(name, 1 <= x.dim() <= 8, f"input must have 1 to 8 dimensions, got {x.dim()}")
-    require(name, -x.dim() <= dim < x.dim(), f"dim {dim} is out of range for {describe(x)}")
-    require(name, x.shape[dim] % 2 == 0, f"the size along dim {dim} must be even, got {describe(x)}")
-
-
-class _SwiGlu(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, dim: int) -> Any:
-        ctx.save_for_backward(x)
-        ctx.dim = dim
-        gate, up = x.float().tensor_split(2, dim)
-        return rounded(gate * gate.sigmoid() * up, x.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        (x,) = ctx.saved_tensors
-        return npu_swiglu_backward(grads[0], x, ctx.dim), None
+def _check(x: Tensor, dim: int) -> None:
+    require(x.dtype in FLOATS, f"input must be fp16, bf16 or fp32, got {x.dtype}")
+    require(1 <= x.dim() <= 8, f"input must have 1 to 8 dimensions, got {x.dim()}")
+    require(-x.dim() <= dim < x.dim(), f"dim {dim} is out of range for {describe(x)}")
+    require(x.shape[dim] % 2 == 0, f"the size along dim {dim} must be even, got {describe(x)}")

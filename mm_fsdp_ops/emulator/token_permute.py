@@ -6,12 +6,11 @@ Each of T tokens has H channels and picks k experts. Its pick j is slot `t * k +
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from mm_fsdp_ops.emulator.vector_kernel import FLOATS, describe, require, rounded, without_derivative
+from mm_fsdp_ops.emulator.kernel import FLOATS, describe, launch, require, rounded
 
 _MAX_PICKS = 512
 _INDEX_LIMIT = 2**24 - 1
@@ -33,16 +32,21 @@ def npu_moe_token_permute(
     Returns:
         `(permuted_tokens, sorted_indices)`. The first is differentiable. The second is int32 `[T * k]`, and holds the
         row to which each slot went, even if that row was dropped. It is the inverse of the sorting order.
-
-    Raises:
-        RuntimeError: For whatever the vendor's operator rejects, and for indices that it would sort wrongly.
     """
-    name = "npu_moe_token_permute"
-    _check_permute(name, tokens, indices, padded_mode)
+    _check_permute(tokens, indices, padded_mode)
     least, most = int(indices.min()), int(indices.max())
-    require(name, least >= 0, f"indices must not be negative, got {least}. Mark a dropped slot with the expert count")
-    require(name, most < _INDEX_LIMIT, f"indices must be below {_INDEX_LIMIT}, got {most}")
-    return _Permute.apply(tokens, indices, num_out_tokens or None)
+    require(least >= 0, f"indices must not be negative, got {least}. Mark a dropped slot with the expert count")
+    require(most < _INDEX_LIMIT, f"indices must be below {_INDEX_LIMIT}, got {most}")
+
+    def kernel(wide: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+        order = indices.flatten().argsort(stable=True)
+        kept = order[: num_out_tokens or None]
+        return rounded(wide[kept // indices[0].numel()], tokens.dtype), order.argsort().int()
+
+    def backward(grad: Tensor, tokens: Tensor, indices: Tensor, sorted_indices: Tensor) -> tuple[Tensor, None]:
+        return npu_moe_token_permute_grad(tokens, grad, indices, sorted_indices), None
+
+    return launch(kernel, tokens, indices, backward=backward)
 
 
 def npu_moe_token_permute_grad(
@@ -57,22 +61,19 @@ def npu_moe_token_permute_grad(
 
     Returns:
         The gradient of `tokens`: each token's rows, summed in fp32 and rounded once.
-
-    Raises:
-        RuntimeError: For whatever the vendor's operator rejects, and in a backward pass through the result.
     """
-    name, grad = "npu_moe_token_permute_grad", grad_permuted_tokens
-    _check_permute(name, tokens, indices, padded_mode)
+    grad = grad_permuted_tokens
+    _check_permute(tokens, indices, padded_mode)
     is_like_tokens = (grad.dtype, grad.shape[1:]) == (tokens.dtype, tokens.shape[1:])
     expected = f"{tokens.dtype} [rows, {tokens.shape[1]}]"
-    require(name, is_like_tokens, f"grad_permuted_tokens must be {expected}, got {describe(grad)}")
-    require(name, grad.numel(), f"grad_permuted_tokens must not be empty, got {describe(grad)}")
-    _check_sorted_indices(name, sorted_indices, indices.numel())
+    require(is_like_tokens, f"grad_permuted_tokens must be {expected}, got {describe(grad)}")
+    require(grad.numel(), f"grad_permuted_tokens must not be empty, got {describe(grad)}")
+    _check_sorted_indices(sorted_indices, indices.numel())
 
     def kernel(grad: Tensor) -> Tensor:
         return rounded(_rows_at(grad, sorted_indices.reshape(len(tokens), -1)).sum(1), tokens.dtype)
 
-    return without_derivative(name, kernel, grad)
+    return launch(kernel, grad)
 
 
 def npu_moe_token_unpermute(
@@ -95,12 +96,20 @@ def npu_moe_token_unpermute(
 
     Returns:
         A differentiable `[T, H]` with the rows' dtype.
-
-    Raises:
-        RuntimeError: For whatever the vendor's operator rejects.
     """
-    _check_unpermute("npu_moe_token_unpermute", permuted_tokens, sorted_indices, probs, padded_mode)
-    return _Unpermute.apply(permuted_tokens, sorted_indices, probs)
+    _check_unpermute(permuted_tokens, sorted_indices, probs, padded_mode)
+
+    def kernel(rows: Tensor, probs: Tensor | None, sorted_indices: Tensor) -> Tensor:
+        weights = _weights(probs, sorted_indices)
+        slots = sorted_indices.reshape(weights.shape)
+        is_read = (slots < len(rows)) & (weights != 0)
+        terms = _rows_at(rows, slots) * weights[..., None]
+        return rounded(terms.where(is_read[..., None], 0).sum(1), permuted_tokens.dtype)
+
+    def backward(grad: Tensor, rows: Tensor, probs: Tensor | None, sorted_indices: Tensor) -> tuple[Tensor | None, ...]:
+        return *npu_moe_token_unpermute_grad(rows, grad, sorted_indices, probs), None
+
+    return launch(kernel, permuted_tokens, probs, sorted_indices, backward=backward)
 
 
 def npu_moe_token_unpermute_grad(
@@ -121,25 +130,22 @@ def npu_moe_token_unpermute_grad(
     Returns:
         `(dpermuted, dprobs)`, like `permuted_tokens` and `probs`. A row that no slot points at is NaN. A slot of weight
         0 is not skipped here, so a NaN in its row reaches `dprobs`. Without `probs`, `dprobs` is None.
-
-    Raises:
-        RuntimeError: For whatever the vendor's operator rejects, and in a backward pass through the results.
     """
-    name, grad = "npu_moe_token_unpermute_grad", grad_unpermuted_tokens
-    _check_unpermute(name, permuted_tokens, sorted_indices, probs, padded_mode)
+    grad = grad_unpermuted_tokens
+    _check_unpermute(permuted_tokens, sorted_indices, probs, padded_mode)
     for x in permuted_tokens, sorted_indices:
-        require(name, x.numel(), f"no input may be empty, got {describe(x)}. Skip the call if it has no rows")
+        require(x.numel(), f"no input may be empty, got {describe(x)}. Skip the call if it has no rows")
     weights = _weights(probs, sorted_indices)
     dtype, shape = permuted_tokens.dtype, [len(weights), permuted_tokens.shape[1]]
     is_like_result = (grad.dtype, list(grad.shape)) == (dtype, shape)
-    require(name, is_like_result, f"grad_unpermuted_tokens must be {dtype} {shape}, got {describe(grad)}")
+    require(is_like_result, f"grad_unpermuted_tokens must be {dtype} {shape}, got {describe(grad)}")
     # Before release 26.0.0, op-plugin allocates dprobs in the gradient's dtype, and the kernel writes that of probs.
-    require(name, probs is None or probs.dtype == dtype, f"probs must be {dtype} too, or its gradient is spoilt")
+    require(probs is None or probs.dtype == dtype, f"probs must be {dtype} too, or its gradient is spoilt")
     slots = sorted_indices.reshape(weights.shape)
     is_kept = slots < len(permuted_tokens)
     targets = slots[is_kept].long()
     # Each slot overwrites its row, so which of two would win is a matter of timing.
-    require(name, len(targets.unique()) == len(targets), "sorted_indices must not name a row twice")
+    require(len(targets.unique()) == len(targets), "sorted_indices must not name a row twice")
 
     def kernel(rows: Tensor, dy: Tensor, weights: Tensor) -> tuple[Tensor, Tensor | None]:
         drows = torch.full_like(rows, torch.nan)
@@ -147,43 +153,41 @@ def npu_moe_token_unpermute_grad(
         dweights = (_rows_at(rows, slots) * dy[:, None]).sum(2)
         return rounded(drows, dtype), None if probs is None else rounded(dweights, probs.dtype)
 
-    return without_derivative(name, kernel, permuted_tokens, grad, weights)
+    return launch(kernel, permuted_tokens, grad, weights)
 
 
-def _check_rows(name: str, argument: str, rows: Tensor, padded_mode: bool) -> None:
-    require(name, not padded_mode, "padded_mode=True is not supported")
+def _check_rows(argument: str, rows: Tensor, padded_mode: bool) -> None:
+    require(not padded_mode, "padded_mode=True is not supported")
     is_matrix = rows.dtype in FLOATS and rows.dim() == 2
-    require(name, is_matrix, f"{argument} must be an fp16, bf16 or fp32 matrix, got {describe(rows)}")
+    require(is_matrix, f"{argument} must be an fp16, bf16 or fp32 matrix, got {describe(rows)}")
 
 
-def _check_permute(name: str, tokens: Tensor, indices: Tensor, padded_mode: bool) -> None:
-    _check_rows(name, "tokens", tokens, padded_mode)
+def _check_permute(tokens: Tensor, indices: Tensor, padded_mode: bool) -> None:
+    _check_rows("tokens", tokens, padded_mode)
     given = f"got {describe(tokens)} and {describe(indices)}"
-    require(name, indices.dtype in (torch.int32, torch.int64), f"indices must be int32 or int64, got {indices.dtype}")
-    require(name, indices.dim() in (1, 2) and len(indices) == len(tokens), f"indices must be [T, k] or [T], {given}")
+    require(indices.dtype in (torch.int32, torch.int64), f"indices must be int32 or int64, got {indices.dtype}")
+    require(indices.dim() in (1, 2) and len(indices) == len(tokens), f"indices must be [T, k] or [T], {given}")
     # The sources do not say what an empty input does.
-    require(
-        name, tokens.numel() and indices.numel(), f"no input may be empty, {given}. Skip the call if it has no rows"
-    )
-    require(name, indices[0].numel() <= _MAX_PICKS, f"k is at most {_MAX_PICKS}, {given}")
-    require(name, indices.numel() < _INDEX_LIMIT, f"T * k must be below {_INDEX_LIMIT}, {given}")
+    require(tokens.numel() and indices.numel(), f"no input may be empty, {given}. Skip the call if it has no rows")
+    require(indices[0].numel() <= _MAX_PICKS, f"k is at most {_MAX_PICKS}, {given}")
+    require(indices.numel() < _INDEX_LIMIT, f"T * k must be below {_INDEX_LIMIT}, {given}")
 
 
-def _check_unpermute(name: str, rows: Tensor, sorted_indices: Tensor, probs: Tensor | None, padded_mode: bool) -> None:
-    _check_rows(name, "permuted_tokens", rows, padded_mode)
+def _check_unpermute(rows: Tensor, sorted_indices: Tensor, probs: Tensor | None, padded_mode: bool) -> None:
+    _check_rows("permuted_tokens", rows, padded_mode)
     if probs is not None:
         given = f"got {describe(probs)}"
-        require(name, probs.dim() == 2, f"probs must be [T, k], {given}")
-        require(name, probs.dtype in (rows.dtype, torch.float32), f"probs must be {rows.dtype} or fp32, {given}")
-        require(name, probs.shape[1] <= _MAX_PICKS, f"k is at most {_MAX_PICKS}, {given}")
-    _check_sorted_indices(name, sorted_indices, (sorted_indices if probs is None else probs).numel())
+        require(probs.dim() == 2, f"probs must be [T, k], {given}")
+        require(probs.dtype in (rows.dtype, torch.float32), f"probs must be {rows.dtype} or fp32, {given}")
+        require(probs.shape[1] <= _MAX_PICKS, f"k is at most {_MAX_PICKS}, {given}")
+    _check_sorted_indices(sorted_indices, (sorted_indices if probs is None else probs).numel())
 
 
-def _check_sorted_indices(name: str, sorted_indices: Tensor, slots: int) -> None:
+def _check_sorted_indices(sorted_indices: Tensor, slots: int) -> None:
     fits = (sorted_indices.dtype, sorted_indices.shape) == (torch.int32, (slots,))
-    require(name, fits, f"sorted_indices must be int32 [{slots}], got {describe(sorted_indices)}")
-    require(name, slots < _INDEX_LIMIT, f"T * k must be below {_INDEX_LIMIT}, got {slots}")
-    require(name, (sorted_indices >= 0).all(), "sorted_indices must not be negative")
+    require(fits, f"sorted_indices must be int32 [{slots}], got {describe(sorted_indices)}")
+    require(slots < _INDEX_LIMIT, f"T * k must be below {_INDEX_LIMIT}, got {slots}")
+    require((sorted_indices >= 0).all(), "sorted_indices must not be negative")
 
 
 def _weights(probs: Tensor | None, sorted_indices: Tensor) -> Tensor:
@@ -193,35 +197,3 @@ def _weights(probs: Tensor | None, sorted_indices: Tensor) -> Tensor:
 def _rows_at(rows: Tensor, slots: Tensor) -> Tensor:
     """`[T, k, H]` for `[T, k]` slots, with zeros for those that point past the last row."""
     return torch.cat([rows, rows.new_zeros(1, rows.shape[1])])[slots.long().clamp(max=len(rows))]
-
-
-class _Permute(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tokens: Tensor, indices: Tensor, stop: int | None) -> Any:
-        order = indices.flatten().argsort(stable=True)
-        sorted_indices = order.argsort().int()
-        ctx.save_for_backward(tokens, indices, sorted_indices)
-        ctx.mark_non_differentiable(sorted_indices)
-        return tokens[order[:stop] // indices[0].numel()].contiguous(), sorted_indices
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        tokens, indices, sorted_indices = ctx.saved_tensors
-        return npu_moe_token_permute_grad(tokens, grads[0], indices, sorted_indices), None, None
-
-
-class _Unpermute(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, sorted_indices: Tensor, probs: Tensor | None) -> Any:
-        ctx.save_for_backward(rows, sorted_indices, probs)
-        weights = _weights(probs, sorted_indices).float()
-        slots = sorted_indices.reshape(weights.shape)
-        is_read = (slots < len(rows)) & (weights != 0)
-        terms = _rows_at(rows.float(), slots) * weights[..., None]
-        return rounded(terms.where(is_read[..., None], 0).sum(1), rows.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        rows, sorted_indices, probs = ctx.saved_tensors
-        drows, dprobs = npu_moe_token_unpermute_grad(rows, grads[0], sorted_indices, probs)
-        return drows, None, dprobs

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from mm_fsdp_ops.emulator.fusion_attention.masks import Sparsity
-from mm_fsdp_ops.emulator.fusion_attention.shapes import Segment, Shapes, require
+from mm_fsdp_ops.emulator.fusion_attention.shapes import Segment, Shapes
+from mm_fsdp_ops.emulator.kernel import require
 
 FLT_MAX = torch.finfo(torch.float32).max
-NAN = float("nan")
 
 
 @dataclass
@@ -27,13 +27,12 @@ class Computation:
     inner_precise: int
     softmax_layout: str
     seed: int
-    offset: int
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, pse: Tensor | None, sink: Tensor | None) -> Any:
         q, k, v = self._per_query_head(query, key, value)
         # The real buffers are not cleared, so tokens outside every segment hold anything.
-        out = q.new_full((*q.shape[:3], v.shape[3]), NAN)
-        maxima, sums = (q.new_full(self.shapes.statistics_shape(), NAN) for _ in range(2))
+        out = q.new_full((*q.shape[:3], v.shape[3]), torch.nan)
+        maxima, sums = (q.new_full(self.shapes.statistics_shape(), torch.nan) for _ in range(2))
         for segment, scores, kept, zeroed, undefined in self._scores(q, k, pse):
             top = scores.amax(-1, keepdim=True)
             if sink is not None:
@@ -45,7 +44,7 @@ class Computation:
             results = (weights / total * kept) @ v[:, :, segment.keys], top, total
             targets = out[:, :, segment.queries], *(self._statistics(x, segment) for x in (maxima, sums))
             for target, result, fill in zip(targets, results, (0.0, -FLT_MAX, FLT_MAX), strict=True):
-                target.copy_(result.masked_fill(zeroed, fill).masked_fill(undefined, NAN))
+                target.copy_(result.masked_fill(zeroed, fill).masked_fill(undefined, torch.nan))
         return self.shapes.from_bnsd(out).to(query.dtype), maxima, sums
 
     def backward(
@@ -62,7 +61,7 @@ class Computation:
         q, k, v = self._per_query_head(*tensors)
         dout, out = (shapes.to_bnsd(x, shapes.heads).float() for x in (dy, attention_in))
         require(dout.shape == out.shape == (*q.shape[:3], v.shape[3]), "dy and attention_in must match the output")
-        dq, dk, dv = (torch.full_like(x, NAN) for x in (q, k, v))
+        dq, dk, dv = (torch.full_like(x, torch.nan) for x in (q, k, v))
         dpse, dsink = None, q.new_zeros(0 if sink is None else shapes.heads)
         for segment, scores, kept, zeroed, undefined in self._scores(q, k, pse):
             rows, keys = segment
@@ -70,7 +69,7 @@ class Computation:
             for lanes in top, total:
                 require(torch.allclose(lanes, lanes[..., :1], 0, 0, True), "the 8 lanes of a statistic must be equal")
             top, total = top[..., :1], total[..., :1]
-            probs = ((scores - top).exp() / total).masked_fill(zeroed, 0).masked_fill(undefined, NAN)
+            probs = ((scores - top).exp() / total).masked_fill(zeroed, 0).masked_fill(undefined, torch.nan)
             delta = (dout[:, :, rows] * out[:, :, rows]).sum(-1, keepdim=True)
             dscores = probs * (dout[:, :, rows] @ v[:, :, keys].mT * kept - delta) * self.scale
             dq[:, :, rows] = dscores @ k[:, :, keys]
@@ -81,7 +80,7 @@ class Computation:
             if pse is not None:
                 # The vendor's sources do not say what the gradient of a compressed bias is.
                 full = not shapes.packed and pse.shape[2] in (1, shapes.q_len)
-                dpse = dscores.sum_to_size(pse.shape).to(dtype) if full else torch.full_like(pse, NAN)
+                dpse = dscores.sum_to_size(pse.shape).to(dtype) if full else torch.full_like(pse, torch.nan)
         dk, dv = (x.unflatten(1, (shapes.kv_heads, -1)).sum(2) for x in (dk, dv))
         return *(shapes.from_bnsd(x).to(dtype) for x in (dq, dk, dv)), dpse, dsink
 
@@ -98,7 +97,7 @@ class Computation:
         self, q: Tensor, k: Tensor, pse: Tensor | None
     ) -> Iterator[tuple[Segment, Tensor, Any, Tensor, Tensor]]:
         """Each segment's masked scores, its dropout factors, its zeroed rows and its undefined rows."""
-        generator = torch.Generator().manual_seed(self.seed + self.offset)
+        generator = torch.Generator().manual_seed(self.seed)
         for index, segment in enumerate(self.sparsity.segments):
             if not all(segment.sizes):
                 require(pse is None, "pse does not go with an empty segment")

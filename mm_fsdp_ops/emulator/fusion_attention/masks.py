@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from mm_fsdp_ops.emulator.fusion_attention.shapes import Segment, Shapes, require
+from mm_fsdp_ops.emulator.fusion_attention.shapes import Segment, Shapes
+from mm_fsdp_ops.emulator.kernel import require
 
 
 @functools.cache
@@ -17,28 +19,23 @@ def _compressed(with_prefix: bool) -> Tensor:
     return torch.cat([causal, (torch.arange(2048) >= 1024).expand(1024, -1)]) if with_prefix else causal
 
 
+@dataclass
 class Sparsity:
-    def __init__(
-        self,
-        shapes: Shapes,
-        segments: list[Segment],
-        mask: Tensor | None,
-        mode: int,
-        pre: int,
-        following: int,
-        prefix: Sequence[int] | None,
-    ) -> None:
-        require(mode in range(9), f"sparse_mode must be in 0..8, got {mode}")
-        self.shapes, self.segments = shapes, segments
-        self.mode, self.pre, self.following, self.prefix = mode, pre, following, prefix
-        self.mask = None
-        if mask is not None:
-            require(mask.dtype in (torch.bool, torch.uint8), f"atten_mask must be bool or uint8, got {mask.dtype}")
-            self.mask = mask.bool()
-            self._check(self.mask)
+    shapes: Shapes
+    segments: list[Segment]
+    mask: Tensor | None
+    mode: int
+    pre: int
+    following: int
+    prefix: Sequence[int] | None
 
-    def _check(self, mask: Tensor) -> None:
-        shapes, mode = self.shapes, self.mode
+    def __post_init__(self) -> None:
+        shapes, mask, mode = self.shapes, self.mask, self.mode
+        require(mode in range(9), f"sparse_mode must be in 0..8, got {mode}")
+        if mask is None:
+            return
+        require(mask.dtype in (torch.bool, torch.uint8), f"atten_mask must be bool or uint8, got {mask.dtype}")
+        mask = self.mask = mask.bool()
         require(mode not in ((5,) if shapes.packed else (7, 8)), f"sparse_mode {mode} does not take {shapes.layout}")
         if mode in (0, 1, 5):
             square = tuple(max(sizes) for sizes in zip(*(segment.sizes for segment in self.segments), strict=True))

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from mm_fsdp_ops.emulator.fusion_attention.arithmetic import Computation
 from mm_fsdp_ops.emulator.fusion_attention.masks import Sparsity
-from mm_fsdp_ops.emulator.fusion_attention.shapes import Shapes, require
+from mm_fsdp_ops.emulator.fusion_attention.shapes import Shapes
+from mm_fsdp_ops.emulator.kernel import require
 
 INT_MAX = 2147483647
 
@@ -60,16 +61,13 @@ def npu_fusion_attention(
     Returns:
         `(out, softmax_max, softmax_sum, softmax_out, seed, offset, numels)`. Only `out` is differentiable. It has the
         layout of `query`. The two statistics are fp32, `[B, N, S, 8]` or for TND `[T, N, 8]`.
-
-    Raises:
-        RuntimeError: For whatever the vendor's operator rejects.
     """
     require(dropout_mask is None, "dropout_mask is not emulated: the vendor does not document its bit order")
     shapes = Shapes(query, key, value, head_num, input_layout)
     segments = shapes.segments(actual_seq_qlen, actual_seq_kvlen)
     sparsity = Sparsity(shapes, segments, atten_mask, sparse_mode, pre_tockens, next_tockens, prefix)
     seed = int(torch.randint(2**62, ())) if keep_prob < 1 else 0
-    computation = Computation(shapes, sparsity, scale, keep_prob, inner_precise, softmax_layout, seed, 0)
+    computation = Computation(shapes, sparsity, scale, keep_prob, inner_precise, softmax_layout, seed)
     _check(computation, query, pse, padding_mask, sink)
     out, maxima, sums = _Differentiable.apply(computation, query, key, value, pse, sink)
     return out, maxima, sums, query.new_empty(0), seed, 0, _score_count(computation)
@@ -121,14 +119,11 @@ def npu_fusion_attention_grad(
 
     Returns:
         `(dq, dk, dv, dpse, dsink)`, each shaped like its input.
-
-    Raises:
-        RuntimeError: For whatever the vendor's operator rejects.
     """
     shapes = Shapes(query, key, value, head_num, input_layout)
     segments = shapes.segments(actual_seq_qlen, actual_seq_kvlen)
     sparsity = Sparsity(shapes, segments, atten_mask, sparse_mode, pre_tockens, next_tockens, prefix)
-    computation = Computation(shapes, sparsity, scale_value, keep_prob, inner_precise, softmax_layout, seed, offset)
+    computation = Computation(shapes, sparsity, scale_value, keep_prob, inner_precise, softmax_layout, seed + offset)
     _check(computation, query, pse, padding_mask, sink)
     if softmax_max is None or softmax_sum is None or attention_in is None:
         raise RuntimeError("npu_fusion_attention_grad (emulated): softmax_max, softmax_sum and attention_in are needed")

@@ -5,18 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
+
+from mm_fsdp_ops.emulator.kernel import FLOATS, require
 
 LANES = 8
 # The vendor's documents give 1K, 2K and 20000 segments. The emulator keeps to the smallest.
 MAX_SEGMENTS = 1024
 MAX_BATCH, MAX_HEADS, MAX_TOKENS, MAX_HEAD_DIM = 2 * 2**20, 256, 2**20, 768
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise RuntimeError(f"npu_fusion_attention (emulated): {message}")
 
 
 class Segment(NamedTuple):
@@ -41,7 +37,7 @@ class Shapes:
         tensors = query, key, value
         require(all(x.dim() == len(self.layout) for x in tensors), f"{self.layout} takes {len(self.layout)}-D tensors")
         require(all(x.device.type == "cpu" for x in tensors), "the emulator takes CPU tensors")
-        require(query.dtype in (torch.float16, torch.bfloat16, torch.float32), f"unsupported dtype {query.dtype}")
+        require(query.dtype in FLOATS, f"unsupported dtype {query.dtype}")
         require(query.dtype == key.dtype == value.dtype, "query, key and value must have one dtype")
         require(all(x.numel() for x in tensors), "no dimension may be 0")
         require(1 <= head_num <= MAX_HEADS, f"head_num must be in 1..{MAX_HEADS}, got {head_num}")
