@@ -24,7 +24,7 @@ def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def launch(kernel: Callable[..., Any], *inputs: Tensor | None, backward: Callable[..., Any] | None = None) -> Any:
-    """Return `kernel` of the inputs, with floats in fp32. Without `backward`, a backward pass through the results raises.
+    """Return `kernel` of the inputs, with floats in fp32. Without `backward`, the results have no derivative.
 
     With it, only the first result is differentiable. `backward` takes that result's gradient, the inputs and the other
     results, and returns the gradients of the inputs.

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import torch.distributed as dist
 from torch import Tensor
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.distributed import state as parallel
+from mm_fsdp_ops.distributed.agreement import of_every_rank
 from mm_fsdp_ops.distributed.splits import near_even
 from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.ops.attention.arguments import HEADS_FIRST, Arguments
@@ -152,8 +152,7 @@ def _build(
 
 def _exchange(state: ParallelState, mine: _Report) -> list[_Report]:
     """Every rank's report, in plan order. All later checks read only these, so all ranks refuse or none does."""
-    gathered: list[Any] = [None] * state.cp_size
-    dist.all_gather_object(gathered, mine, group=state.cp_group)
+    gathered = of_every_rank(mine, state.cp_group)
     if any(report.agreed != gathered[0].agreed for report in gathered):
         raise InputError(
             "Ranks of one group disagree on the rows, heads, dtype, window, total_seq_len or offsets. "
