@@ -31,7 +31,7 @@ def moved_bytes(workload: Workload, plan: Plan, rank: int) -> int:
         return [x.new_empty(x.shape) for x in (q, k, v)]
 
     operators = SimpleNamespace(npu_fusion_attention=forward, npu_fusion_attention_grad=backward)
-    run = ring_rank(workload, plan, rank, _NoLink(), Ascend("npu", operators, set()))
+    run = ring_rank(workload, plan, rank, _NoLink(), Ascend("npu", operators))
     run()  # Indices and masks are built once for a batch.
     counter.bytes = 0
     with counter:

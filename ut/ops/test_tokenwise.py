@@ -3,7 +3,6 @@
 import pkgutil
 import random
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -99,10 +98,6 @@ def test_nor_does_a_function_of_ligers():
     y = liger_kernel(torch.sin, None).run(x)
     with pytest.raises(mm.UnsupportedError, match="no second derivative"):
         torch.autograd.grad(y.sum(), x, create_graph=True)
-
-
-def test_a_torch_npu_that_lacks_an_operator_says_so():
-    assert norm_kernels.ascend("npu", SimpleNamespace()).gap() == "this torch_npu has no npu_rms_norm"
 
 
 def test_rotation_keeps_no_queries_for_the_backward_pass(backend):

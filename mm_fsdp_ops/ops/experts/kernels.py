@@ -11,9 +11,9 @@ from torch import Tensor
 from mm_fsdp_ops.core.registry import TORCH
 from mm_fsdp_ops.ops.experts.mixture import Experts, mix
 from mm_fsdp_ops.ops.experts.steps import AscendSteps, ExpertSteps, GroupedSteps
-from mm_fsdp_ops.ops.tokenwise.kernel import DTYPES, Kernel, ascend_loaders, lacking
+from mm_fsdp_ops.ops.tokenwise.kernel import DTYPES, Kernel, ascend_loaders
 
-ASCEND_OPERATORS = "npu_moe_token_permute", "npu_grouped_matmul", "npu_moe_token_unpermute"
+ASCEND_OPERATORS = "npu_moe_token_permute, npu_grouped_matmul, npu_moe_token_unpermute"
 ASCEND_EXPERTS, ASCEND_PICKS, ASCEND_WIDTH, ASCEND_ROWS = 1024, 512, 65535, 2**24 - 2
 CUDA_EXPERTS = 1023
 ALIGNMENT = 16
@@ -33,10 +33,9 @@ def ascend(backend: str, library: Any) -> Kernel:
             f"at most {ASCEND_ROWS} picks in all": picks.numel() * ranks <= ASCEND_ROWS,
             f"widths from 2 to {ASCEND_WIDTH}": all(1 < width <= ASCEND_WIDTH for width in _widths(experts)),
         }
-        return missing or next((f"Ascend's operators take {limit}" for limit, met in limits.items() if not met), None)
+        return next((f"Ascend's operators take {limit}" for limit, met in limits.items() if not met), None)
 
-    missing = lacking(library, *ASCEND_OPERATORS)
-    return Kernel(backend, ", ".join(ASCEND_OPERATORS), partial(mix, AscendSteps(library)), gap)
+    return Kernel(backend, ASCEND_OPERATORS, partial(mix, AscendSteps(library)), gap)
 
 
 load_npu, load_emulated = ascend_loaders(ascend)

@@ -15,7 +15,6 @@ from mm_fsdp_ops.ops.tokenwise.kernel import (
     Kernel,
     ascend_loaders,
     import_liger,
-    lacking,
     liger_kernel,
     too_large_for_liger,
 )
@@ -31,8 +30,7 @@ def ascend(backend: str, library: Any) -> Kernel:
             return run(x.reshape(-1, x.shape[-1]), gamma, epsilon).view(x.shape)
         return library.npu_rms_norm(x, gamma, epsilon)[0]
 
-    missing = lacking(library, "npu_rms_norm")
-    return Kernel(backend, "npu_rms_norm", run, lambda *_: missing)
+    return Kernel(backend, "npu_rms_norm", run)
 
 
 load_npu, load_emulated = ascend_loaders(ascend)

@@ -14,20 +14,20 @@ from torch import Tensor
 
 from mm_fsdp_ops.core.registry import TORCH
 from mm_fsdp_ops.ops.first_order import first_order_only
-from mm_fsdp_ops.ops.tokenwise.kernel import Kernel, ascend_loaders, lacking
+from mm_fsdp_ops.ops.tokenwise.kernel import Kernel, ascend_loaders
 
 ASCEND_HEADS, ASCEND_WIDTH = 1000, 896
 """Each must stay below these."""
 
 
 def ascend(backend: str, library: Any) -> Kernel:
-    def gap(x: Tensor, *_: Any) -> str | None:
-        fits = x.shape[2] < ASCEND_HEADS and x.shape[3] < ASCEND_WIDTH
-        limit = f"npu_rotary_mul takes fewer than {ASCEND_HEADS} heads, of fewer than {ASCEND_WIDTH} channels"
-        return missing or (None if fits else limit)
+    return Kernel(backend, "npu_rotary_mul", partial(_Ascend.apply, library), _ascend_gap)
 
-    missing = lacking(library, "npu_rotary_mul", "npu_rotary_mul_backward")
-    return Kernel(backend, "npu_rotary_mul", partial(_Ascend.apply, library), gap)
+
+def _ascend_gap(x: Tensor, *_: Any) -> str | None:
+    if x.shape[2] < ASCEND_HEADS and x.shape[3] < ASCEND_WIDTH:
+        return None
+    return f"npu_rotary_mul takes fewer than {ASCEND_HEADS} heads, of fewer than {ASCEND_WIDTH} channels"
 
 
 load_npu, load_emulated = ascend_loaders(ascend)

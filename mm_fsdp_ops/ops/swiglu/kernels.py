@@ -14,12 +14,9 @@ from mm_fsdp_ops.ops.tokenwise.kernel import (
     Kernel,
     ascend_loaders,
     import_liger,
-    lacking,
     liger_kernel,
     too_large_for_liger,
 )
-
-ASCEND_DIMS = 8
 
 
 def gate_and_up(*parts: Tensor) -> tuple[Tensor, ...]:
@@ -30,11 +27,7 @@ def ascend(backend: str, library: Any) -> Kernel:
     def run(*parts: Tensor) -> Tensor:
         return library.npu_swiglu(torch.cat(parts, -1) if len(parts) == 2 else parts[0], -1)
 
-    def gap(x: Tensor, *_: Tensor) -> str | None:
-        return missing or (f"npu_swiglu takes at most {ASCEND_DIMS} dimensions" if x.dim() > ASCEND_DIMS else None)
-
-    missing = lacking(library, "npu_swiglu")
-    return Kernel(backend, "npu_swiglu", run, gap)
+    return Kernel(backend, "npu_swiglu", run)
 
 
 load_npu, load_emulated = ascend_loaders(ascend)

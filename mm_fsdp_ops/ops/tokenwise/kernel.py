@@ -67,11 +67,6 @@ def ascend_loaders(kernel_on: Callable[[str, Any], Kernel]) -> tuple[Callable[[]
     return lambda: [kernel_on("npu", import_torch_npu())], lambda: [kernel_on(EMULATED, emulator)]
 
 
-def lacking(library: Any, *names: str) -> str | None:
-    missing = [name for name in names if not hasattr(library, name)]
-    return f"this torch_npu has no {missing[0]}" if missing else None
-
-
 def import_liger(name: str) -> Any:
     try:
         return importlib.import_module(f"liger_kernel.ops.{name}")

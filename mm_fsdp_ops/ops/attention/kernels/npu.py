@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import logging
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mm_fsdp_ops import emulator
 from mm_fsdp_ops.core.devices import import_torch_npu, sent_to
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.log import log_once
@@ -60,10 +59,9 @@ class Ascend(Kernel):
     name = "npu_fusion_attention"
     copies_strided = True
 
-    def __init__(self, backend: str, operators: Any, arguments: set[str]) -> None:
+    def __init__(self, backend: str, operators: Any) -> None:
         self.backend = backend
         self._operators = operators
-        self._arguments = arguments
         self._sinks_work: dict[torch.device, bool] = {}
 
     def gap(self, spec: AttentionSpec) -> str | None:
@@ -89,17 +87,17 @@ class Ascend(Kernel):
 
     def has_sinks(self, device: torch.device) -> bool:
         if device not in self._sinks_work:
-            self._sinks_work[device] = "sink" in self._arguments and self._try_sinks(device)
+            self._sinks_work[device] = self._try_sinks(device)
         return self._sinks_work[device]
 
     def _try_sinks(self, device: torch.device) -> bool:
-        """The schema is not enough: an old CANN raises when given a sink, and Ascend 950 drops it in silence."""
+        """An old torch_npu or CANN raises when given a sink, and Ascend 950 drops it in silence."""
         ones = torch.ones(1, 1, 16, 64, dtype=torch.float16, device=device)
         sink = torch.full((1,), 30.0, dtype=torch.float32, device=device)
         try:
             out = self._operators.npu_fusion_attention(ones, ones * 0, ones, 1, "BNSD", sink=sink)[0]
             return bool(out.max() < 0.5)
-        except RuntimeError as error:
+        except (RuntimeError, TypeError) as error:
             log_once(logging.INFO, f"Sinks are applied after npu_fusion_attention, which refused them: {error}")
             return False
 
@@ -229,13 +227,8 @@ def _statistics_order(offsets: np.ndarray, heads: int, device: torch.device) -> 
 
 
 def load() -> list[Kernel]:
-    torch_npu = import_torch_npu()
-    schema = torch.ops.npu.npu_fusion_attention.default._schema
-    return [Ascend("npu", torch_npu, {argument.name for argument in schema.arguments})]
+    return [Ascend("npu", import_torch_npu())]
 
 
 def load_emulated() -> list[Kernel]:
-    from mm_fsdp_ops import emulator
-
-    forward: Callable[..., Any] = emulator.npu_fusion_attention
-    return [Ascend("npu-emulated", emulator, set(inspect.signature(forward).parameters))]
+    return [Ascend("npu-emulated", emulator)]
