@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch import Tensor
 from mm_fsdp_ops.bench.moved_bytes import ByteCounter
 from mm_fsdp_ops.distributed.link import Handle, Link, Parcel
 from mm_fsdp_ops.ops.attention.kernels.npu import LANES, Ascend
+from mm_fsdp_ops.ops.attention.races import classic
 from mm_fsdp_ops.ops.attention.races.parallel import ring_rank
 from mm_fsdp_ops.ops.workloads import Workload
 from mm_fsdp_ops.sequence.plan import Plan
@@ -31,7 +33,8 @@ def moved_bytes(workload: Workload, plan: Plan, rank: int) -> int:
         return [x.new_empty(x.shape) for x in (q, k, v)]
 
     operators = SimpleNamespace(npu_fusion_attention=forward, npu_fusion_attention_grad=backward)
-    run = ring_rank(workload, plan, rank, _NoLink(), Ascend("npu", operators))
+    with mock.patch.object(classic, "kernel_for", return_value=Ascend("npu", operators)):
+        run = ring_rank(workload, plan, rank, _NoLink())
     run()  # Indices and masks are built once for a batch.
     counter.bytes = 0
     with counter:

@@ -8,6 +8,7 @@ The measure is the ranks' mean time in the kernel over the wall time. The cost m
 import statistics
 import time
 from collections.abc import Callable
+from unittest import mock
 
 import numpy as np
 import torch
@@ -74,8 +75,9 @@ def shares(seed: int, link: GroupLink) -> tuple[float, float, float]:
     workload = Workload("mixed", lengths, HEADS, torch.bfloat16, torch.device("cpu"))
     plan = mm.plan_sequence(lengths, ranks)
     kernel = Sleeping(statistics.mean(plan.pairs) * HEADS.query * (FORWARD.flops + BACKWARD.flops) / SECONDS / 1e12)
-    ours = parallel.ring_rank(workload, plan, rank, link, kernel)
-    theirs = classic.Zigzag(workload, classic.zigzag_plan(lengths, ranks), rank, link, kernel).ring().run
+    with mock.patch.object(classic, "kernel_for", return_value=kernel):
+        ours = parallel.ring_rank(workload, plan, rank, link)
+        theirs = classic.Zigzag(workload, classic.zigzag_plan(lengths, ranks), rank, link).ring().run
     modelled, _ = cost_of(plan, HEADS, kernel.machine, tile=1)
     return share_in_kernel(ours, kernel), modelled.kernel_seconds / modelled.seconds, share_in_kernel(theirs, kernel)
 

@@ -5,7 +5,9 @@ python benchmarks/single_device.py
 
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from targets import Target, conclude, peak_bytes
@@ -21,11 +23,13 @@ from mm_fsdp_ops.ops.workloads import Heads, Workload
 DOCUMENTS = (260, 2572, 1187, 275, 174, 3234, 189, 301)
 
 
-def over(workload: Workload, peer: str, repeats: int) -> float:
+def over(workload: Workload, peer: Callable[[Workload], single.Attend], repeats: int) -> float:
     """Our time over the peer's."""
-    entries = single.contenders(workload, "auto", only=peer)
-    samples = interleave({name: entries[name].run for name in (OURS, peer)}, repeats, workload.device, workload.name)
-    return ratio(samples[OURS], samples[peer])
+    makers = {OURS: single.ours, "peer": peer}
+    runs = {name: Contender.of(make(workload), workload.tensors).run for name, make in makers.items()}
+    runs["peer"]()
+    samples = interleave(runs, repeats, workload.device, workload.name)
+    return ratio(samples[OURS], samples["peer"])
 
 
 def added_microseconds(workload: Workload) -> float:
@@ -58,12 +62,13 @@ if __name__ == "__main__":
     tiny = replace(packed, name="tiny documents", lengths=(2, 6, 3, 5) * 500)
     dense = replace(packed, name="one document", lengths=(8192,), heads=Heads(3, 1, 64))
     narrow = replace(packed, heads=Heads(3, 1, 64))
-    speedup = 1 / over(packed, single.STOCK_SDPA, 3)
+    bare_kernel = partial(single.bare, backend="auto")
+    speedup = 1 / over(packed, single.stock_sdpa, 3)
     targets = [
         Target("8 documents: speed-up on stock SDPA", speedup, least=5 if device.type == "cpu" else 1),
-        Target("8 documents: time over the bare kernel", over(packed, single.BARE, 11), most=1.03),
-        Target("one 8K document: time over the bare kernel", over(dense, single.BARE, 7), most=1.03),
-        Target("2,000 tiny documents: speed-up on stock SDPA", 1 / over(tiny, single.STOCK_SDPA, 1), least=1),
+        Target("8 documents: time over the bare kernel", over(packed, bare_kernel, 11), most=1.03),
+        Target("one 8K document: time over the bare kernel", over(dense, bare_kernel, 7), most=1.03),
+        Target("2,000 tiny documents: speed-up on stock SDPA", 1 / over(tiny, single.stock_sdpa, 1), least=1),
         Target("microseconds added to a call", added_microseconds(replace(narrow, lengths=(4,))), most=50),
     ]
     growth = memory(replace(narrow, lengths=DOCUMENTS * 10)) / memory(narrow)

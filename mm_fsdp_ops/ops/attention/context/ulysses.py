@@ -5,8 +5,7 @@ A rank's heads run in a few groups, so that one group travels while another comp
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,17 +22,6 @@ MAX_GROUPS = 4
 LEAST_GROUP_VALUES = 2**19
 """In a group's queries. The exchange of a smaller group would be mostly latency."""
 NONE = range(0)
-
-
-@contextmanager
-def in_groups_of_any_size() -> Iterator[None]:
-    """Lets a check run small inputs the way that large ones run."""
-    global LEAST_GROUP_VALUES
-    before, LEAST_GROUP_VALUES = LEAST_GROUP_VALUES, 1
-    try:
-        yield
-    finally:
-        LEAST_GROUP_VALUES = before
 
 
 class HeadGroup(NamedTuple):

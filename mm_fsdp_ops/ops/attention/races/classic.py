@@ -44,8 +44,8 @@ def zigzag_plan(lengths: Sequence[int], ranks: int) -> Plan:
     return Plan(tuple(lengths), tuple(map(pieces, range(ranks))), 1, True)
 
 
-def ring_kernel(workload: Workload, kernel: Kernel | None = None) -> tuple[Kernel, KernelLayout, Scoring]:
-    kernel = kernel or kernel_for(workload, settings.active or settings.DEFAULTS)
+def ring_kernel(workload: Workload) -> tuple[Kernel, KernelLayout, Scoring]:
+    kernel = kernel_for(workload, settings.active or settings.DEFAULTS)
     layout, _ = choose_layout(Layout.TND, kernel, packed=len(workload.lengths) > 1, ring=True)
     return kernel, layout, Scoring(workload.heads.dim**-0.5)
 
@@ -53,9 +53,9 @@ def ring_kernel(workload: Workload, kernel: Kernel | None = None) -> tuple[Kerne
 class Zigzag:
     """Zigzag placement inside every document, with keys passed round the ring or gathered."""
 
-    def __init__(self, workload: Workload, plan: Plan, rank: int, link: Link, kernel: Kernel | None = None) -> None:
+    def __init__(self, workload: Workload, plan: Plan, rank: int, link: Link) -> None:
         self._rank, self._ranks, self._link = rank, plan.ring_size, link
-        self._kernel, layout, self._scoring = ring_kernel(workload, kernel)
+        self._kernel, layout, self._scoring = ring_kernel(workload)
         self._owners = [(self._rank - shift) % self._ranks for shift in range(self._ranks)]
         self._calls = [calls_for(blocks_of(plan, self._rank, x, CAUSAL), CAUSAL, layout) for x in self._owners]
         self._held = [plan.ring_tokens[owner] for owner in self._owners]

@@ -18,7 +18,7 @@ from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.ops.attention.context.ring import RingAttention, RingGroup
 from mm_fsdp_ops.ops.attention.context.ring_schedule import RingSchedule
 from mm_fsdp_ops.ops.attention.context.timetable import Timetable, default_budget
-from mm_fsdp_ops.ops.attention.kernels.interface import CAUSAL, Gradients, Kernel
+from mm_fsdp_ops.ops.attention.kernels.interface import CAUSAL, Gradients
 from mm_fsdp_ops.ops.attention.races import classic, single
 from mm_fsdp_ops.ops.attention.routing import record_routes
 from mm_fsdp_ops.ops.race import IDEAL, OURS, Contender
@@ -60,11 +60,9 @@ def ours(workload: Workload, state: ParallelState, **keywords: Any) -> Contender
     return contender._replace(bytes_sent=routes[0].bytes_sent + routes[0].backward_bytes_sent)
 
 
-def ring_rank(
-    workload: Workload, plan: Plan, rank: int, link: Link, kernel: Kernel | None = None
-) -> Callable[[], Gradients]:
+def ring_rank(workload: Workload, plan: Plan, rank: int, link: Link) -> Callable[[], Gradients]:
     """One rank's forward and backward pass on any link, with no parallel state. Any tokens stand for the rank's."""
-    kernel, layout, scoring = classic.ring_kernel(workload, kernel)
+    kernel, layout, scoring = classic.ring_kernel(workload)
     table = _timetable(plan, workload.heads.kv)
     groups = [RingGroup(slice(x.start, x.stop), kernel) for x in even_ranges(range(workload.heads.query), table.groups)]
     attention = RingAttention(groups, RingSchedule.of(table, rank, layout), link)

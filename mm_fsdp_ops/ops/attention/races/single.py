@@ -29,13 +29,12 @@ from mm_fsdp_ops.sequence.boundaries import prepare_flash_attention_kwargs
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Attention on `[1, T, N, D]` tensors."""
-BARE, STOCK_SDPA = "bare kernel", "transformers sdpa"
 MAX_MASKED_TOKENS = {"cpu": 2**14}
 """Stock SDPA takes a T x T mask for a packed row. Elsewhere the device says when that does not fit."""
 
 
-def contenders(workload: Workload, backend: str, only: str | None = None) -> dict[str, Contender | str]:
-    makers: dict[str, Callable[[Workload], Attend]] = {BARE: functools.partial(bare, backend=backend)}
+def contenders(workload: Workload, backend: str) -> dict[str, Contender | str]:
+    makers: dict[str, Callable[[Workload], Attend]] = {"bare kernel": functools.partial(bare, backend=backend)}
     if backend == "npu-emulated" or workload.device.type == "npu":
         for layout in ("TND", "BNSD", "BSND") if len(set(workload.lengths)) == 1 else ():
             makers[f"bare {layout}"] = functools.partial(_ascend, backend=backend, layout=layout)
@@ -45,12 +44,12 @@ def contenders(workload: Workload, backend: str, only: str | None = None) -> dic
         makers["FlexAttention"] = _flex
         if len(workload.lengths) == 1:
             makers["sdpa cuDNN"] = lambda w: sdpa_kernel(SDPBackend.CUDNN_ATTENTION)(_per_document(w))
-    makers |= {STOCK_SDPA: _stock_sdpa, "transformers flash": _stock_flash}
+    makers |= {"transformers sdpa": stock_sdpa, "transformers flash": _stock_flash}
 
     entries: dict[str, Contender | str] = {OURS: Contender.of(ours(workload), workload.tensors)}
-    for name in [only] if only else makers:
+    for name, make in makers.items():
         try:
-            entries[name] = contender = Contender.of(makers[name](workload), workload.tensors)
+            entries[name] = contender = Contender.of(make(workload), workload.tensors)
             contender.run()
         except Exception as error:  # A peer that does not load or fit here is reported, and the others still run.
             entries[name] = f"{type(error).__name__}: {error}".strip().splitlines()[0][:70]
@@ -168,7 +167,7 @@ def _layer(workload: Workload) -> Any:
     return types.SimpleNamespace(is_causal=True, num_key_value_groups=groups, config=config, layer_idx=0, training=True)
 
 
-def _stock_sdpa(workload: Workload) -> Attend:
+def stock_sdpa(workload: Workload) -> Attend:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
     mask, tokens, layer = None, sum(workload.lengths), _layer(workload)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from mm_fsdp_ops.core.devices import import_torch_npu
 from mm_fsdp_ops.distributed.state import ParallelState, using
 from mm_fsdp_ops.ops.attention import OPERATOR
-from mm_fsdp_ops.ops.attention.context.ulysses import in_groups_of_any_size
+from mm_fsdp_ops.ops.attention.context import ulysses
 from mm_fsdp_ops.ops.attention.entry import flash_attention_forward
 from mm_fsdp_ops.ops.attention.selective_checkpoint import keep_attention
 from mm_fsdp_ops.ops.attention.verify import ascend
@@ -55,5 +56,5 @@ def _across_ranks(dtype: torch.dtype, state: ParallelState) -> Iterator[Check]:
 
 def _in_rounds(case: Case, dtype: torch.dtype, state: ParallelState) -> float:
     """A small case, run as a large one is: heads in groups and keys in slices, with transfers in flight."""
-    with using(replace(state, max_fetched_keys=64)), in_groups_of_any_size():
+    with using(replace(state, max_fetched_keys=64)), mock.patch.object(ulysses, "LEAST_GROUP_VALUES", 1):
         return case.check_sharded(dtype, state.device)

@@ -3,6 +3,7 @@
 import itertools
 import os
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ HEADS = (8, 8), (16, 4), (8, 1), (9, 3), (10, 5), (3, 1), (12, 6)
 def _matches(mesh, backend):
     mm.apply_transformers_attention_patch(backend)
     mm.init_parallel_state(*mesh, max_fetched_keys=5, timeout=60)
-    with ulysses.in_groups_of_any_size():
+    with mock.patch.object(ulysses, "LEAST_GROUP_VALUES", 1):
         for number, heads in enumerate(HEADS * 2):
             case = replace(random_case(number + 50 * mesh[0]), heads=heads)
             actual = case.sharded()
@@ -45,7 +46,7 @@ def test_cases(mesh, backend):
 def _bf16(mesh):
     mm.init_parallel_state(*mesh, max_fetched_keys=4)
     case = Case(q_len=128, heads=(8, 1), dims=(32, 32))
-    with mm.apply_transformers_attention_patch(), ulysses.in_groups_of_any_size():
+    with mm.apply_transformers_attention_patch(), mock.patch.object(ulysses, "LEAST_GROUP_VALUES", 1):
         exact, alone, spread = (run(torch.bfloat16) for run in (case.expected, case.actual, case.sharded))
     for name in "out", *"qkv":
         assert (spread[name].double() - exact[name]).norm() <= 2 * (alone[name].double() - exact[name]).norm(), name
@@ -74,7 +75,7 @@ def _order():
     def attend(*qkv):
         return mm.flash_attention_forward(None, *qkv, None, **local)[0]
 
-    with ulysses.in_groups_of_any_size():
+    with mock.patch.object(ulysses, "LEAST_GROUP_VALUES", 1):
         out = checkpoint(attend, x["q"], x["k"], x["v"], use_reentrant=False, context_fn=mm.keep_attention)
         forward_events = events.copy()
         (kept,) = torch.autograd.grad(out.sum(), x["k"])
