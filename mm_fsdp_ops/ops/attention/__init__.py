@@ -15,7 +15,7 @@ OPERATOR = Operator(
         (TORCH, "cuda"): f"{__name__}.kernels.torch_cuda:load",
         (EMULATED, "cpu"): f"{__name__}.kernels.npu:load_emulated",
     },
-    features=f"{__name__}.verify.features:features",
+    features=f"{__name__}.verify.checks:features",
     checks=f"{__name__}.verify.checks:checks",
     races=f"{__name__}.races.race:race",
 )

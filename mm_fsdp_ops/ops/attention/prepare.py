@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from mm_fsdp_ops.ops.attention.arguments import HEADS_FIRST, Arguments
+from mm_fsdp_ops.ops.attention.blocks import calls_for
 from mm_fsdp_ops.ops.attention.dense_mask import Masked, prepare_dense_mask
 from mm_fsdp_ops.ops.attention.engine import Attention, Flattened, LocalAttention
 from mm_fsdp_ops.ops.attention.geometry import MAX_HOLES, Geometry
-from mm_fsdp_ops.ops.attention.kernel_calls import calls_for
 from mm_fsdp_ops.ops.attention.kernels.interface import FULL, AttentionSpec, KernelCall, KernelLayout, Scoring, Shortcut
 from mm_fsdp_ops.ops.attention.routing import Route, choose_kernel, choose_layout
 from mm_fsdp_ops.ops.attention.validation import check_per_score, checked_scoring, checked_spec

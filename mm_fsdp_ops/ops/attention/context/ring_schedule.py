@@ -9,9 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mm_fsdp_ops.ops.attention.accumulators import Overlaps
-from mm_fsdp_ops.ops.attention.blocks import Block, blocks_between
+from mm_fsdp_ops.ops.attention.blocks import Block, blocks_between, calls_for, calls_on_fetched
 from mm_fsdp_ops.ops.attention.context.timetable import Timetable
-from mm_fsdp_ops.ops.attention.kernel_calls import calls_for, calls_on_fetched
 from mm_fsdp_ops.ops.attention.kernels.interface import Band, KernelCall, KernelLayout
 from mm_fsdp_ops.sequence.plan import Plan, Run
 from mm_fsdp_ops.sequence.selection import Selection

@@ -18,9 +18,9 @@ from mm_fsdp_ops.distributed.collectives import all_to_all, reduce_scatter
 from mm_fsdp_ops.distributed.link import Link, Parcel
 from mm_fsdp_ops.ops.attention.accumulators import GradientSum, Overlaps
 from mm_fsdp_ops.ops.attention.arguments import Layout
+from mm_fsdp_ops.ops.attention.blocks import calls_for
 from mm_fsdp_ops.ops.attention.context.ring_schedule import blocks_of
 from mm_fsdp_ops.ops.attention.engine import BackwardPass, ForwardPass, Tape
-from mm_fsdp_ops.ops.attention.kernel_calls import calls_for
 from mm_fsdp_ops.ops.attention.kernels.interface import CAUSAL, Kernel, KernelLayout, Scoring
 from mm_fsdp_ops.ops.attention.races.single import Attend, kernel_for
 from mm_fsdp_ops.ops.attention.routing import choose_layout

@@ -1,25 +1,52 @@
-"""Attention's checks in `verify`."""
+"""Attention's rows in `doctor`, and its checks in `verify`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 from unittest import mock
 
 import torch
 from torch.utils.checkpoint import checkpoint
 
 from mm_fsdp_ops.core.devices import import_torch_npu
+from mm_fsdp_ops.core.settings import Settings
 from mm_fsdp_ops.distributed.state import ParallelState, using
 from mm_fsdp_ops.ops.attention import OPERATOR
 from mm_fsdp_ops.ops.attention.context import ulysses
 from mm_fsdp_ops.ops.attention.entry import flash_attention_forward
+from mm_fsdp_ops.ops.attention.kernels.interface import AttentionSpec, Band
+from mm_fsdp_ops.ops.attention.routing import choose_kernel
 from mm_fsdp_ops.ops.attention.selective_checkpoint import keep_attention
 from mm_fsdp_ops.ops.attention.verify import ascend
 from mm_fsdp_ops.ops.attention.verify.case import Case
 from mm_fsdp_ops.ops.attention.verify.cases import CASES, DROPOUT, IN_ROUNDS, LARGE, SHARDED
-from mm_fsdp_ops.ops.verification import DTYPES, Check, group_of
+from mm_fsdp_ops.ops.verification import DTYPES, Check, Feature, group_of
+
+FEATURES: dict[str, dict[str, Any]] = {
+    "dense, packed and padded": {},
+    "sliding window": {"band": Band(127, 0)},
+    "sinks": {},
+    "narrower V": {"head_dim": 192},
+    "dropout": {"dropout": True},
+    "softcap": {"softcap": True},
+    "4-D boolean mask": {"mask": torch.bool},
+    "4-D additive mask": {"mask": torch.float32},
+    "position bias": {},
+    "float32": {"dtype": torch.float32},
+}
+
+
+def features(backend: str, device: torch.device) -> Iterator[Feature]:
+    plain = AttentionSpec(device, torch.bfloat16, heads=32, kv_heads=8, head_dim=128, value_dim=128, longest=4096)
+    for name, changes in FEATURES.items():
+        unfused = name if name == "position bias" else None
+        kernel, gap = choose_kernel(Settings(backend), plain._replace(**changes), unfused)
+        note = "applied exactly, after the kernel" if name == "sinks" and not kernel.has_sinks(device) else None
+        note = f"{gap}. Exact but slower; strict=True refuses it." if gap else note
+        yield Feature(name, gap is None, kernel.backend, kernel.name, note)
 
 
 def checks(backend: str, device: torch.device, states: Sequence[ParallelState]) -> Iterator[Check]:
