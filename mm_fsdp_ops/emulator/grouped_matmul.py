@@ -3,8 +3,6 @@
 `x` is `[M, K]`, the weight is `[E, K, N]`, and E is the number of groups.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 

@@ -3,8 +3,6 @@
 In a layout, B is the batch, N the heads, S the sequence, T packed tokens and D the size of a head.
 """
 
-from __future__ import annotations
-
 import math
 from functools import partial
 

@@ -1,7 +1,5 @@
 """The fused SwiGLU and its backward, after op-plugin 517f2e7d and CANN's ops-nn e5c3fa93."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

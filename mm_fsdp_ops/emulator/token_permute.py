@@ -3,8 +3,6 @@
 Each of T tokens has H channels and picks k experts. Its pick j is slot `t * k + j`, and each slot gets one row.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

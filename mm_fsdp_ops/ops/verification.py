@@ -1,7 +1,5 @@
 """What an operator hands to `doctor` and `verify`, and the assertions that its checks use."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """What the two operators compute, one segment at a time, in fp32."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """The operators' sparse modes: which keys a query sees, and what happens when it sees none."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The two operators' signatures, argument checks and autograd rule."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The operators' layouts, length lists and size limits."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

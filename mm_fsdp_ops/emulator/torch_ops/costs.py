@@ -1,7 +1,5 @@
 """What the emulation reports, and the line of code that it holds responsible."""
 
-from __future__ import annotations
-
 import sys
 from types import FrameType
 from typing import Any, Literal, NamedTuple

@@ -5,8 +5,6 @@ A source is a repository and a file in it, read at these commits: Ascend/pytorch
 A name stands for all of an operator's overloads. In `AI_CORE` and `WAITS` it stands for the in-place form too.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Tells the host's tensors from the device's, though all are on the CPU, and reports the copies between them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple

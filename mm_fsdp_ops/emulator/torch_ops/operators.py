@@ -1,7 +1,5 @@
 """Applies the facts to each operator that runs on the emulated device."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any

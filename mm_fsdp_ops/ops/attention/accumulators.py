@@ -4,8 +4,6 @@ One operation on two terms computes in fp32 and rounds once, whatever their dtyp
 where it lies, and only rows with more get an fp32 copy.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

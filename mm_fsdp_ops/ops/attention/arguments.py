@@ -1,7 +1,5 @@
 """What a caller passed to attention, under one set of names."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Hashable
 from numbers import Integral

@@ -3,8 +3,6 @@
 Padding, a window that crosses ranks and a ring stage are all the same problem: two sets of runs from one document.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 

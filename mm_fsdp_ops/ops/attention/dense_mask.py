@@ -1,7 +1,5 @@
 """4-D masks, brought into the one form that kernels take."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

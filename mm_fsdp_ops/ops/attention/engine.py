@@ -1,7 +1,5 @@
 """Runs kernel calls, forward and backward."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 

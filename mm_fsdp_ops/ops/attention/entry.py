@@ -1,7 +1,5 @@
 """`flash_attention_forward`: reads every argument that a model may pass, and runs the call."""
 
-from __future__ import annotations
-
 from typing import Any, NoReturn
 
 import torch

@@ -4,8 +4,6 @@ Many models drop positions or custom keywords on the way down, but every one han
 activation checkpointing keeps the mask for the recomputation. So the boundaries travel in the mask.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor

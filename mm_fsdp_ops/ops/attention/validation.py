@@ -1,7 +1,5 @@
 """Checks the arguments of an attention call. This runs once for a batch, and not for each layer."""
 
-from __future__ import annotations
-
 import math
 from numbers import Real
 

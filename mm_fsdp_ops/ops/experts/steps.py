@@ -3,8 +3,6 @@
 Shapes: T tokens of width H pick k of E experts each, which makes M = T * k rows. A weight maps K features to N.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

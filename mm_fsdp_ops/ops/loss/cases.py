@@ -1,7 +1,5 @@
 """The loss's part of `doctor`, `verify` and `bench`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any

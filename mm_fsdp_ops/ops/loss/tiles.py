@@ -7,8 +7,6 @@ gradient is summed in fp32 over the tiles, with no fp32 copy of the whole. For a
 head, there is no such need, and the forward pass makes the gradients too: three matrix products in place of four.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Rotary embedding's part of `doctor`, `verify` and `bench`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Brings any layout of queries or keys into the kernels' one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

@@ -4,8 +4,6 @@ A pair is two neighbouring channels if `interleaved`, and otherwise one from eac
 both kinds, with any positions for each row, and has none of the refusals that it has for transformers' layout.
 """
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

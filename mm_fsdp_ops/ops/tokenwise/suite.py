@@ -1,7 +1,5 @@
 """Turns a tokenwise operator's cases into its rows in `doctor`, its checks in `verify` and its race in `bench`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial

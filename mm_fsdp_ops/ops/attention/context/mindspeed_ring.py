@@ -1,7 +1,5 @@
 """MindSpeed's `ringattn_context_parallel` as an opt-in ring, for the cases that it computes correctly."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 from collections.abc import Callable, Iterator

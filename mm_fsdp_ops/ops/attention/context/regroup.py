@@ -1,7 +1,5 @@
 """Serves a rank whose query heads do not read its KV heads in equal numbers."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 

@@ -3,8 +3,6 @@
 This file only carries out a `RingSchedule`. Keys are sent from where they lie, and arrive where the kernel reads them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 

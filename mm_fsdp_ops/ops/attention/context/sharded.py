@@ -1,7 +1,5 @@
 """Attention on a batch that `shard_batch` has sharded."""
 
-from __future__ import annotations
-
 from weakref import WeakKeyDictionary
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """The fallback: exact attention in plain torch operations, a few queries at a time, on any device."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

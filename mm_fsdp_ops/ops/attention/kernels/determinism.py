@@ -1,7 +1,5 @@
 """Asks for a repeatable backward pass from kernels that have no argument for it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

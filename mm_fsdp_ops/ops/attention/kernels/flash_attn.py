@@ -3,8 +3,6 @@
 The public functions cannot serve a ring: their backward takes no merged output or LSE.
 """
 
-from __future__ import annotations
-
 import importlib
 import importlib.metadata
 import inspect

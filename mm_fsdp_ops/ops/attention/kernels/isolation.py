@@ -5,8 +5,6 @@ NaN is then written into the results that depend on them. The other results keep
 is so large that a product with it could overflow.
 """
 
-from __future__ import annotations
-
 import functools
 from abc import abstractmethod
 

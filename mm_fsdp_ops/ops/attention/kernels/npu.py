@@ -1,7 +1,5 @@
 """Ascend's `npu_fusion_attention` and its grad operator, on the device or through the emulator."""
 
-from __future__ import annotations
-
 import functools
 import logging
 from typing import Any, NamedTuple

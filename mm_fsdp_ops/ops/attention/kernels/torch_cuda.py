@@ -1,7 +1,5 @@
 """PyTorch's own CUDA kernels: flash for everything that it can run, cuDNN where SDPA itself would choose it."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch

@@ -4,8 +4,6 @@ They run on this package's kernels and merge, so that only placement and traffic
 stand for, they need every document to be a multiple of twice the ranks.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 

@@ -1,7 +1,5 @@
 """The contenders under torchrun: every U x R of this package, the classic schemes, and the ideal."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Attention's race in `bench`."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """The contenders on one device: this package, the bare kernels, and stock transformers."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import inspect

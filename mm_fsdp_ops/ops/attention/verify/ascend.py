@@ -3,8 +3,6 @@
 A probe calls the raw operators. It runs once on the device and once on the emulator, and the two must agree.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any

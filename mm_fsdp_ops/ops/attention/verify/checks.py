@@ -1,7 +1,5 @@
 """Attention's rows in `doctor`, and its checks in `verify`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
