@@ -3,9 +3,11 @@
 import math
 from collections import Counter
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from mm_fsdp_ops.core.devices import sent_to
 from mm_fsdp_ops.distributed.splits import HeadShare
 from mm_fsdp_ops.ops.attention.kernels.interface import (
     AttentionSpec,
@@ -25,7 +27,7 @@ def regroup(kernel: Kernel, spec: AttentionSpec, mine: HeadShare) -> Kernel:
         return kernel
     group = math.gcd(*readers.values())
     index = [kv_head for kv_head, count in readers.items() for _ in range(count // group)]
-    return _Regrouped(kernel, torch.tensor(index, device=spec.device))
+    return _Regrouped(kernel, sent_to(spec.device, np.array(index)))
 
 
 class _Regrouped(Kernel):
