@@ -1,4 +1,4 @@
-"""Exact, layout-routed attention for transformers, under FSDP2 and context parallelism.
+"""Exact training of transformers models on long, packed sequences, under FSDP2 and context parallelism.
 
 Names load on first use, so that importing this package does not import torch, which would import torch_npu.
 """

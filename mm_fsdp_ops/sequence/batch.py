@@ -49,7 +49,7 @@ def shard_batch(
     Args:
         batch: `input_ids`, `[rows, tokens]`, or `inputs_embeds`. Optionally `labels`, not shifted, or for a classifier
             one for each document; `position_ids`, `cu_seq_lens_q/k` or a 2-D `attention_mask`; and image inputs. Ranks
-            of one `dp_rank` pass the same batch.
+            of one `dp_rank` pass the same batch. Missing positions count from 0 at each document's first real token.
         num_items_in_batch: What to divide the summed loss by. The default is the targets of this batch on all replicas.
         causal: False balances the work of bidirectional layers. Results are exact either way.
         check: False skips the checksum that catches ranks of one replica holding different batches.

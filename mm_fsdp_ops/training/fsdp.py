@@ -54,14 +54,14 @@ def parallelize_model(
     offload_activations: bool = False,
     offload_weights: bool = False,
 ) -> Model:
-    """Shard a model with FSDP2 over all ranks. Every rank calls this. Where weights differ, rank 0's hold.
+    """Shard a model with FSDP2 over all ranks. Every rank calls this, and all start from rank 0's weights.
 
     A weight or a buffer that is on the meta device must get its values before the first forward call, or that raises.
 
     Args:
         model: A transformers model, a wrapper such as PEFT's, or any module. Make the optimiser afterwards.
         basic_modules: Classes, or their names, whose modules are each gathered on their own. The classes in the
-            model's `_no_split_modules` always are.
+            model's `_no_split_modules` always are. In any other module, these are also the layers to recompute.
         param_dtype: Turns on mixed precision: compute runs in this dtype, and the stored weights keep theirs.
             What `from_pretrained` would keep in fp32, such as a router, computes in fp32.
         reduce_dtype: The dtype in which gradients are reduced under mixed precision.
@@ -79,11 +79,12 @@ def parallelize_model(
             optimiser then runs on the CPU.
 
     Returns:
-        The same model, changed in place.
+        The same model, changed in place. Its weights keep their names, dtypes and ties.
 
     Raises:
         InputError: If there is no parallel state, the model is sharded already, or it lacks one of `basic_modules`.
-            With `expert_parallel`, if there is no extra size, there are no experts, or they do not divide.
+            With `expert_parallel`, if there is no extra size, there are no experts, or they do not divide. If
+            `offload_activations` comes without `activation_checkpointing`.
         UnsupportedError: If a weight has a post-accumulate-grad hook already. Under context parallelism, if the model
             cannot run on a shard of a sequence. With `expert_parallel`, if transformers' registry lacks the experts.
     """

@@ -63,12 +63,13 @@ def fuse_model(
     Args:
         model: A transformers model, or a module that holds one. Its weights may be on any device, or meta.
         ops: Any of `"rms_norm"`, `"rope"`, `"swiglu"`, `"experts"` and `"loss"`; by default all. With `"loss"`, a
-            forward call in training mode that is given labels returns `logits=None`.
+            forward call in training mode that is given labels returns `logits=None`. Any other returns logits.
         mlp_tile_tokens: Run each MLP on this many tokens at a time, and compute each tile again in the backward pass.
-            Its activations then stop growing with the sequence.
+            Its activations then stop growing with the sequence. Ranks may differ in their number of tiles.
 
     Returns:
         A handle that has `undo()`, is a context manager, and prints what was swapped, what was left and why.
+        `undo()` restores deep copies too.
 
     Raises:
         InputError: If `model` is no module, a name in `ops` is unknown, or `mlp_tile_tokens` is no positive integer.

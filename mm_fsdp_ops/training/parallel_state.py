@@ -44,7 +44,8 @@ def init_parallel_state(
         ulysses_size: The ranks that trade tokens for heads.
         ring_size: The ranks, or Ulysses groups, that keep their queries and fetch each other's keys.
         dp_replicate_size: Whole copies of the sharded weights. More than 1 gives HSDP.
-        extra_parallel_sizes: Each gives one of `state.extra_meshes`, which subdivides the ranks and adds none.
+        extra_parallel_sizes: Each gives one of `state.extra_meshes`, which subdivides the ranks and adds none. The
+            first is for experts.
         presharded: The model's code shards sequences for itself, as MindSpeed-MM's does.
         mesh: A trainer's mesh to adopt, with a dimension named `ulysses` or `sp`, `ring` or `cp`, or one of each.
         ulysses_group, ring_group: A trainer's groups to adopt. Adopted sizes and rank order are the trainer's.
@@ -57,10 +58,14 @@ def init_parallel_state(
             save memory, and take more kernel calls.
 
     Returns:
-        The state, which is now the current one. Split the data by its `dp_rank` and `dp_size`.
+        The state, which is now the current one. Split the data by its `dp_rank` and `dp_size`: this rank's replica, and
+        the number of replicas. `device` is this rank's device, `cp_rank` its number in a plan, and `cp_size` is U x R.
+        `mesh` has all ranks as `dp_replicate`, `dp_shard`, `ring` and `ulysses`. `fsdp_mesh` has them in one dimension,
+        or two under HSDP. Each of `extra_meshes` has them as `dp_replicate`, `extra_shard` and `extra`.
 
     Raises:
-        InputError: If a state exists, the sizes do not divide the world, or the adopted groups form no grid.
+        InputError: If a state exists, the sizes do not divide the world, or the adopted groups form no grid. If
+            `max_fetched_keys` is below 2, differs between ranks, or comes with MindSpeed's ring.
         UnsupportedError: If the device is absent, or MindSpeed's ring was asked for and cannot be imported.
     """
     if parallel.current is not None and dist.is_initialized():

@@ -98,15 +98,16 @@ def flash_attention_forward(
         seq_split_lens: For those callers, the tokens on each ring rank: `[ranks]` or `[ranks, documents]`.
         skip_flash_attn_recompute: Warn if a checkpoint recomputes this call. `keep_attention` prevents that.
         output_layout: Any of the four layouts, for the output.
-        **kwargs: `is_causal`; `position_ids`; `s_aux`, which is `[N]` sink logits; `position_bias`, which is like an
-            additive mask but gets a gradient; and `deterministic`. Unknown keywords are ignored.
+        **kwargs: `is_causal`, which is True if `module` has none; `position_ids`; `s_aux`, which is `[N]` sink logits;
+            `position_bias`, which is like an additive mask but gets a gradient; and `deterministic`, for a repeatable
+            backward pass, which `torch.use_deterministic_algorithms` sets too. Unknown keywords are ignored.
 
     Returns:
         `(output, None)`. The output is `[B, S, N, Dv]`, except under BNSD, where it is `[B, N, S, Dv]`.
 
     Raises:
         InputError: If shapes, dtypes, devices, offsets or positions are malformed or disagree.
-        UnsupportedError: For a keyword that would change the result and is not served, for a size past the device's
+        UnsupportedError: For a keyword that would change the result and is not supported, for a size past the device's
             limits, or under `strict` if no fused kernel can run the call.
     """
     layout = parse_layout(input_layout, "input_layout")

@@ -80,7 +80,7 @@ def choose_layout(
 
 @dataclass(frozen=True)
 class Route:
-    """How one attention call ran. `record_routes` yields these; making one is of no use to a caller.
+    """How one attention call ran. `record_routes` collects these.
 
     Attributes:
         backend: The backend that computed it, which is `torch` for the fallback.
