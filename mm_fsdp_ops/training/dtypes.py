@@ -15,6 +15,7 @@ from torch.distributed.utils import _apply_to_tensors
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.log import warn_once
 from mm_fsdp_ops.distributed.state import ParallelState
+from mm_fsdp_ops.ops.first_order import first_order_only
 
 
 def warn_of_lost_updates(model: nn.Module) -> None:
@@ -122,6 +123,7 @@ class _MeanGradient(torch.autograd.Function):
         return weight.view_as(weight)
 
     @staticmethod
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> Any:
         mean = (grad / ctx.group.size()).contiguous()
         dist.all_reduce(mean, group=ctx.group)

@@ -16,6 +16,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from mm_fsdp_ops.core.errors import UnsupportedError
+from mm_fsdp_ops.ops.first_order import first_order_only
 
 Hooks = Mapping[int, Callable[[Tensor], Tensor | None]]
 """A tensor's own dictionary of hooks. It is never copied, so that their handles still remove them."""
@@ -73,6 +74,7 @@ class _ShardedWeight:
                 gathered.register_hook(self._on_gradient)
                 setattr(gathered, _IS_HOOKED, True)
 
+    @first_order_only
     def _on_gradient(self, grad: Tensor) -> Tensor:
         """Every rank returns the same gradient, so FSDP2's own mean changes nothing."""
         if isinstance(grad, DTensor):  # The experts are split.

@@ -80,6 +80,28 @@ def test_kept_attention_beside_weights_that_are_gathered_on_their_own(case):
     run_ranks(2, _same_gradients_with_attention_kept, case)
 
 
+def _refuses_a_second_derivative(case):
+    mm.apply_transformers_attention_patch()
+    mm.init_parallel_state(device_type="cpu")
+    model = models.build("llama").model
+    model.gain = torch.nn.Parameter(torch.ones(4, dtype=torch.float64 if case == "replicated" else torch.float32))
+    if case == "hooked":
+        model.gain.register_hook(lambda grad: grad)
+    mm.parallelize_model(model, check=False)
+
+    def differentiate_twice(*_):
+        torch.autograd.grad(model.gain.square().sum(), model._parameters["gain"], create_graph=True)
+
+    model.norm.register_forward_pre_hook(differentiate_twice)
+    with pytest.raises(mm.UnsupportedError, match="create_graph"):
+        model(DOCS[0][None])
+
+
+@pytest.mark.parametrize("case", ["replicated", "hooked"])
+def test_a_gradient_that_is_averaged_outside_autograd_has_no_second_derivative(case):
+    run_ranks(2, _refuses_a_second_derivative, case)
+
+
 def _generates_with_an_image(folder):
     mm.apply_transformers_attention_patch()
     mm.init_parallel_state(device_type="cpu")
