@@ -11,6 +11,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from moved_bytes import ByteCounter
 from targets import Target, conclude
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -18,7 +19,6 @@ from transformers import Qwen3Config, Qwen3Model
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops import emulator
-from mm_fsdp_ops.bench.moved_bytes import ByteCounter
 from mm_fsdp_ops.emulator import rms_norm, swiglu
 
 SHAPE = {

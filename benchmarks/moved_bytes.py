@@ -8,13 +8,43 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from mm_fsdp_ops.bench.moved_bytes import ByteCounter
 from mm_fsdp_ops.distributed.link import Handle, Link, Parcel
 from mm_fsdp_ops.ops.attention.kernels.npu import LANES, Ascend
 from mm_fsdp_ops.ops.attention.races.parallel import ring_rank
 from mm_fsdp_ops.ops.workloads import Workload
 from mm_fsdp_ops.sequence.plan import Plan
+
+
+class ByteCounter(TorchDispatchMode):
+    """Adds up the bytes that operators read and write."""
+
+    bytes = 0
+
+    def make_contiguous(self, *operands: Tensor) -> None:
+        """The operator copies a strided operand before its kernel runs."""
+        self.bytes += sum(2 * x.nbytes for x in operands if not x.is_contiguous())
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = operator(*args, **kwargs or {}), operator.overloadpacket.__name__
+        if operator.is_view or "empty" in name or name == "_unsafe_view":
+            return result
+        read, written = ([x for x in tree_leaves(y) if isinstance(x, Tensor)] for y in (args, result))
+        if name == "index_select":
+            read[0] = written[0]
+        elif name in ("index_copy_", "index_add_"):
+            read, written = read[1:] + read[2:] * (name == "index_add_"), read[2:]
+        elif name == "copy_" or name.startswith("new_") or name.endswith("_like"):
+            read = read[1:]
+        self.bytes += sum(map(_stored_bytes, read + written))
+        return result
+
+
+def _stored_bytes(x: Tensor) -> int:
+    """An expanded dimension is read once."""
+    return x.itemsize * torch.Size(size for size, stride in zip(x.shape, x.stride(), strict=True) if stride).numel()
 
 
 def moved_bytes(workload: Workload, plan: Plan, rank: int) -> int:

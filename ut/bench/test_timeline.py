@@ -1,12 +1,10 @@
 """The replay of posts and waits, on cases that can be worked out by hand, and the cost model on top of it."""
 
-import runpy
-from pathlib import Path
-
 import pytest
 import torch
 
 import mm_fsdp_ops as mm
+from benchmarks.moved_bytes import moved_bytes
 from mm_fsdp_ops.bench.cost import classic_shares, cost_of
 from mm_fsdp_ops.bench.prices import Machine
 from mm_fsdp_ops.bench.timeline import SELF, Kind, Post, Wait, Work, replay
@@ -55,7 +53,6 @@ def test_with_free_transfers_ranks_hardly_wait_for_each_other(mix, ranks, seed):
     ("lengths", "kv_heads"), [((9000, 700, 5000, 1684), 8), ((16000, 384), 8), ((16000, 384), 1)], ids=str
 )
 def test_the_modelled_bytes_are_those_that_the_code_moves(lengths, kv_heads):
-    moved_bytes = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/moved_bytes.py"))["moved_bytes"]
     workload = Workload("pack", lengths, Heads(32, kv_heads, 128), torch.bfloat16, torch.device("meta"))
     plan = mm.plan_sequence(lengths, 4)
     _, timelines = cost_of(plan, workload.heads, FREE._replace(memory_gbs=1e-9))

@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 from mm_fsdp_ops.checks import models, tiny_models, verify
 from mm_fsdp_ops.ops.verification import Check, require
-from ut.ranks import run_ranks
 from ut.exactness.test_checker import ONLY_SHARDED, faulty
+from ut.ranks import run_ranks
 
 
 def _report():

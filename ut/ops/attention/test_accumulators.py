@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from mm_fsdp_ops.bench.moved_bytes import ByteCounter
+from benchmarks.moved_bytes import ByteCounter
 from mm_fsdp_ops.emulator import emulate_torch_ops
 from mm_fsdp_ops.ops.attention.accumulators import GradientSum, OutputMerge, Overlaps
 from mm_fsdp_ops.ops.attention.engine import LocalAttention
