@@ -23,11 +23,12 @@ from safetensors.torch import save_file
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.checks import tiny_moe
 from mm_fsdp_ops.checks.tiny_moe import Outcome
+from mm_fsdp_ops.distributed.agreement import of_every_rank, on_every_rank
 from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.ops.verification import Check, require
 from mm_fsdp_ops.patches.fusion import experts, split_experts
 from mm_fsdp_ops.patches.transformers import saved
-from mm_fsdp_ops.training.storage.folders import Ranks
+from mm_fsdp_ops.training.storage.folders import on_first_rank
 
 GROUP, NO_CHECKPOINT = "whole job", "no checkpoint"
 TOLERANCE = 1e-3
@@ -82,20 +83,18 @@ def _has_experts_that_split() -> bool:
 @contextmanager
 def _scratch_in(folder: Path) -> Iterator[Path]:
     """A new name, the same on all ranks. Whatever is written under it is removed."""
-    ranks = Ranks(None)
-    scratch = folder / ranks.first(lambda: f"mm-verify-{uuid.uuid4().hex}.tmp")
+    scratch = folder / on_first_rank(lambda: f"mm-verify-{uuid.uuid4().hex}.tmp")
     try:
         yield scratch
-        ranks.each(lambda: None)  # Another rank may still be reading.
+        of_every_rank(None)  # Another rank may still be reading.
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _is_shared(folder: Path) -> bool:
-    ranks = Ranks(None)
     with _scratch_in(folder) as scratch:
-        ranks.first(scratch.mkdir)
-        return all(ranks.each(scratch.exists))
+        on_first_rank(scratch.mkdir)
+        return all(on_every_rank(scratch.exists))
 
 
 def _check(job: Job, device: torch.device, folder: Path) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -21,25 +21,14 @@ ON_HOST, ON_AI_CPU = 1, 2
 @contextmanager
 def environment_for(timeout: timedelta) -> Iterator[None]:
     """For a process whose first group is ours, as long as that lives. HCCL reads these for all groups of a process."""
-    changes: dict[str, str | None] = {}
-    if not os.environ.get(EXEC_TIMEOUT):
-        changes[EXEC_TIMEOUT] = str(max(int(0.9 * timeout.total_seconds()), 1))
-    if os.environ.get(EXPANSION_MODE) == "AIV":  # An older HCCL on an A3 ignores the mode in `group_options`.
-        changes[EXPANSION_MODE] = None
-    before = {name: os.environ.get(name) for name in changes}
-    _set(changes)
-    try:
+    with ExitStack() as undo:
+        if not os.environ.get(EXEC_TIMEOUT):
+            os.environ[EXEC_TIMEOUT] = str(max(int(0.9 * timeout.total_seconds()), 1))
+            undo.callback(os.environ.pop, EXEC_TIMEOUT, None)
+        if os.environ.get(EXPANSION_MODE) == "AIV":  # An older HCCL on an A3 ignores the mode in `group_options`.
+            del os.environ[EXPANSION_MODE]
+            undo.callback(os.environ.update, {EXPANSION_MODE: "AIV"})
         yield
-    finally:
-        _set(before)
-
-
-def _set(variables: dict[str, str | None]) -> None:
-    for name, value in variables.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
 
 
 def watchdog_timeout(wanted: timedelta) -> timedelta:

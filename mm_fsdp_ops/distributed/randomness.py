@@ -37,16 +37,10 @@ def keeping_library_generators() -> Iterator[None]:
 
 
 @contextmanager
-def keeping_random_state(device: torch.device) -> Iterator[None]:
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-        yield
-
-
-@contextmanager
 def own_stream(device: torch.device, seed: int) -> Iterator[None]:
     """Lend the default generators a stream of this rank's own, and then restore them."""
     seed += 0x9E3779B1 * (dist.get_rank() if dist.is_initialized() else 0)
-    with keeping_random_state(device):
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         torch.default_generator.manual_seed(seed)
         if device.type != "cpu":
             torch.get_device_module(device).default_generators[device.index].manual_seed(seed)

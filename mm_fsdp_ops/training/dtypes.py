@@ -80,14 +80,15 @@ def replicate_odd_weights(
     """
     replicas: dict[nn.Parameter, nn.Parameter] = {}
     for unit in model, *(module for module in model.modules() if module in units):
-        modules = list(_gathered_with(unit, units))
+        modules = list(gathered_with(unit, units))
         usual = _usual_dtype(weight for module in modules for weight in module.parameters(recurse=False))
         for module in modules:
             own = module.named_parameters(recurse=False)
             odd = {name: weight for name, weight in own if weight.dtype != usual or weight in also}
             for name, weight in odd.items():
                 if weight not in replicas:
-                    replicas[weight] = _replicated(weight, state)
+                    whole = DTensor.from_local(weight.detach(), state.fsdp_mesh, [Replicate()] * state.fsdp_mesh.ndim)
+                    replicas[weight] = nn.Parameter(whole, weight.requires_grad)
                 module._parameters[name] = replicas[weight]
             if odd:
                 properties = {name: _as_local_tensor(name, state.world_group) for name in odd}
@@ -102,16 +103,12 @@ def _usual_dtype(parameters: Iterable[Tensor]) -> torch.dtype | None:
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
-def _gathered_with(module: nn.Module, units: set[nn.Module]) -> Iterator[nn.Module]:
+def gathered_with(module: nn.Module, units: set[nn.Module]) -> Iterator[nn.Module]:
+    """The module and those below it, down to the next FSDP2 units."""
     yield module
     for child in module.children():
         if child not in units:
-            yield from _gathered_with(child, units)
-
-
-def _replicated(weight: nn.Parameter, state: ParallelState) -> nn.Parameter:
-    whole = DTensor.from_local(weight.detach(), state.fsdp_mesh, [Replicate()] * state.fsdp_mesh.ndim)
-    return nn.Parameter(whole, weight.requires_grad)
+            yield from gathered_with(child, units)
 
 
 class _MeanGradient(torch.autograd.Function):

@@ -6,7 +6,7 @@ A hook gets what it would in one process: the whole gradient, averaged over the 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.ops.first_order import first_order_only
+from mm_fsdp_ops.training.dtypes import gathered_with
 
 Hooks = Mapping[int, Callable[[Tensor], Tensor | None]]
 """A tensor's own dictionary of hooks. It is never copied, so that their handles still remove them."""
@@ -42,23 +43,18 @@ def find(model: nn.Module) -> dict[Place, Hooks]:
 
 def carry_over(model: nn.Module, found: dict[Place, Hooks], replicated: set[Any], group: dist.ProcessGroup) -> None:
     """Call this on the sharded model. Hooks that are put on its weights later run too."""
-    for unit in (module for module in model.modules() if isinstance(module, FSDPModule)):
-        sharded = []
-        for stored, (module, name) in dict(_weights_in_unit(unit)).items():
+    units: set[nn.Module] = {module for module in model.modules() if isinstance(module, FSDPModule)}
+    for unit in units:
+        places, sharded = {}, []
+        for module in gathered_with(unit, units):
+            places |= {weight: (module, name) for name, weight in module.named_parameters(recurse=False)}
+        for stored, (module, name) in places.items():
             earlier = found.get((module, name), {})
             if stored not in replicated:
                 sharded.append(_ShardedWeight(module, name, earlier, group))
             elif earlier:
                 stored.register_hook(functools.partial(_on_replica, earlier))
         unit.register_forward_pre_hook(functools.partial(_attach_all, sharded))
-
-
-def _weights_in_unit(module: nn.Module) -> Iterator[tuple[Tensor, Place]]:
-    for name, weight in module.named_parameters(recurse=False):
-        yield weight, (module, name)
-    for child in module.children():
-        if not isinstance(child, FSDPModule):
-            yield from _weights_in_unit(child)
 
 
 class _ShardedWeight:

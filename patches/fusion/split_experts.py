@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.patches.fusion import experts
@@ -61,7 +62,7 @@ def _forward(
             "The experts' class has a new forward, which cannot run split. Leave expert_parallel out."
         )
     names = experts.weight_names(module)
-    weights = {name: _Mean.apply(getattr(module, name).to_local(), group.size()) for name in names}
+    weights = {name: _local_weight(getattr(module, name), group.size()) for name in names}
     for adapter in adapters:
         for name in adapter.active_adapters:
             if name not in adapter.lora_A:
@@ -73,17 +74,12 @@ def _forward(
     return experts.run(module, list(weights.values()), group, *experts.inputs_of(module, args, kwargs))
 
 
-class _Mean(torch.autograd.Function):
+def _local_weight(weight: DTensor, ranks: int) -> Tensor:
     """An expert's gradient is a sum over its group's tokens, and FSDP2 averages only over the groups.
 
     FSDP2's own divide factor needs a reduction that gloo lacks, and that torch 2.7 cannot replace.
     """
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, ranks: int) -> Tensor:
-        ctx.ranks = ranks
-        return weight.view_as(weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return grad / ctx.ranks, None
+    local = weight.to_local()
+    if local.grad_fn is not None:
+        local.register_hook(lambda grad: grad / ranks)
+    return local

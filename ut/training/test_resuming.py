@@ -19,6 +19,7 @@ from torch.optim import lr_scheduler
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.training.storage import folders, tensor_files
+from mm_fsdp_ops.training.storage.background import Saving
 from ut import models
 from ut.ranks import run_ranks
 from ut.training.test_checkpoints import STORED, Note, stepped, trainee
@@ -218,6 +219,16 @@ def test_of_two_writers_one_has_its_own_checkpoint_and_the_other_is_refused(tmp_
     assert (torch.equal(slow[0].weight, quick[0].weight), os.listdir(tmp_path)) == (True, ["step-1"])
 
 
+def test_an_export_into_a_checkpoint_waits_for_its_background_save(tmp_path, monkeypatch):
+    export_waits, write, join = threading.Event(), tensor_files.write, Saving.join
+    monkeypatch.setattr(tensor_files, "write", lambda *arguments: export_waits.wait(20) and write(*arguments))
+    monkeypatch.setattr(Saving, "join", lambda saving: export_waits.set() or join(saving))
+    saving = mm.save_checkpoint(tmp_path, 1, *job()[:2], background=True)
+    mm.export_model(models.build("llama", "eager"), tmp_path / "step-1" / "hf")
+    saving.wait()
+    assert {"checkpoint.json", "hf"} <= set(os.listdir(tmp_path / "step-1"))
+
+
 def test_keep_deletes_and_counts_only_checkpoints(tmp_path):
     model, optimizer, _ = job()
     theirs = ["step-2-eval.partial/scores", "step-4/notes", "step-9/notes", "step-2/hf/config.json"]
@@ -272,10 +283,9 @@ def test_an_edited_index_runs_no_code(tmp_path, version):
 
 
 def test_a_value_beside_the_tensors_runs_no_code(tmp_path):
-    ranks = folders.Ranks(None)
-    tensor_files.write({"value": Touches(tmp_path / "ran")}, tmp_path, ranks)
+    tensor_files.write({"value": Touches(tmp_path / "ran")}, tmp_path)
     with pytest.raises(mm.InputError, match="not safe"):
-        tensor_files.StoredTensors(tmp_path, ranks).read_into({"value": None})
+        tensor_files.StoredTensors(tmp_path).read_into({"value": None})
     assert not (tmp_path / "ran").exists()
 
 
@@ -331,7 +341,7 @@ def _bytes_checksummed(folder):
     with pytest.MonkeyPatch.context() as patch:
         read, crc = [], folders._crc
         patch.setattr(folders, "_crc", lambda path: read.append(sizes[path.name]) or crc(path))
-        found = folders.checksums(folder, list(sizes), folders.Ranks())
+        found = folders.checksums(folder, list(sizes))
     assert dict(found) == {name: zlib.crc32(bytes(size)) for name, size in sizes.items()}
     return sum(read)
 

@@ -12,27 +12,27 @@ from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.core.log import logger
 from mm_fsdp_ops.distributed import host_group
 from mm_fsdp_ops.distributed import state as parallel
-from mm_fsdp_ops.training.storage.folders import Ranks
+from mm_fsdp_ops.training.storage.folders import Group
 
 
 class Saving:
     """A checkpoint that may still be being written."""
 
-    def __init__(self, work: Callable[[Ranks], None] | None = None) -> None:
+    def __init__(self, work: Callable[[Group], None] | None = None) -> None:
         self._error: Exception | None = None
         self._thread: threading.Thread | None = None
         self._timeout = parallel.current.timeout if parallel.current else dist.default_pg_timeout
         if work is not None:
-            ranks = Ranks(host_group.for_background_thread())
-            self._thread = threading.Thread(target=self._run, args=(work, ranks), daemon=True)
+            group = host_group.for_background_thread()
+            self._thread = threading.Thread(target=self._run, args=(work, group), daemon=True)
             self._thread.start()
             _running.append(self)
             # A script may end without waiting. Python's own wait for a thread would have no timeout.
             atexit.register(self.join)
 
-    def _run(self, work: Callable[[Ranks], None], ranks: Ranks) -> None:
+    def _run(self, work: Callable[[Group], None], group: Group) -> None:
         try:
-            work(ranks)
+            work(group)
         except Exception as error:
             self._error = error
             logger.error("A checkpoint was not saved. %s", error)  # A script may end without waiting.
@@ -61,7 +61,7 @@ _running: list[Saving] = []
 
 
 def join() -> None:
-    """Let the thread end, which frees the host group for other work. Only `wait` raises the thread's error."""
+    """Let the thread end. Only `wait` raises the thread's error."""
     for saving in _running:
         saving.join()
 

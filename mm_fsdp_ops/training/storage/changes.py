@@ -37,7 +37,7 @@ _initial_groups: weakref.WeakKeyDictionary[Optimizer, list[Group]] = weakref.Wea
 def remember_initial_groups(optimizers: Sequence[Optimizer]) -> None:
     """Call this before the first step, as a script calls `load_checkpoint`."""
     for optimizer in optimizers:
-        _initial_groups.setdefault(optimizer, [_as_json(group | {"params": None}) for group in optimizer.param_groups])
+        _initial_groups.setdefault(optimizer, [as_json(group | {"params": None}) for group in optimizer.param_groups])
 
 
 def settings_of(model: nn.Module, optimizers: Mapping[str, Optimizer], extra: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def settings_of(model: nn.Module, optimizers: Mapping[str, Optimizer], extra: Ma
         groups = _initial_groups.get(optimizer) or [optimizer.defaults] * len(optimizer.param_groups)
         for number, group in enumerate(groups):
             found[f"{name} as made, group {number}"] = group
-    return _as_json(found)
+    return as_json(found)
 
 
 class Comparison:
@@ -70,7 +70,7 @@ class Comparison:
             )
 
     def _report_if_changed(self, name: str, saved: Any, now: Any) -> bool:
-        is_changed = not _are_close(_as_json(saved), _as_json(now))
+        is_changed = not _are_close(as_json(saved), as_json(now))
         if is_changed:
             self.changes.append(f"{name} was {saved!r}, and is {now!r} now")
         return is_changed
@@ -96,9 +96,9 @@ class Comparison:
                 if key in _RUNTIME_SETTINGS or key not in saved:
                     saved[key] = group[key]
                     continue
-                value = initial_now.get(key, _as_json(group[key]))
+                value = initial_now.get(key, as_json(group[key]))
                 is_scheduled = key == "lr" and "initial_lr" in group
-                if is_scheduled or _are_close(_as_json(saved[key]), value):
+                if is_scheduled or _are_close(as_json(saved[key]), value):
                     continue
                 if initial_saved is None and key == "lr":  # The loop may have set it, or the script may have changed.
                     warn_once(f"The checkpoint's learning rate is {saved[key]}. The script's, {value}, holds.")
@@ -150,7 +150,9 @@ def _copy_with_dummy_optimizer(scheduler: LRScheduler) -> LRScheduler:
     return copy.deepcopy(scheduler, {id(optimizer): stand_in})
 
 
-def _as_json(value: Any) -> Any:
+def as_json(value: Any) -> Any:
+    """An object gives the name of its class, since its repr may hold an address."""
+
     def convert(item: Any) -> Any:
         if isinstance(item, set):
             return sorted(item, key=str)

@@ -16,10 +16,11 @@ from torch.utils._pytree import tree_map_only
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.log import warn_once
+from mm_fsdp_ops.distributed.agreement import of_every_rank, on_every_rank
 from mm_fsdp_ops.training import gathered
 from mm_fsdp_ops.training.storage import background as threads
 from mm_fsdp_ops.training.storage import changes, folders, model_state, rank_state, steps, tensor_files
-from mm_fsdp_ops.training.storage.folders import Ranks
+from mm_fsdp_ops.training.storage.folders import Group, on_first_rank, own_rank
 
 
 def save_checkpoint(
@@ -56,12 +57,15 @@ def save_checkpoint(
     """
     threads.wait()
     gathered.reshard(model)
-    run, ranks, objects = Path(folder), Ranks(), extra or {}
+    run, objects = Path(folder), extra or {}
     state: dict[str, Any] = {}
     own: dict[str, bytes] = {}
 
     def collect() -> tuple[int, int]:
-        _check_numbers(step, keep)
+        if type(step) is not int or step < 0:
+            raise InputError(f"step is {step!r}. Pass the number of steps done, as an int.")
+        if keep is not None and (type(keep) is not int or keep < 1):
+            raise InputError(f"keep is {keep!r}. Pass None, or a positive number of checkpoints.")
         state.update(model_state.state_of(model, _checked_optimizers(optimizer, objects)))
         state["extra"], trained = {}, {}
         for name, owner in objects.items():
@@ -74,31 +78,31 @@ def save_checkpoint(
         model_state.require_finite(state | {"extra": state["extra"] | trained}, model)
         return step, rank_state.replica()
 
-    all_steps, replicas = zip(*ranks.each(collect), strict=True)
+    all_steps, replicas = zip(*on_every_rank(collect), strict=True)
     if len(set(all_steps)) > 1:
         raise InputError(
             f"The ranks pass different steps, {min(all_steps)} and {max(all_steps)}. Pass the same on all."
         )
-    if moments := rank_state.differing_names(model_state.unsharded_moments(state), ranks):
+    if moments := rank_state.differing_names(model_state.unsharded_moments(state)):
         raise UnsupportedError(
             f"The optimiser's {moments[0]} is no DTensor and differs among the ranks, so only one rank's would be "
             "saved. Put that optimiser in extra, which keeps a state for each rank."
         )
-    ranks.first(partial(_require_free, run, step))
-    folders.require_shared(run, ranks)
+    on_first_rank(partial(_require_free, run, step))
+    folders.require_shared(run)
 
     # Each rank keeps a buffer that is its own, such as running statistics. Of the others, one copy is stored.
     buffers = {
         name: buffer for name, buffer in model.named_buffers() if name in state["model"] and type(buffer) is Tensor
     }
-    own_buffers = {name: buffers[name] for name in rank_state.differing_names(buffers, ranks)}
+    own_buffers = {name: buffers[name] for name in rank_state.differing_names(buffers)}
     named = _named_optimizers(_checked_optimizers(optimizer, objects), objects)
     manifest = {
         "format": steps.FORMAT,
         "step": step,
         "replicas": replicas,
         "sharded": list(state["extra"]),
-        "per_rank": rank_state.differing_names(own, ranks),
+        "per_rank": rank_state.differing_names(own),
         "settings": changes.settings_of(model, named, objects),
     }
     if background:
@@ -106,7 +110,7 @@ def save_checkpoint(
     work = partial(_write, run, manifest, state, rank_state.file_contents(own, own_buffers), keep)
     if background:
         return threads.Saving(work)
-    work(ranks)
+    work(None)
     return threads.Saving()
 
 
@@ -122,26 +126,26 @@ def _require_free(run: Path, step: int) -> None:
         raise InputError(f"{taken} exists and is no checkpoint. Move it away, or make it after the save.")
 
 
-def _write(run: Path, manifest: dict[str, Any], state: Any, own: bytes, keep: int | None, ranks: Ranks) -> None:
+def _write(run: Path, manifest: dict[str, Any], state: Any, own: bytes, keep: int | None, group: Group) -> None:
     def write_own() -> None:
-        with (scratch / rank_state.file_name(ranks.rank)).open("wb") as file:
+        with (scratch / rank_state.file_name(own_rank())).open("wb") as file:
             file.write(own)
             file.flush()
             os.fsync(file.fileno())
 
-    ranks.first(lambda: folders.remove_abandoned(run, steps.NAME))
-    with folders.written_whole(steps.folder_of(run, manifest["step"]), ranks) as scratch:
-        tensor_files.write(state, scratch, ranks)
-        ranks.each(write_own)
+    on_first_rank(lambda: folders.remove_abandoned(run, steps.NAME), group)
+    with folders.written_whole(steps.folder_of(run, manifest["step"]), group) as scratch:
+        tensor_files.write(state, scratch, group)
+        on_every_rank(write_own, group)
         # torch.distributed.checkpoint keeps no checksums, and loads altered bytes in silence.
-        names = ranks.first(lambda: os.listdir(scratch))
-        files = dict(sorted(folders.checksums(scratch, names, ranks), key=str))
+        names = on_first_rank(lambda: os.listdir(scratch), group)
+        files = dict(sorted(folders.checksums(scratch, names, group), key=str))
         if missing := [name for name, checksum in files.items() if checksum is None]:
             raise OSError(f"a rank does not see {missing[0]}")
         text = json.dumps(manifest | {"files": files}, indent=1)
-        ranks.first(lambda: (scratch / steps.MANIFEST).write_text(text, encoding="utf-8"))
+        on_first_rank(lambda: (scratch / steps.MANIFEST).write_text(text, encoding="utf-8"), group)
     if keep is not None:
-        ranks.first(lambda: steps.delete_all_but(keep, run, manifest["step"]))
+        on_first_rank(lambda: steps.delete_all_but(keep, run, manifest["step"]), group)
 
 
 def load_checkpoint(
@@ -174,19 +178,19 @@ def load_checkpoint(
     """
     threads.wait()
     gathered.reshard(model)
-    run, ranks, objects = Path(folder), Ranks(), extra or {}
+    run, objects = Path(folder), extra or {}
     optimizers = _checked_optimizers(optimizer, objects)
     named = _named_optimizers(optimizers, objects)
     changes.remember_initial_groups(list(named.values()))
-    manifest = _newest_manifest(run, ranks)
+    manifest = _newest_manifest(run)
     if manifest is None:
         return 0
     newest = steps.folder_of(run, manifest["step"])
-    for name, checksum in folders.checksums(newest, list(manifest["files"]), ranks):
+    for name, checksum in folders.checksums(newest, list(manifest["files"])):
         if checksum is None or checksum != manifest["files"][name]:
             raise InputError(f"The checkpoint {newest} is corrupt: {name} is missing or altered. {steps.MOVE_IT}")
 
-    own = _own_state(newest, manifest, objects, ranks)
+    own = _own_state(newest, manifest, objects)
     lacking = objects.keys() - own["extra"].keys()
     if accept_changes:
         lacking -= _schedulers(objects).keys()
@@ -194,7 +198,7 @@ def load_checkpoint(
         raise InputError(f"{newest} has no state for extra[{min(lacking)!r}]. Leave that out, or use another folder.")
     if left_out := own["extra"].keys() - objects.keys():
         warn_once(f"The checkpoint has extra[{min(left_out)!r}]. It was not asked for, so it is not restored.")
-    loader = model_state.StateLoader(tensor_files.StoredTensors(newest, ranks), model, optimizers)
+    loader = model_state.StateLoader(tensor_files.StoredTensors(newest), model, optimizers)
     states = {name: own["extra"][name] for name in objects if name in own["extra"]}
     for name in states:
         if name in manifest["sharded"]:
@@ -212,7 +216,7 @@ def load_checkpoint(
         if name not in states or not comparison.is_same_schedule(name, scheduler, states[name])
     }
     if not accept_changes:
-        ranks.each(partial(_require_unchanged, newest, comparison.changes))
+        on_every_rank(partial(_require_unchanged, newest, comparison.changes))
 
     for name, scheduler in new_schedules.items():
         taken = changes.steps_taken(states.pop(name)) if name in states else None
@@ -220,14 +224,14 @@ def load_checkpoint(
         groups = saved_groups.get(scheduler.optimizer, ())
         for saved, group in zip(groups, scheduler.optimizer.param_groups, strict=False):
             saved["lr"] = group["lr"]
-    ranks.each(partial(_load_extra, objects, states))  # These may refuse, so they come before the weights.
+    on_every_rank(partial(_load_extra, objects, states))  # These may refuse, so they come before the weights.
     loader.load(own.get("buffers", {}))
     if own["random"]:
         rank_state.restore_random(own["random"])
     return manifest["step"]
 
 
-def _newest_manifest(run: Path, ranks: Ranks) -> dict[str, Any] | None:
+def _newest_manifest(run: Path) -> dict[str, Any] | None:
     """Every rank looks for itself, since one that saw another disk would resume from another state."""
 
     def look() -> str | None:
@@ -239,8 +243,8 @@ def _newest_manifest(run: Path, ranks: Ranks) -> dict[str, Any] | None:
         return None
 
     manifest: dict[str, Any] = {}
-    ranks.each(lambda: None)  # Until it comes here, a rank may still be fetching the checkpoint.
-    views = ranks.each(look)
+    of_every_rank(None)  # Until it comes here, a rank may still be fetching the checkpoint.
+    views = on_every_rank(look)
     for rank, view in enumerate(views):
         if view != views[0]:
             raise InputError(
@@ -263,27 +267,20 @@ def _load_extra(objects: Mapping[str, Any], states: Mapping[str, Any]) -> None:
         objects[name].load_state_dict(state)
 
 
-def _own_state(folder: Path, manifest: dict[str, Any], extra: Mapping[str, Any], ranks: Ranks) -> dict[str, Any]:
+def _own_state(folder: Path, manifest: dict[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
     """On another mesh, the ranks of a replica all take the state of one saved rank, so that they draw alike."""
     if manifest["format"] == 1:
         return {"random": None, "extra": {"job": manifest["job"]}}
-    saved, replicas = manifest["replicas"], ranks.each(rank_state.replica)
+    saved, replicas = manifest["replicas"], on_every_rank(rank_state.replica)
     if saved == replicas:
-        return rank_state.read(folder, ranks.rank)
+        return rank_state.read(folder, own_rank())
     if differing := extra.keys() & manifest["per_rank"]:
         raise InputError(
             f"In {folder}, extra[{min(differing)!r}] differs among the ranks, so it needs the same mesh. Leave it out, "
             "or save a state that is the same on all ranks, as a PackingSampler's is."
         )
-    saved_replica = replicas[ranks.rank] % len(set(saved))
+    saved_replica = replicas[own_rank()] % len(set(saved))
     return rank_state.read(folder, saved.index(saved_replica))
-
-
-def _check_numbers(step: int, keep: int | None) -> None:
-    if type(step) is not int or step < 0:
-        raise InputError(f"step is {step!r}. Pass the number of steps done, as an int.")
-    if keep is not None and (type(keep) is not int or keep < 1):
-        raise InputError(f"keep is {keep!r}. Pass None, or a positive number of checkpoints.")
 
 
 def _checked_optimizers(optimizer: Optimizer | Sequence[Optimizer], extra: Mapping[str, Any]) -> list[Optimizer]:

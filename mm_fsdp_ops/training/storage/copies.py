@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import zlib
 from collections.abc import Mapping, Sequence
@@ -10,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from mm_fsdp_ops.core.errors import InputError
-from mm_fsdp_ops.distributed.agreement import of_every_rank
-from mm_fsdp_ops.training.storage.folders import Ranks, file_identity
+from mm_fsdp_ops.distributed.agreement import of_every_rank, on_every_rank
+from mm_fsdp_ops.training.storage.changes import as_json
+from mm_fsdp_ops.training.storage.folders import file_identity, own_rank
 
 CHUNK_BYTES = 2**25
 _ORIGIN_KEYS = "_name_or_path", "_commit_hash", "base_model_name_or_path", "transformers_version"
@@ -20,26 +20,17 @@ _ORIGIN_KEYS = "_name_or_path", "_commit_hash", "base_model_name_or_path", "tran
 
 def require_same(name: str, paths: Sequence[str], configs: Mapping[str, Any]) -> None:
     """Every rank calls this. A file that all ranks share is not read. Ranks that share a copy each read a part."""
-    settings = _flattened(configs)
-    sizes = {Path(path).name: os.path.getsize(path) for path in paths}
-    identities = [file_identity(path) for path in paths]
-    summary = zlib.crc32(repr((sorted(settings.items()), identities)).encode())
-    if len(set(of_every_rank(summary))) == 1:
-        return
-
-    ranks = Ranks()
-    _require_equal(name, ranks.each(lambda: settings))
-    _require_equal(name, ranks.each(lambda: sizes))
-    identities_by_rank = ranks.each(lambda: identities)
+    _require_equal(name, _flattened(configs) | {Path(path).name: str(os.path.getsize(path)) for path in paths})
+    identities_by_rank = of_every_rank([file_identity(path) for path in paths])
     for index, path in enumerate(paths):  # One at a time, since all of them could outlast a collective's timeout.
         holders = [identities_of_rank[index] for identities_of_rank in identities_by_rank]
         if len(set(holders)) > 1:
-            _compare_contents(name, Path(path), holders, ranks)
+            _compare_contents(name, Path(path), holders)
 
 
 def _flattened(value: Any, prefix: str = "") -> dict[str, str]:
     if not isinstance(value, Mapping):
-        return {prefix: json.dumps(sorted(value, key=str) if isinstance(value, set) else value, default=_type_name)}
+        return {prefix: repr(as_json(value))}
     settings: dict[str, str] = {}
     for key, item in value.items():
         if key not in _ORIGIN_KEYS:
@@ -47,12 +38,8 @@ def _flattened(value: Any, prefix: str = "") -> dict[str, str]:
     return settings
 
 
-def _type_name(value: object) -> str:
-    """A repr may hold an address, which differs among ranks."""
-    return type(value).__name__
-
-
-def _require_equal(name: str, of_ranks: list[dict[str, Any]]) -> None:
+def _require_equal(name: str, own: dict[str, str]) -> None:
+    of_ranks = of_every_rank(own)
     first = of_ranks[0]
     for rank, other in enumerate(of_ranks):
         for key in sorted(first.keys() | other.keys()):
@@ -60,20 +47,20 @@ def _require_equal(name: str, of_ranks: list[dict[str, Any]]) -> None:
                 raise _refusal(name, key, 0, rank)
 
 
-def _compare_contents(name: str, path: Path, holders: list[tuple[int, ...]], ranks: Ranks) -> None:
-    sharing = [rank for rank, identity in enumerate(holders) if identity == holders[ranks.rank]]
+def _compare_contents(name: str, path: Path, holders: list[tuple[int, ...]]) -> None:
+    sharing = [rank for rank, identity in enumerate(holders) if identity == holders[own_rank()]]
 
     def own_checksums() -> dict[int, int]:
         checksums = {}
         with path.open("rb") as file:
             offsets = range(0, path.stat().st_size, CHUNK_BYTES)
-            for offset in offsets[sharing.index(ranks.rank) :: len(sharing)]:
+            for offset in offsets[sharing.index(own_rank()) :: len(sharing)]:
                 file.seek(offset)
                 checksums[offset] = zlib.crc32(file.read(CHUNK_BYTES))
         return checksums
 
     seen: dict[int, tuple[int, int]] = {}
-    for rank, checksums in enumerate(ranks.each(own_checksums)):
+    for rank, checksums in enumerate(on_every_rank(own_checksums)):
         for offset, checksum in checksums.items():
             first_rank, first_checksum = seen.setdefault(offset, (rank, checksum))
             if checksum != first_checksum:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.patches.transformers import saved
 from mm_fsdp_ops.training.storage import background, source_folder, weight_files
-from mm_fsdp_ops.training.storage.folders import Ranks, sync, written_whole
+from mm_fsdp_ops.training.storage.folders import on_first_rank, sync, written_whole
 from mm_fsdp_ops.training.storage.gathering import Gatherer
 from mm_fsdp_ops.training.storage.whole_weights import WholeWeights
 
@@ -47,18 +47,18 @@ def export_model(
         UnsupportedError: If the model is from neither library, has weights that `from_pretrained` would not load, or
             has an adapter that cannot be merged exactly.
     """
-    background.join()
-    folder, ranks = Path(folder), Ranks()
-    ranks.first(lambda: _require_free(folder))
+    background.join()  # The folder may lie inside the checkpoint that is being written, and would take its name.
+    folder = Path(folder)
+    on_first_rank(lambda: _require_free(folder))
     owner, parts, gatherer = WholeWeights.of(model, dtype, merge_adapters)
     host = saved.host_of(owner)
-    with written_whole(folder, ranks, ".mm-partial") as scratch:  # A user may have a folder that ends in .partial.
-        source = ranks.first(lambda: source_folder.find(host))
+    with written_whole(folder, suffix=".mm-partial") as scratch:  # A user may have a folder that ends in .partial.
+        source = on_first_rank(lambda: source_folder.find(host))
         for part in parts:
-            ranks.first(partial(part.describe, scratch / part.folder))
-            unloaded = _unloaded_weights(source, host, part, ranks) if source and part.is_model else {}
-            _write_weights(scratch / part.folder, part, unloaded, gatherer, ranks)
-        ranks.first(lambda: _write_other_files(scratch, owner, processor, source))
+            on_first_rank(partial(part.describe, scratch / part.folder))
+            unloaded = _unloaded_weights(source, host, part) if source and part.is_model else {}
+            _write_weights(scratch / part.folder, part, unloaded, gatherer)
+        on_first_rank(lambda: _write_other_files(scratch, owner, processor, source))
 
 
 def _require_free(folder: Path) -> None:
@@ -68,7 +68,7 @@ def _require_free(folder: Path) -> None:
         raise InputError(f"{folder} is a mount point, which cannot be renamed. Choose a new folder inside it.")
 
 
-def _unloaded_weights(source: Path, host: Any, part: saved.Part, ranks: Ranks) -> dict[str, Tensor]:
+def _unloaded_weights(source: Path, host: Any, part: saved.Part) -> dict[str, Tensor]:
     """The weights to copy from the source. Only rank 0 is sure to see it, so the others get meta tensors."""
     found: dict[str, Tensor] = {}
 
@@ -76,7 +76,7 @@ def _unloaded_weights(source: Path, host: Any, part: saved.Part, ranks: Ranks) -
         found.update(source_folder.unloaded_weights(source, host, part))
         return {name: (tensor.shape, tensor.dtype) for name, tensor in found.items()}
 
-    kinds = ranks.first(look)
+    kinds = on_first_rank(look)
     return found or {name: torch.empty(shape, dtype=dtype, device="meta") for name, (shape, dtype) in kinds.items()}
 
 
@@ -88,9 +88,7 @@ def _write_other_files(folder: Path, owner: Any, processor: Any, source: Path | 
         source_folder.copy_processor_files(source, folder)
 
 
-def _write_weights(
-    folder: Path, part: saved.Part, unloaded: dict[str, Tensor], gatherer: Gatherer, ranks: Ranks
-) -> None:
+def _write_weights(folder: Path, part: saved.Part, unloaded: dict[str, Tensor], gatherer: Gatherer) -> None:
     weights = part.weights | unloaded
     files = weight_files.split_into_files(weights, may_split=part.is_model)
     stem = "model" if part.is_model else "adapter_model"
@@ -98,16 +96,14 @@ def _write_weights(
     for number, tensors in enumerate(files, 1):
         name = f"{stem}-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else f"{stem}.safetensors"
         weight_map |= dict.fromkeys(tensors, name)
-        _write_file(folder / name, tensors, unloaded, gatherer, ranks)
+        _write_file(folder / name, tensors, unloaded, gatherer)
     if len(files) > 1:
         size = sum(tensor.nbytes for tensor in weights.values())
         index = json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map})
-        ranks.first(lambda: (folder / f"{stem}.safetensors.index.json").write_text(index, encoding="utf-8"))
+        on_first_rank(lambda: (folder / f"{stem}.safetensors.index.json").write_text(index, encoding="utf-8"))
 
 
-def _write_file(
-    path: Path, tensors: Mapping[str, Tensor], unloaded: Mapping[str, Tensor], gatherer: Gatherer, ranks: Ranks
-) -> None:
+def _write_file(path: Path, tensors: Mapping[str, Tensor], unloaded: Mapping[str, Tensor], gatherer: Gatherer) -> None:
     def write(batch: Mapping[str, Tensor]) -> None:
         values = {name: unloaded.get(name, tensor) for name, tensor in batch.items()}
         for name, data in zip(batch, weight_files.contents(values), strict=False):
@@ -115,12 +111,12 @@ def _write_file(
                 _require_infinite_buffer(name, batch[name], tensors[name], gatherer)
             _append(path, data)
 
-    ranks.first(lambda: _append(path, weight_files.header(tensors)))
+    on_first_rank(lambda: _append(path, weight_files.header(tensors)))
     # An unloaded weight only keeps its place in the order, since rank 0 reads it from the source.
     to_gather = {name: torch.empty(0) if name in unloaded else tensor for name, tensor in tensors.items()}
     for batch in gatherer.batches(to_gather):
-        ranks.first(partial(write, batch))  # The others wait here for the disk, and not in a device's collective.
-    ranks.first(partial(sync, path))  # All files at once could outlast a collective's timeout.
+        on_first_rank(partial(write, batch))  # The others wait here for the disk, and not in a device's collective.
+    on_first_rank(partial(sync, path))  # All files at once could outlast a collective's timeout.
 
 
 def _is_finite(data: memoryview, dtype: torch.dtype) -> bool:

@@ -14,38 +14,25 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 import torch.distributed as dist
 
 from mm_fsdp_ops.core.errors import InputError, MMError
 from mm_fsdp_ops.distributed.agreement import on_every_rank
 
-T = TypeVar("T")
+Group = dist.ProcessGroup | None
+"""A background thread passes a group of its own. The default serves the main thread."""
 PARTIAL = ".partial"
 
 
-class Ranks:
-    """All ranks, or one plain process, at work on files. A background thread gives a `group` of its own."""
+def own_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
 
-    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
-        self.group = group
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
-    def each(self, work: Callable[[], T]) -> list[T]:
-        def with_system_errors() -> T:
-            try:
-                return work()
-            except MMError:
-                raise
-            except Exception as error:  # On a full disk, torch, safetensors and tokenizers each have their own type.
-                raise OSError(getattr(error, "errno", None), reason_of(error)) from error
-
-        return on_every_rank(work if self.size == 1 else with_system_errors, self.group)
-
-    def first(self, work: Callable[[], T]) -> T:
-        """Rank 0 does the work, and all get its result."""
-        return self.each(work if self.rank == 0 else lambda: None)[0]  # type: ignore[return-value]
+def on_first_rank(work: Callable[[], Any], group: Group = None) -> Any:
+    """Rank 0 does the work, and all get its result or its error."""
+    return on_every_rank(work if own_rank() == 0 else lambda: None, group)[0]
 
 
 def reason_of(error: BaseException) -> str:
@@ -56,13 +43,13 @@ def reason_of(error: BaseException) -> str:
 
 
 @contextmanager
-def written_whole(folder: Path, ranks: Ranks, suffix: str = PARTIAL) -> Iterator[Path]:
+def written_whole(folder: Path, group: Group = None, suffix: str = PARTIAL) -> Iterator[Path]:
     """Yields a new folder that takes the name of `folder` at the end. A failure inside must raise on all ranks.
 
     Each call has a folder of its own. So if two jobs write to one name, one gets it whole, and the other raises.
     """
     target = Path(os.path.realpath(folder))
-    scratch = target.with_name(ranks.first(lambda: _scratch_name(target.name, suffix)))
+    scratch = target.with_name(on_first_rank(lambda: _scratch_name(target.name, suffix), group))
     descriptors: list[int] = []
 
     def start() -> None:
@@ -81,11 +68,11 @@ def written_whole(folder: Path, ranks: Ranks, suffix: str = PARTIAL) -> Iterator
         sync(target.parent)
 
     try:
-        ranks.first(start)
+        on_first_rank(start, group)
         yield scratch
-        ranks.first(commit)
+        on_first_rank(commit, group)
     except Exception as error:
-        if ranks.rank == 0:
+        if own_rank() == 0:
             shutil.rmtree(scratch, ignore_errors=True)
         if isinstance(error, MMError):
             raise
@@ -130,15 +117,15 @@ def remove(folder: Path, name: str, suffix: str = PARTIAL) -> None:
     shutil.rmtree(folder.rename(folder.with_name(_scratch_name(name, suffix))), ignore_errors=True)
 
 
-def require_shared(folder: Path, ranks: Ranks) -> None:
+def require_shared(folder: Path) -> None:
     """Raise unless every rank sees what rank 0 writes in `folder`."""
-    if ranks.size == 1:
+    if not dist.is_initialized() or dist.get_world_size() == 1:
         return
-    mark = folder / ranks.first(lambda: _scratch_name("shared", ""))
+    mark = folder / on_first_rank(lambda: _scratch_name("shared", ""))
     try:
-        ranks.first(lambda: mark.mkdir(parents=True))
-        seen = ranks.each(mark.is_dir)
-        ranks.first(mark.rmdir)
+        on_first_rank(lambda: mark.mkdir(parents=True))
+        seen = on_every_rank(mark.is_dir)
+        on_first_rank(mark.rmdir)
     except OSError as error:
         raise InputError(f"Cannot write {folder}: {reason_of(error)}. Choose another folder.") from error
     if not all(seen):
@@ -162,7 +149,7 @@ def file_identity(path: str | Path) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def checksums(folder: Path, names: list[str], ranks: Ranks) -> list[tuple[str, int | None]]:
+def checksums(folder: Path, names: list[str], group: Group = None) -> list[tuple[str, int | None]]:
     """Each file's CRC-32, or None if it is missing. If ranks see different copies of a file, each copy is listed.
 
     The ranks that see the same files share the reading.
@@ -175,15 +162,15 @@ def checksums(folder: Path, names: list[str], ranks: Ranks) -> list[tuple[str, i
         return hashlib.sha256(repr(identities).encode()).hexdigest()
 
     sizes: list[int] = []
-    views = ranks.each(look)
-    loads = [(0, rank) for rank, view in enumerate(views) if view == views[ranks.rank]]
+    views = on_every_rank(look, group)
+    loads = [(0, rank) for rank, view in enumerate(views) if view == views[own_rank()]]
     mine = []
     for size, name in sorted(zip(sizes, names, strict=True), reverse=True):  # The largest goes to the least busy.
         load, rank = loads[0]
         heapq.heapreplace(loads, (load + size, rank))
-        if rank == ranks.rank:
+        if rank == own_rank():
             mine.append(name)
-    of_ranks = ranks.each(lambda: [(name, _crc(folder / name)) for name in mine])
+    of_ranks = on_every_rank(lambda: [(name, _crc(folder / name)) for name in mine], group)
     return [pair for pairs in of_ranks for pair in pairs]
 
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only, tree_map_with_path
@@ -20,7 +19,8 @@ from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only, tr
 from mm_fsdp_ops.core.devices import default_device
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.distributed import state as parallel
-from mm_fsdp_ops.training.storage.folders import Ranks
+from mm_fsdp_ops.distributed.agreement import on_every_rank
+from mm_fsdp_ops.training.storage.folders import own_rank
 
 
 def sharded_in(state: Any) -> dict[str, DTensor]:
@@ -57,9 +57,7 @@ def deserialise(data: bytes) -> Any:
 
 
 def replica() -> int:
-    if parallel.current is not None:
-        return parallel.current.dp_rank
-    return dist.get_rank() if dist.is_initialized() else 0
+    return parallel.current.dp_rank if parallel.current else own_rank()
 
 
 def digest(data: bytes | Tensor) -> str:
@@ -68,9 +66,9 @@ def digest(data: bytes | Tensor) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def differing_names(values: Mapping[str, bytes | Tensor], ranks: Ranks) -> list[str]:
+def differing_names(values: Mapping[str, bytes | Tensor]) -> list[str]:
     """The names under which some ranks have other values than others."""
-    digests = ranks.each(lambda: {name: digest(value) for name, value in values.items()})
+    digests = on_every_rank(lambda: {name: digest(value) for name, value in values.items()})
     names = {name for of_rank in digests for name in of_rank}
     return sorted(name for name in names if len({of_rank.get(name) for of_rank in digests}) > 1)
 

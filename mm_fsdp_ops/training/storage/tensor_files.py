@@ -14,7 +14,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from mm_fsdp_ops.core.errors import InputError
-from mm_fsdp_ops.training.storage.folders import Ranks, reason_of
+from mm_fsdp_ops.training.storage.folders import Group, reason_of
 
 INDEX = ".metadata"
 Key = tuple[Any, ...]
@@ -81,17 +81,17 @@ def _unwrapping_errors() -> Iterator[None]:
         raise OSError(reason_of(cause)) from error
 
 
-def write(state: dict[str, Any], folder: Path, ranks: Ranks) -> None:
+def write(state: dict[str, Any], folder: Path, group: Group = None) -> None:
     with _unwrapping_errors():
         # Copying ahead takes a stream of the thread's device, which in a new thread is device 0 on every rank.
-        dcp.save(state, storage_writer=_Writer(folder, per_thread_copy_ahead=0), process_group=ranks.group)
+        dcp.save(state, storage_writer=_Writer(folder, per_thread_copy_ahead=0), process_group=group)
 
 
 class StoredTensors:
     """What one checkpoint holds."""
 
-    def __init__(self, folder: Path, ranks: Ranks) -> None:
-        self.folder, self._ranks = folder, ranks
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
         index = _Reader(folder).read_metadata()
         self.entries: dict[Key, Any] = {
             tuple(index.planner_data[name]): entry for name, entry in index.state_dict_metadata.items()
@@ -104,4 +104,4 @@ class StoredTensors:
     def read_into(self, state: dict[str, Any]) -> None:
         """Fills the tensors of `state`, and replaces its other values. Entries that `state` lacks are not read."""
         with _unwrapping_errors():
-            dcp.load(state, storage_reader=_Reader(self.folder), planner=_Planner(), process_group=self._ranks.group)
+            dcp.load(state, storage_reader=_Reader(self.folder), planner=_Planner())
