@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.bench.limits import check_size
 from mm_fsdp_ops.bench.prices import Machine
 from mm_fsdp_ops.bench.replay import replay as replay_plan
 from mm_fsdp_ops.bench.timing import ratio, run_race
@@ -19,8 +18,14 @@ from mm_fsdp_ops.checks.environment import describe_device, versions
 from mm_fsdp_ops.distributed.meshes import every_split
 from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.ops import REGISTRY
+from mm_fsdp_ops.ops.attention.races.race import REFERENCE_ROWS
 from mm_fsdp_ops.ops.race import IDEAL, OURS
 from mm_fsdp_ops.ops.workloads import Heads, Workload
+
+MAX_CPU_VALUES, MAX_DEVICE_VALUES = 2**27, 2**31
+"""In the queries. A race holds some twenty tensors of that size."""
+SCORES_PER_VALUE = 8
+"""Only a few tensors of scores are held, so they may be larger."""
 
 
 def run(
@@ -45,7 +50,7 @@ def run(
     if tokens < 2 * max(replay, default=ranks):
         raise mm.InputError(f"--tokens is {tokens}. Pass at least two for each rank.")
     for name in workloads:
-        check_size(Workload.named(name, tokens, shape, getattr(torch, dtype), device), backend, replay)
+        _check_size(Workload.named(name, tokens, shape, getattr(torch, dtype), device), backend, replay)
 
     results = []
     with ExitStack() as stack:
@@ -68,6 +73,25 @@ def run(
     title = f"{hardware}; {where}; {tokens} tokens, {shape} heads, {dtype}"
     options = {"backend": backend, "ranks": ranks, "tokens": tokens, "heads": str(shape), "dtype": dtype}
     return {"title": title, "mode": mode, "device": hardware, "versions": versions(), **options, "results": results}
+
+
+def _check_size(workload: Workload, backend: str, replay: Sequence[int]) -> None:
+    """Refuses too large a workload before anything is allocated."""
+    heads, device = workload.heads, workload.device.type
+    tokens, longest = sum(workload.lengths), max(workload.lengths)
+    most = MAX_CPU_VALUES if device == "cpu" else MAX_DEVICE_VALUES
+    # The emulator scores a whole document at once, and the reference a strip of it. A replay has no reference.
+    rows = longest if backend == "npu-emulated" else 0 if replay else min(longest, REFERENCE_ROWS)
+    scores = heads.query * rows * longest
+    for what, size, limit, other in (
+        ("--tokens x --heads x --head-dim", tokens * heads.query * heads.dim, most, "--heads"),
+        (f"The number of scores held for the workload {workload.name!r}", scores, SCORES_PER_VALUE * most, "--heads"),
+        ("--replay x --tokens", max(replay, default=0) * tokens, most, "ranks"),
+    ):
+        if size > limit:
+            raise mm.InputError(
+                f"{what} is {size}, and the limit on {device} is {limit}. Pass fewer --tokens or {other}."
+            )
 
 
 def _races(workload: Workload, backend: str, states: list[ParallelState], repeats: int) -> Iterator[dict[str, Any]]:

@@ -16,6 +16,7 @@ from mm_fsdp_ops.ops.workloads import Workload
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 """On the error's norm, over the reference's. A wrong mask is off by far more."""
+SHORTEST_SECONDS = 0.2
 
 
 def run_race(workload: Workload, race: Race, repeats: int) -> list[dict[str, Any]]:
@@ -46,11 +47,11 @@ def run_race(workload: Workload, race: Race, repeats: int) -> list[dict[str, Any
 
 
 def interleave(
-    runs: Mapping[str, Callable[[], object]], repeats: int, device: torch.device, label: str, shortest: float = 0.2
+    runs: Mapping[str, Callable[[], object]], repeats: int, device: torch.device, label: str
 ) -> dict[str, list[float]]:
     """Seconds for each run, on the slowest rank. Each round starts with another, so that drift favours none.
 
-    A run that takes less than `shortest` seconds is looped until it does.
+    A run that takes less than `SHORTEST_SECONDS` is looped until it does.
     """
     names, samples = list(runs), {name: list[float]() for name in runs}
     loops = dict.fromkeys(names, 1)
@@ -58,8 +59,8 @@ def interleave(
     for turn in tqdm(range(repeats * len(names)), label, leave=False, disable=quiet):
         name = names[(turn + turn // len(names)) % len(names)]
         seconds = _timed(runs[name], loops[name], device)
-        if not samples[name] and seconds < shortest:
-            loops[name] = min(int(shortest / seconds) + 1, 1000)
+        if not samples[name] and seconds < SHORTEST_SECONDS:
+            loops[name] = min(int(SHORTEST_SECONDS / seconds) + 1, 1000)
             seconds = _timed(runs[name], loops[name], device)
         samples[name].append(seconds)
     return samples

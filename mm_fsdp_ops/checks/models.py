@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import transformers
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -14,8 +13,8 @@ from torch.nn.functional import cross_entropy
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.checks.tiny_models import Sample, Subject
+from mm_fsdp_ops.distributed.agreement import of_every_rank
 from mm_fsdp_ops.emulator import emulate_torch_ops
-from mm_fsdp_ops.ops.attention.verify.case import positions_of
 from mm_fsdp_ops.ops.verification import require
 from mm_fsdp_ops.sequence.documents import IGNORED
 
@@ -56,10 +55,17 @@ def compare_with_eager(subject: Subject, device: torch.device, emulated: bool, p
     ours = subject.load("flash_attention_2").to(device).eval()
     if parallel:
         mm.parallelize_model(ours.train(), activation_checkpointing=True, skip_flash_attn_recompute=True)
-    batch = {name: x.to(device) for name, x in _packed(samples, ours.config).items()}
+    batch = {name: x.to(device) for name, x in mm.pack_samples(samples, ours.config).items()}
 
     def judged(prefix: str) -> float:
-        error, where = _error(_our_step(ours, batch, halved, emulated, parallel), expected)
+        with emulate_torch_ops() if emulated else nullcontext():
+            with halved, mm.record_routes() as routes:
+                loss = ours(**mm.shard_batch(batch)).loss
+            require(routes, "no attention call went through the patch")
+            value, grads = _step(ours, loss)
+        if parallel:
+            value = torch.stack(of_every_rank(value)).mean()
+        error, where = _error((value, grads), expected)
         require(error <= bound, f"{prefix}{where}: error {error:.3g} exceeds {bound:.3g}")
         return error
 
@@ -67,18 +73,6 @@ def compare_with_eager(subject: Subject, device: torch.device, emulated: bool, p
     mm.fuse_model(ours)
     ours.training = True  # The loss is fused only in training. The layers' dropout stays off.
     return max(as_it_is, judged("after fuse_model, "))
-
-
-def _our_step(ours: Any, batch: Sample, halved: Any, emulated: bool, parallel: bool) -> Step:
-    with emulate_torch_ops() if emulated else nullcontext():
-        with halved, mm.record_routes() as routes:
-            loss = ours(**mm.shard_batch(batch)).loss
-        require(routes, "no attention call went through the patch")
-        actual = _step(ours, loss)
-    if parallel:
-        dist.all_reduce(mean := loss.detach() / dist.get_world_size())
-        actual = mean.cpu(), actual[1]
-    return actual
 
 
 def check_as_it_stands(subject: Subject, device: torch.device, parallel: bool) -> None:
@@ -96,13 +90,6 @@ def _loss_of_each_alone(model: Any, samples: list[Sample], device: torch.device)
             inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         sums.append(cross_entropy(model(**inputs, use_cache=False).logits[0, :-1].float(), targets, reduction="sum"))
     return torch.stack(sums).sum() / sum(int((x["labels"][0, 1:] != IGNORED).sum()) for x in samples)
-
-
-def _packed(samples: list[Sample], config: Any) -> Sample:
-    if any("pixel_values" in sample for sample in samples):
-        return mm.pack_samples(samples, config)
-    ids = torch.cat([x["input_ids"] for x in samples], 1)
-    return {"input_ids": ids, "labels": ids, "position_ids": positions_of([x["labels"].numel() for x in samples])[None]}
 
 
 def _step(model: Any, loss: Tensor) -> Step:

@@ -31,14 +31,6 @@ def obstacle(attempt: Any, *arguments: Any) -> str | None:
     return None
 
 
-def features_of(backend: str, device: torch.device) -> list[dict[str, Any]]:
-    return [
-        {"operator": operator.name, **feature._asdict()}
-        for operator in REGISTRY.operators
-        for feature in pkgutil.resolve_name(operator.features)(backend, device)
-    ]
-
-
 def allocator_on(device: torch.device) -> str | None:
     if device.type == "cpu":
         return None
@@ -49,7 +41,10 @@ def allocator_on(device: torch.device) -> str | None:
 def probe(requested: str) -> dict[str, Any]:
     obstacles = {name: obstacle(REGISTRY.require_backend, name) for name in REGISTRY.backends()}
     device = default_device() if obstacles.get(requested) else REGISTRY.device_for(requested)
-    features = [] if obstacles.get(requested) else features_of(requested, device)
+    features = []
+    for operator in () if obstacles.get(requested) else REGISTRY.operators:
+        for feature in pkgutil.resolve_name(operator.features)(requested, device):
+            features.append({"operator": operator.name, **feature._asdict()})
     effective = features[0]["backend"] if features else None  # The backend of plain attention.
     collective = COLLECTIVE_BACKENDS[device.type]
     has_collective = dist.is_available() and dist.is_backend_available(collective)

@@ -103,11 +103,12 @@ def _check(job: Job, device: torch.device, folder: Path) -> float:
     try:
         with _scratch_in(folder) as scratch:
             figures = _train_and_export(job, state, scratch)
-            is_first = dist.get_rank() == 0  # Only that rank is sure to see the export.
-            weights = _weights_in(scratch / "tuned") if is_first else {}
+            if dist.get_rank() != 0:  # Only rank 0 is sure to see the export.
+                return 0.0
+            tuned = transformers.AutoModelForCausalLM.from_pretrained(scratch / "tuned", attn_implementation="eager")
     finally:
         mm.destroy_parallel_state()
-    return _compare(Outcome(figures, weights), state.dp_size, job.options["param_dtype"]) if is_first else 0.0
+    return _compare(Outcome(figures, tuned.state_dict()), state.dp_size, job.options["param_dtype"])
 
 
 def _train_and_export(job: Job, state: ParallelState, scratch: Path) -> list[dict[str, float]]:
@@ -152,10 +153,6 @@ def _step(model: Any, optimizer: torch.optim.Optimizer, state: ParallelState, st
     losses = torch.stack([output.loss.float(), output.aux_loss.float()]).detach() / dist.get_world_size()
     dist.all_reduce(losses, group=state.world_group)
     return {"loss": losses[0].item(), "balancing loss": losses[1].item(), "norm": norm.item()}
-
-
-def _weights_in(export: Path) -> dict[str, torch.Tensor]:
-    return transformers.AutoModelForCausalLM.from_pretrained(export, attn_implementation="eager").state_dict()
 
 
 def _compare(ours: Outcome, replicas: int, param_dtype: torch.dtype | None) -> float:

@@ -8,7 +8,7 @@ from mm_fsdp_ops import __version__
 from mm_fsdp_ops.cli.bench import bench
 from mm_fsdp_ops.cli.doctor import doctor
 from mm_fsdp_ops.cli.fit import fit
-from mm_fsdp_ops.cli.output import is_first_rank
+from mm_fsdp_ops.cli.output import say
 from mm_fsdp_ops.cli.plan import plan
 from mm_fsdp_ops.cli.run import run
 from mm_fsdp_ops.cli.verify import verify
@@ -38,6 +38,5 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(130)
     except (click.ClickException, MMError) as error:
         message = error.format_message() if isinstance(error, click.ClickException) else str(error)
-        if is_first_rank():
-            click.echo(" ".join(["error:", *message.split()]), err=True)
+        say(" ".join(["error:", *message.split()]), err=True)
         sys.exit(2 if isinstance(error, click.UsageError | InputError) else 1)

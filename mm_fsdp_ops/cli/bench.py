@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import click
@@ -54,13 +54,13 @@ def bench(as_json: bool, **options: Any) -> int:
     """
     from mm_fsdp_ops.bench import plots, suite
 
-    paths: list[Path] = options.pop("output")
-    report = output.report_of("bench", **suite.run(workloads=options.pop("workloads") or WORKLOADS, **options))
-    output.say(output.as_text(report) if as_json else f"{report['title']}\n\n{results_table(report['results'])}")
-    if output.is_first_rank():
-        with output.writing(paths):
-            paths[0].write_text(output.as_text(report), encoding="utf-8")
-            plots.plot_times(report["results"], report["title"], paths[1])
+    paths, workloads = options.pop("output"), options.pop("workloads") or WORKLOADS
+    report = output.report_of("bench", **suite.run(workloads=workloads, **options))
+    text = output.as_text(report)
+    output.say(text if as_json else f"{report['title']}\n\n{results_table(report['results'])}")
+    output.write(
+        paths, lambda path: path.write_text(text), partial(plots.plot_times, report["results"], report["title"])
+    )
     return int(any(row["status"] == "wrong" for row in report["results"]))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from pathlib import Path
 from typing import Any
 
 import click
@@ -51,14 +50,14 @@ def fit(model: str, ranks: int, tokens: int, mix: str | None, as_json: bool, **o
     MODEL is a hub name or a folder, of which only config.json is read. One rank takes a real training step on fake
     tensors, so this needs no accelerator. The status is 1 if nothing fits.
     """
-    from mm_fsdp_ops.bench.fit import counts, fakes, picture, search
+    from mm_fsdp_ops.bench.fit import fakes, picture, search, shape
     from mm_fsdp_ops.bench.fit.job import Job
     from mm_fsdp_ops.bench.fit.speed import Speed
     from mm_fsdp_ops.bench.prices import Machine
     from mm_fsdp_ops.ops import workloads
     from mm_fsdp_ops.patches.transformers.pretrained import Checkpoint
 
-    counts.check_counts(model)
+    shape.check_counts(model)
     lengths = workloads.sample_lengths(*workloads.MIXES[mix], tokens, seed=0) if mix else [tokens]
     machine = Machine(**{name: options[name] for name in Machine._fields if name in options})
     usable = USABLE_GB.get(options["memory"], options["memory"])
@@ -84,10 +83,7 @@ def fit(model: str, ranks: int, tokens: int, mix: str | None, as_json: bool, **o
         output.say(output.table((_cells(x, job, shown[0], limits) for x in shown), HEADERS, HEADERS[1:-1]) + "\n")
         output.say(_advice(model, best, usable) if fits else _refusal(best))
         output.say("\n" + LOWER_BOUND.format(**options))
-    if output.is_first_rank():
-        paths: list[Path] = options["output"]
-        with output.writing(paths):
-            picture.plot_fit(shown, limits, paths[0])
+    output.write(options["output"], lambda path: picture.plot_fit(shown, limits, path))
     return int(not fits)
 
 

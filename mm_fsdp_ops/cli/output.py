@@ -56,9 +56,9 @@ def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def say(text: str) -> None:
+def say(text: object, err: bool = False) -> None:
     if is_first_rank():
-        click.echo(text)
+        click.echo(text, err=err)
 
 
 def table(rows: Iterable[Sequence[object]], headers: Sequence[str], numbers: Sequence[str] = ()) -> str:
@@ -106,10 +106,13 @@ def within_memory(remedy: str) -> Iterator[None]:
         raise click.ClickException(f"This machine ran out of memory. {remedy}") from error
 
 
-@contextmanager
-def writing(paths: Sequence[Path]) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise click.ClickException(f"Cannot write {error.filename or paths[0]}: {error.strerror}.") from error
-    click.echo(f"wrote {' and '.join(map(str, paths))}", err=True)
+def write(paths: Sequence[Path], *writers: Callable[[Path], object]) -> None:
+    """Rank 0 calls each writer with its path."""
+    if not is_first_rank():
+        return
+    for path, writer in zip(paths, writers, strict=True):
+        try:
+            writer(path)
+        except OSError as error:
+            raise click.ClickException(f"Cannot write {path}: {error.strerror}.") from error
+    say(f"wrote {' and '.join(map(str, paths))}", err=True)

@@ -81,9 +81,7 @@ def plan(lengths: tuple[str, ...], file: Path | None, mix: str | None, as_json: 
         output.say(LEGEND.format(**options) + ("\n" if all(x.replayed for x in costs) else f"\n{TOO_WIDE}\n"))
         budget = f", max_fetched_keys={options['max_fetched_keys']}" if options["max_fetched_keys"] else ""
         output.say(f"Recommended: init_parallel_state(ulysses_size={best.ulysses}, ring_size={best.ring}{budget})")
-    if output.is_first_rank():
-        with output.writing(options["output"]):
-            plots.plot_plans(sketches, costs, options["output"][0])
+    output.write(options["output"], lambda path: plots.plot_plans(sketches, costs, path))
 
 
 def _cells(x: Any) -> list[str]:

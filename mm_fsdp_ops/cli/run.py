@@ -6,6 +6,7 @@ import runpy
 import sys
 from collections import deque
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,6 @@ import click
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.cli import output
-
-
-def _show(handle: object) -> None:
-    if output.is_first_rank():
-        click.echo(handle, err=True)
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -38,17 +34,17 @@ def run(backend: str, strict: bool, fuse: bool, script: str, arguments: tuple[st
     sys.argv = [script, *arguments]
     sys.path[0] = str(Path(script).resolve().parent)
     latest: deque[Any] = deque(maxlen=1)
-    with recording(latest), fusing_loaded_models(_show) if fuse else nullcontext([None]) as fused:
+    note = partial(output.say, err=True)
+    with recording(latest), fusing_loaded_models(note) if fuse else nullcontext([None]) as fused:
         try:
             runpy.run_path(script, run_name="__main__")
         except SystemExit as stop:
             if stop.code:
                 raise
-    if not fused and output.is_first_rank():
-        click.echo("note: nothing was fused. Load the model with from_pretrained or from_config.", err=True)
-    if not latest and output.is_first_rank():
-        click.echo(
+    if not fused:
+        note("note: nothing was fused. Load the model with from_pretrained or from_config.")
+    if not latest:
+        note(
             "note: no attention call in this process went through mm_fsdp_ops. Load the model with "
-            'attn_implementation="flash_attention_2", and start ranks with torchrun.',
-            err=True,
+            'attn_implementation="flash_attention_2", and start ranks with torchrun.'
         )

@@ -27,9 +27,7 @@ def verify(backend: str, model: str | None, as_json: bool, **options: list[Path]
 
     report = output.report_of("verify", **run(backend, model, options["output"][0].parent))
     output.say(output.as_text(report) if as_json else _text(report))
-    if output.is_first_rank():
-        with output.writing(options["output"]):
-            options["output"][0].write_text(output.as_text(report), encoding="utf-8")
+    output.write(options["output"], lambda path: path.write_text(output.as_text(report)))
     return int(not report["passed"])
 
 

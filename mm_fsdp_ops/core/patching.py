@@ -112,6 +112,7 @@ class Patch:
     name: str
     install: Callable[[Editor], None]
     requires: tuple[str, ...] = ()
+    """Undoing one of these patches undoes this one too."""
     settings: object = None
 
 
@@ -151,9 +152,6 @@ class PatchManager:
         handle = PatchHandle(self, editors)
         try:
             for patch in pending:
-                for name in patch.requires:
-                    if name not in self._applied:
-                        raise PatchError(f"The patch '{patch.name}' needs '{name}'. Apply that one first.")
                 editors[patch.name] = Editor()
                 self._applied[patch.name] = patch, editors[patch.name]
                 patch.install(editors[patch.name])

@@ -45,9 +45,10 @@ def carry_over(model: nn.Module, found: dict[Place, Hooks], replicated: set[Any]
     """Call this on the sharded model. Hooks that are put on its weights later run too."""
     units: set[nn.Module] = {module for module in model.modules() if isinstance(module, FSDPModule)}
     for unit in units:
-        places, sharded = {}, []
+        places: dict[Tensor, Place] = {}
         for module in gathered_with(unit, units):
             places |= {weight: (module, name) for name, weight in module.named_parameters(recurse=False)}
+        sharded = []
         for stored, (module, name) in places.items():
             earlier = found.get((module, name), {})
             if stored not in replicated:

@@ -19,19 +19,10 @@ def test_patches_apply_in_order_and_undo_with_their_dependents():
     assert [status.name for status in manager.status()] == list(target) == ["d"]
 
 
-@pytest.mark.parametrize(
-    ("broken", "message"),
-    [
-        (
-            Patch("x", lambda editor: editor.wrap("json:JSONDecoder.gone", id), ("a",)),
-            "json:JSONDecoder.gone is missing",
-        ),
-        (Patch("x", print, ("absent",)), "needs 'absent'"),
-    ],
-)
-def test_all_or_nothing(broken, message):
+def test_all_or_nothing():
+    broken = Patch("x", lambda editor: editor.wrap("json:JSONDecoder.gone", id), ("a",))
     manager, target = PatchManager(), {"a": "original"}
-    with pytest.raises(mm.PatchError, match=message):
+    with pytest.raises(mm.PatchError, match=r"json:JSONDecoder\.gone is missing"):
         manager.apply([setter(target, "a"), broken])
     assert (target, manager.status()) == ({"a": "original"}, [])
 

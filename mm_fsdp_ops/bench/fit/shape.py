@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import functools
+import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import transformers
 from torch import nn
 
-from mm_fsdp_ops.core.errors import UnsupportedError
+from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.ops.workloads import Heads
 from mm_fsdp_ops.patches.fusion import experts
 from mm_fsdp_ops.patches.models import qwen_delta_net
+
+LIMITS = {
+    r"(^|_)(n|num)_(\w+_)?(layers?|blocks)$|coder_layers$|^depth$": 2**9,
+    r"experts(_per_tok)?$|top_?k(_experts)?$": 2**14,
+    r"(^|_)heads?$": 2**12,
+}
+"""By the pattern of a setting's name. Each is several times what any released model has."""
 
 
 class Layer(NamedTuple):
@@ -62,6 +72,28 @@ class Shape(NamedTuple):
     def active(self, layer: Layer) -> float:
         """The weights that one token meets."""
         return layer.weights - layer.expert_weights * (1 - self.picks / self.experts if self.experts else 0)
+
+
+def check_counts(model: str) -> None:
+    """Refuses absurd sizes in the plain file, since a config class may itself make something for each layer."""
+    try:
+        settings, _ = transformers.PretrainedConfig.get_config_dict(model)
+    except Exception:  # Loading the config fails next, and names the cause.
+        return
+    _check_counts_in(settings, "")
+
+
+def _check_counts_in(settings: Mapping[str, Any], path: str) -> None:
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            _check_counts_in(value, f"{path}{name}.")
+            continue
+        counts = [count for count in (value if isinstance(value, list) else [value]) if isinstance(count, int)]
+        for pattern, limit in LIMITS.items():
+            if re.search(pattern, name) and max(counts, default=0) > limit:
+                raise InputError(
+                    f"The config's {path}{name} is {max(counts)}, and fit takes at most {limit}. Correct config.json."
+                )
 
 
 def size_of(config: Any, *names: str) -> int:

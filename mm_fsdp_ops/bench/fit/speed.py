@@ -21,9 +21,9 @@ MOST_REPLAYED = 2**11
 class Speed:
     def __init__(self, job: Job, machine: Machine) -> None:
         self._job, self._machine = job, machine
-        self.attention_seconds = functools.cache(self._attention_seconds)
 
-    def _attention_seconds(self, ulysses: int, ring: int) -> float:
+    @functools.cache  # noqa: B019
+    def attention_seconds(self, ulysses: int, ring: int) -> float:
         plan = self._job.plan(ulysses, ring)
         return cost_of(plan, self._job.shape.heads, self._machine, most=MOST_REPLAYED)[0].seconds
 

@@ -17,7 +17,7 @@ from mm_fsdp_ops.patches.transformers import saved
 from mm_fsdp_ops.training.storage import background, source_folder, weight_files
 from mm_fsdp_ops.training.storage.folders import on_first_rank, sync, written_whole
 from mm_fsdp_ops.training.storage.gathering import Gatherer
-from mm_fsdp_ops.training.storage.whole_weights import WholeWeights
+from mm_fsdp_ops.training.storage.whole_weights import lazy_parts
 
 
 @torch.no_grad()
@@ -50,7 +50,7 @@ def export_model(
     background.join()  # The folder may lie inside the checkpoint that is being written, and would take its name.
     folder = Path(folder)
     on_first_rank(lambda: _require_free(folder))
-    owner, parts, gatherer = WholeWeights.of(model, dtype, merge_adapters)
+    owner, parts, gatherer = lazy_parts(model, dtype, merge_adapters)
     host = saved.host_of(owner)
     with written_whole(folder, suffix=".mm-partial") as scratch:  # A user may have a folder that ends in .partial.
         source = on_first_rank(lambda: source_folder.find(host))

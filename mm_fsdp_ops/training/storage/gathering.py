@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from mm_fsdp_ops.training.storage import shards
-from mm_fsdp_ops.training.storage.lazy import Lazy
+from mm_fsdp_ops.training.storage.lazy import Lazy, values_of
 
 T = TypeVar("T")
 BATCH_BYTES = 2**30
@@ -64,8 +64,7 @@ class Gatherer:
         traced: list[Rows] = []
         self._trace = traced
         try:
-            if isinstance(tensor, Lazy):
-                tensor.read()
+            values_of(tensor)
         finally:
             self._trace = None
         return traced
@@ -75,7 +74,7 @@ class Gatherer:
         needs = {name: self.rows_needed(tensor) for name, tensor in tensors.items()}
         for names in self._in_batches(needs):
             self._gathered = self._gather(rows for name in names for rows in needs[name])
-            batch = {name: _read(tensors[name]).to(self.device) for name in names}
+            batch = {name: values_of(tensors[name]).to(self.device) for name in names}
             self._gathered, self._computed = {}, {}
             yield batch
             batch.clear()
@@ -145,7 +144,3 @@ def _groups_of(weight: Tensor) -> tuple[dist.ProcessGroup, ...]:
         return ()
     sharded = [dim for dim, placement in enumerate(weight.placements) if not placement.is_replicate()]
     return tuple(weight.device_mesh.get_group(dim) for dim in sharded if weight.device_mesh.size(dim) > 1)
-
-
-def _read(tensor: Tensor) -> Tensor:
-    return tensor.read() if isinstance(tensor, Lazy) else tensor

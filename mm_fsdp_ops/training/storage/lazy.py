@@ -104,7 +104,7 @@ class Lazy(Tensor):
         schema = func._schema.arguments
         given = dict(zip([argument.name for argument in schema], args, strict=False)) | kwargs
         if func is aten.copy_.default and isinstance(first, Lazy):  # As in `load_state_dict`.
-            first._overwrite(args[1].read() if isinstance(args[1], Lazy) else args[1])
+            first._overwrite(values_of(args[1]))
             return first
         written = (argument.name for argument in schema if argument.alias_info and argument.alias_info.is_write)
         if any(isinstance(given.get(name), Lazy) for name in written):
@@ -130,6 +130,10 @@ class Lazy(Tensor):
             return all(torch.equal(left, right) for (_, left), (_, right) in pairs)
         args, kwargs = tree_map_only(Lazy, lambda tensor: tensor.read().clone(), (args, kwargs))
         return func(*args, **kwargs)
+
+
+def values_of(tensor: Tensor) -> Tensor:
+    return tensor.read() if isinstance(tensor, Lazy) else tensor
 
 
 def _are_alike(parts: Sequence[Tensor]) -> bool:

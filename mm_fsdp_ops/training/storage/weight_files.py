@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
-from mm_fsdp_ops.training.storage.lazy import Lazy
+from mm_fsdp_ops.training.storage.lazy import Lazy, values_of
 
 FILE_BYTES = 5 * 10**9
 DTYPES = {
@@ -78,5 +78,4 @@ def header(tensors: Mapping[str, Tensor]) -> memoryview:
 def contents(tensors: Mapping[str, Tensor]) -> Iterator[memoryview]:
     """The bytes of each tensor, which follow the header."""
     for tensor in tensors.values():
-        values = tensor.read() if isinstance(tensor, Lazy) else tensor.detach()
-        yield values.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+        yield values_of(tensor).detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -41,11 +41,11 @@ def named_weights(
         UnsupportedError: If the model is from neither library, has weights that `from_pretrained` would not load, or
             has an adapter that cannot be merged exactly. A merge may fail during the iteration, on every rank.
     """
-    weights = WholeWeights.of(model, dtype, merge_adapters)
-    parts = [part for part in weights.parts if part.is_active]
+    _, parts, gatherer = lazy_parts(model, dtype, merge_adapters)
+    parts = [part for part in parts if part.is_active]
     if len(parts) != 1:
         raise InputError(f"{len(parts)} adapters are active. Choose one with set_adapter, or pass merge_adapters=True.")
-    return _one_at_a_time(weights.gatherer, parts[0].weights)
+    return _one_at_a_time(gatherer, parts[0].weights)
 
 
 def _one_at_a_time(gatherer: Gatherer, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
@@ -61,34 +61,28 @@ def _in_own_memory(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-class WholeWeights(NamedTuple):
-    """What `named_weights` yields, with names, shapes and dtypes known before anything is gathered."""
-
-    owner: Any
-    parts: list[saved.Part]
-    """Their weights are lazy, and in the order of the layers."""
-    gatherer: Gatherer
-
-    @classmethod
-    @torch.inference_mode(False)  # In that mode torch would hand a lazy tensor a cast as if it were a view.
-    def of(cls, model: nn.Module, dtype: torch.dtype | None, merge_adapters: bool) -> WholeWeights:
-        if dtype is not None and dtype not in (torch.float32, torch.bfloat16, torch.float16):
-            raise InputError(f"dtype is {dtype!r}. Pass None, torch.float32, torch.bfloat16 or torch.float16.")
-        gathered.reshard(model)
-        owner = saved.owner_of(model)
-        gatherer = Gatherer(_device_of(owner))
-        merged = merge_adapters and saved.has_adapters(owner)
-        if merged:
-            merging.require_mergeable(owner)
-            weights = merging.merged_weights(saved.host_of(owner), gatherer)
-        else:
-            # A state dict hides which weights are tied, and which are parameters.
-            named = owner.named_parameters(remove_duplicate=False)
-            parameters = {saved.without_wrappers(name): weight for name, weight in named}
-            state: Any = get_model_state_dict(owner)
-            weights = {name: gatherer.lazy(parameters.get(name, tensor)) for name, tensor in state.items()}
-        parts = saved.parts_of(owner, weights, dtype, merged)
-        return cls(owner, [part._replace(weights=_in_layer_order(part.weights)) for part in parts], gatherer)
+@torch.inference_mode(False)  # In that mode torch would hand a lazy tensor a cast as if it were a view.
+def lazy_parts(
+    model: nn.Module, dtype: torch.dtype | None, merge_adapters: bool
+) -> tuple[Any, list[saved.Part], Gatherer]:
+    """The transformers or PEFT model, its parts with lazy weights in the order of the layers, and their gatherer."""
+    if dtype is not None and dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        raise InputError(f"dtype is {dtype!r}. Pass None, torch.float32, torch.bfloat16 or torch.float16.")
+    gathered.reshard(model)
+    owner = saved.owner_of(model)
+    gatherer = Gatherer(_device_of(owner))
+    merged = merge_adapters and saved.has_adapters(owner)
+    if merged:
+        merging.require_mergeable(owner)
+        weights = merging.merged_weights(saved.host_of(owner), gatherer)
+    else:
+        # A state dict hides which weights are tied, and which are parameters.
+        named = owner.named_parameters(remove_duplicate=False)
+        parameters = {saved.without_wrappers(name): weight for name, weight in named}
+        state: Any = get_model_state_dict(owner)
+        weights = {name: gatherer.lazy(parameters.get(name, tensor)) for name, tensor in state.items()}
+    parts = saved.parts_of(owner, weights, dtype, merged)
+    return owner, [part._replace(weights=_in_layer_order(part.weights)) for part in parts], gatherer
 
 
 def _device_of(model: nn.Module) -> torch.device:
