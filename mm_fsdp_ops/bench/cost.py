@@ -1,7 +1,5 @@
 """Estimates the time of one attention layer by replaying its schedule at assumed speeds. Nothing here is measured."""
 
-from __future__ import annotations
-
 import functools
 import statistics
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Times every ring rank's work on one device, and then works out how long the ranks would wait for each other."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Callable, Sequence

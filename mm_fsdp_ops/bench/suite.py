@@ -1,7 +1,5 @@
 """Chooses and runs the races that fit this launch."""
 
-from __future__ import annotations
-
 import os
 import pkgutil
 from collections.abc import Iterator, Sequence

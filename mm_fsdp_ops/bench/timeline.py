@@ -4,8 +4,6 @@ A group's transfers run one after another. A message starts once both of its end
 one message at a time and receives one at a time. A wait holds up compute until the whole transfer has ended.
 """
 
-from __future__ import annotations
-
 import enum
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """Checks contenders against a reference, and then times them in turn."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Whether torch, torch_npu and CANN belong together. Nothing here imports them."""
 
-from __future__ import annotations
-
 import os
 import re
 from pathlib import Path

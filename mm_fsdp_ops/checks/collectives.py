@@ -1,7 +1,5 @@
 """The collectives that context parallelism needs, in the forms that it needs them."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """The HCCL settings that bear on context parallelism, from HCCL's user guide. Nothing here imports torch."""
 
-from __future__ import annotations
-
 import math
 import os
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """A model's packed loss and gradients, against its eager self on each document alone."""
 
-from __future__ import annotations
-
 from contextlib import nullcontext
 from typing import Any
 

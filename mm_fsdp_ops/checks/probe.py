@@ -3,8 +3,6 @@
 python -m mm_fsdp_ops.checks.probe BACKEND prints one line of JSON.
 """
 
-from __future__ import annotations
-
 import json
 import pkgutil
 import sys

@@ -1,7 +1,5 @@
 """The tiny random models that `verify` trains, one for each kind of layer, and their samples."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable

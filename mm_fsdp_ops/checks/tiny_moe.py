@@ -1,7 +1,5 @@
 """The model and the data of the whole job that `verify` runs, and what one stock process makes of them."""
 
-from __future__ import annotations
-
 import copy
 import functools
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Gathers the checks that fit this backend and launch, and runs them."""
 
-from __future__ import annotations
-
 import functools
 import logging
 import os

@@ -4,8 +4,6 @@ The job loads in shards, trains, saves, resumes in a new model, trains on and ex
 the export, so the weights that are compared have been through every part.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import shutil

@@ -1,7 +1,5 @@
 """`mm-fsdp-ops bench`."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`mm-fsdp-ops doctor`. This process never imports torch."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

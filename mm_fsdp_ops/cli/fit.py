@@ -1,7 +1,5 @@
 """`mm-fsdp-ops fit`."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Reads the document lengths that `plan` is given."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """What the commands share: options, tables, and reports that never replace a file."""
 
-from __future__ import annotations
-
 import json
 import math
 import os

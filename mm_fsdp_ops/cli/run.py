@@ -1,7 +1,5 @@
 """`mm-fsdp-ops run`."""
 
-from __future__ import annotations
-
 import runpy
 import sys
 from collections import deque

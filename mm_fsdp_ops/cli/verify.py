@@ -1,7 +1,5 @@
 """`mm-fsdp-ops verify`."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

@@ -4,8 +4,6 @@ By default the allocator carves tensors out of blocks that it never joins. Packs
 a job runs out of memory with a sixth of the device unused. Expandable segments grow in place, so `fit`'s figure holds.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Finds the accelerator, if there is one."""
 
-from __future__ import annotations
-
 import functools
 import logging
 import warnings

@@ -1,7 +1,5 @@
 """torch's collectives, in the one form that serves every supported release."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

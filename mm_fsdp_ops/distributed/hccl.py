@@ -1,7 +1,5 @@
 """What a process group needs on Ascend beyond torch's defaults."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

@@ -1,7 +1,5 @@
 """Transfers between pairs of ranks, which run while the caller computes."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol

@@ -1,7 +1,5 @@
 """Random draws that differ between ranks, although ranks are often seeded alike."""
 
-from __future__ import annotations
-
 import pickle
 import random
 from collections.abc import Iterator

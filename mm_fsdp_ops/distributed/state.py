@@ -1,7 +1,5 @@
 """The parallel state: this rank's groups and meshes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field

@@ -10,8 +10,6 @@ A cut has costs of its own, which are known only afterwards. So the tokens are d
 for the ranks that had more of those costs, and the best attempt is kept.
 """
 
-from __future__ import annotations
-
 import bisect
 import math
 

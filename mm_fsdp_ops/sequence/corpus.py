@@ -1,7 +1,5 @@
 """The documents that a sampler packs: their checked lengths, and what becomes of those that are too long."""
 
-from __future__ import annotations
-
 import hashlib
 import operator
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Moves rows of a tensor from the ranks that hold them to the ranks that want them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

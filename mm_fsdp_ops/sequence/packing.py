@@ -4,8 +4,6 @@ A saved sampler state names a place in what these functions return, so their res
 only what numpy keeps the same in every release: raw PCG64 bits, stable sorts and elementwise arithmetic.
 """
 
-from __future__ import annotations
-
 import bisect
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -3,8 +3,6 @@
 A loader tells its sampler nothing, so the calling loader is looked up on the stack. That is done in this file alone.
 """
 
-from __future__ import annotations
-
 import dis
 import enum
 import inspect

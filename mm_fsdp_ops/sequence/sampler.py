@@ -1,7 +1,5 @@
 """A batch sampler that gives each data-parallel replica packs of whole documents."""
 
-from __future__ import annotations
-
 import functools
 import sys
 import weakref

@@ -1,7 +1,5 @@
 """How much work a kernel does for some queries and keys, counted in query-key pairs. Arguments may be arrays."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any

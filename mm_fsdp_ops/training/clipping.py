@@ -1,7 +1,5 @@
 """Clips gradients that lie on several meshes."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from numbers import Real
 

@@ -1,7 +1,5 @@
 """Expert parallelism: each rank of a group holds some of a layer's experts, and FSDP2 shards those over the groups."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any, NamedTuple
 

@@ -3,8 +3,6 @@
 A hook gets what it would in one process: the whole gradient, averaged over the ranks, in the stored weight's dtype.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -4,8 +4,6 @@ torch rounds each pinned tensor up to a power of two, and reuses it only for tha
 would pin twice what they need. Here they lie end to end in chunks of one size, which wastes less than one chunk.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple

@@ -4,8 +4,6 @@ Each rank keeps its own rows of its own copy. If the copies differed, as a new h
 seeds, a weight would be a mixture, and its replicas under HSDP would never agree.
 """
 
-from __future__ import annotations
-
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn

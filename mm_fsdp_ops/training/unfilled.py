@@ -4,8 +4,6 @@
 filled with a value that no model has, and the first forward pass looks for it.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable

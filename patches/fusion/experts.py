@@ -4,8 +4,6 @@ The registry picks its function by a name in the config, which models may share.
 takes the registry's arguments: `[T, H]` tokens, the `[T, k]` experts that they pick, and their scores.
 """
 
-from __future__ import annotations
-
 import inspect
 import sys
 from typing import Any

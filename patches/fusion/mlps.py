@@ -3,8 +3,6 @@
 The projections are always called as modules, so LoRA, quantisation and FSDP2 work on them as before.
 """
 
-from __future__ import annotations
-
 import inspect
 import itertools
 from collections.abc import Callable, Collection, Mapping

@@ -1,7 +1,5 @@
 """Recognises RMSNorm in its variants."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Runs a module's code on random weights and inputs, without touching the module."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import weakref

@@ -4,8 +4,6 @@ Such functions differ in their layouts and options. So each is probed once for e
 random tensors of the same pattern.
 """
 
-from __future__ import annotations
-
 import inspect
 import itertools
 import re

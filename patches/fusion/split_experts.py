@@ -1,7 +1,5 @@
 """The forward of experts that are split among ranks, and of the LoRA adapters on their weights."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

@@ -3,8 +3,6 @@
 The layer's own forward still runs. Only its two kernels that look along the sequence are handed other tokens.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager

@@ -1,7 +1,5 @@
 """The image and video inputs of the Qwen vision-language models: checked against their placeholders, and positioned."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Joins tokenised samples into one packed row, for any causal LM."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any

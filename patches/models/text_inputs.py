@@ -1,7 +1,5 @@
 """A tokenised text sample as a row: its labels under any loss masks, and its positions."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """A `PackingSampler` in transformers' `Trainer`: its data loader, and the guard on resuming."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Which weights a transformers model keeps in fp32 when the rest has 16 bits."""
 
-from __future__ import annotations
-
 import importlib.util
 import re
 from typing import Any

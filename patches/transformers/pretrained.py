@@ -1,7 +1,5 @@
 """Finds a checkpoint's files, and has stock `from_pretrained` build its model from tensors that we supply."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import json

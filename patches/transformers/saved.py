@@ -1,7 +1,5 @@
 """What `save_pretrained` would write for a model, in transformers and in PEFT."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import re

@@ -1,7 +1,5 @@
 """What decides a model's results beside its weights, and so must stay the same when a job resumes."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 from collections.abc import Iterator

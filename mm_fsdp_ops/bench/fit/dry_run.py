@@ -1,7 +1,5 @@
 """Takes one rank through the package's real training step on fake tensors, and finds its peak."""
 
-from __future__ import annotations
-
 import functools
 import gc
 from typing import Any, NamedTuple

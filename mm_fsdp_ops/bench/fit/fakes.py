@@ -3,8 +3,6 @@
 Floating-point tensors are fake: they have a shape and no values. Integers stay real, since the code plans by them.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress

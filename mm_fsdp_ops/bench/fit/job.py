@@ -1,7 +1,5 @@
 """What the user wants to train, and one way to run it."""
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Counts the bytes of the tensors that are alive, by what they are for."""
 
-from __future__ import annotations
-
 import sys
 import weakref
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """The picture that `fit` writes."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Estimates the time of a step, to put the ways of running a job in order. Nothing here is measured."""
 
-from __future__ import annotations
-
 import functools
 
 from mm_fsdp_ops.bench.cost import cost_of

@@ -1,7 +1,5 @@
 """Writes one checkpoint at a time in a thread, while training goes on."""
 
-from __future__ import annotations
-
 import atexit
 import threading
 from collections.abc import Callable

@@ -4,8 +4,6 @@ An optimiser's and a scheduler's saved state holds their settings too. Loading i
 silence, or mix the two. So a change is refused, unless the caller accepts it, and then the script's value holds.
 """
 
-from __future__ import annotations
-
 import copy
 import json
 import math

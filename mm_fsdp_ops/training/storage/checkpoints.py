@@ -1,7 +1,5 @@
 """Checkpoints that are whole or absent, checksummed, and load on any mesh."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Refuses a model of which the ranks see different copies. Each would read its own rows from its own."""
 
-from __future__ import annotations
-
 import os
 import zlib
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Writes a sharded model in the form that stock transformers, or PEFT, loads."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Mapping

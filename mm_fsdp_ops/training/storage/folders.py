@@ -1,7 +1,5 @@
 """Folders that several ranks write, and that are whole or absent."""
 
-from __future__ import annotations
-
 import errno
 import fcntl
 import hashlib

@@ -4,8 +4,6 @@ A weight in a checkpoint may be a part of a weight in memory, or be computed fro
 a first reading on the meta device shows which rows of which weights it needs.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from collections import defaultdict

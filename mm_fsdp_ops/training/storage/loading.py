@@ -1,7 +1,5 @@
 """Loads a model that no rank could hold."""
 
-from __future__ import annotations
-
 import inspect
 import os
 import zlib

@@ -4,8 +4,6 @@ PEFT's own code merges a copy of one layer at a time, in fp32, since bf16 would 
 copy is run before and after, and a method whose merge changes the output is refused.
 """
 
-from __future__ import annotations
-
 import copy
 import functools
 import warnings

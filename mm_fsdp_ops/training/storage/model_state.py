@@ -1,7 +1,5 @@
 """The part of a checkpoint that holds a model, its optimisers, and the sharded tensors of other objects."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 

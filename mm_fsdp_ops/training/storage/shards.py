@@ -1,7 +1,5 @@
 """Moves rows between a lazy tensor and the ranks' shards of a weight."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor

@@ -1,7 +1,5 @@
 """What an export takes over from the folder that its model was loaded from."""
 
-from __future__ import annotations
-
 import json
 import re
 import shutil

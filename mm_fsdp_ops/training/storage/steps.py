@@ -1,7 +1,5 @@
 """The folders `step-N` of a run: which of them are checkpoints, what their manifests say, and deleting old ones."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -1,7 +1,5 @@
 """Writes and reads a checkpoint's sharded tensors, through torch.distributed.checkpoint."""
 
-from __future__ import annotations
-
 import io
 import pickle
 import warnings

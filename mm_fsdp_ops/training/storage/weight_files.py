@@ -1,7 +1,5 @@
 """Reads and writes safetensors files in parts. The safetensors library writes only what is all in memory."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any

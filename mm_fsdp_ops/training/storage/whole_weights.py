@@ -1,7 +1,5 @@
 """A sharded model's weights, whole and under the names that they have in a checkpoint."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
