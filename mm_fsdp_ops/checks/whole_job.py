@@ -4,8 +4,6 @@ The job loads in shards, trains, saves, resumes in a new model, trains on and ex
 the export, so the weights that are compared have been through every part.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import shutil
@@ -23,11 +21,12 @@ from safetensors.torch import save_file
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.checks import tiny_moe
 from mm_fsdp_ops.checks.tiny_moe import Outcome
+from mm_fsdp_ops.distributed.agreement import of_every_rank, on_every_rank
 from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.ops.verification import Check, require
 from mm_fsdp_ops.patches.fusion import experts, split_experts
 from mm_fsdp_ops.patches.transformers import saved
-from mm_fsdp_ops.training.storage.folders import Ranks
+from mm_fsdp_ops.training.storage.folders import on_first_rank
 
 GROUP, NO_CHECKPOINT = "whole job", "no checkpoint"
 TOLERANCE = 1e-3
@@ -82,20 +81,18 @@ def _has_experts_that_split() -> bool:
 @contextmanager
 def _scratch_in(folder: Path) -> Iterator[Path]:
     """A new name, the same on all ranks. Whatever is written under it is removed."""
-    ranks = Ranks(None)
-    scratch = folder / ranks.first(lambda: f"mm-verify-{uuid.uuid4().hex}.tmp")
+    scratch = folder / on_first_rank(lambda: f"mm-verify-{uuid.uuid4().hex}.tmp")
     try:
         yield scratch
-        ranks.each(lambda: None)  # Another rank may still be reading.
+        of_every_rank(None)  # Another rank may still be reading.
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _is_shared(folder: Path) -> bool:
-    ranks = Ranks(None)
     with _scratch_in(folder) as scratch:
-        ranks.first(scratch.mkdir)
-        return all(ranks.each(scratch.exists))
+        on_first_rank(scratch.mkdir)
+        return all(on_every_rank(scratch.exists))
 
 
 def _check(job: Job, device: torch.device, folder: Path) -> float:
@@ -104,11 +101,12 @@ def _check(job: Job, device: torch.device, folder: Path) -> float:
     try:
         with _scratch_in(folder) as scratch:
             figures = _train_and_export(job, state, scratch)
-            is_first = dist.get_rank() == 0  # Only that rank is sure to see the export.
-            weights = _weights_in(scratch / "tuned") if is_first else {}
+            if dist.get_rank() != 0:  # Only rank 0 is sure to see the export.
+                return 0.0
+            tuned = transformers.AutoModelForCausalLM.from_pretrained(scratch / "tuned", attn_implementation="eager")
     finally:
         mm.destroy_parallel_state()
-    return _compare(Outcome(figures, weights), state.dp_size, job.options["param_dtype"]) if is_first else 0.0
+    return _compare(Outcome(figures, tuned.state_dict()), state.dp_size, job.options["param_dtype"])
 
 
 def _train_and_export(job: Job, state: ParallelState, scratch: Path) -> list[dict[str, float]]:
@@ -153,10 +151,6 @@ def _step(model: Any, optimizer: torch.optim.Optimizer, state: ParallelState, st
     losses = torch.stack([output.loss.float(), output.aux_loss.float()]).detach() / dist.get_world_size()
     dist.all_reduce(losses, group=state.world_group)
     return {"loss": losses[0].item(), "balancing loss": losses[1].item(), "norm": norm.item()}
-
-
-def _weights_in(export: Path) -> dict[str, torch.Tensor]:
-    return transformers.AutoModelForCausalLM.from_pretrained(export, attn_implementation="eager").state_dict()
 
 
 def _compare(ours: Outcome, replicas: int, param_dtype: torch.dtype | None) -> float:

@@ -3,10 +3,8 @@
 A hook gets what it would in one process: the whole gradient, averaged over the ranks, in the stored weight's dtype.
 """
 
-from __future__ import annotations
-
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +14,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from mm_fsdp_ops.core.errors import UnsupportedError
+from mm_fsdp_ops.ops.first_order import first_order_only
+from mm_fsdp_ops.training.dtypes import gathered_with
 
 Hooks = Mapping[int, Callable[[Tensor], Tensor | None]]
 """A tensor's own dictionary of hooks. It is never copied, so that their handles still remove them."""
@@ -41,23 +41,19 @@ def find(model: nn.Module) -> dict[Place, Hooks]:
 
 def carry_over(model: nn.Module, found: dict[Place, Hooks], replicated: set[Any], group: dist.ProcessGroup) -> None:
     """Call this on the sharded model. Hooks that are put on its weights later run too."""
-    for unit in (module for module in model.modules() if isinstance(module, FSDPModule)):
+    units: set[nn.Module] = {module for module in model.modules() if isinstance(module, FSDPModule)}
+    for unit in units:
+        places: dict[Tensor, Place] = {}
+        for module in gathered_with(unit, units):
+            places |= {weight: (module, name) for name, weight in module.named_parameters(recurse=False)}
         sharded = []
-        for stored, (module, name) in dict(_weights_in_unit(unit)).items():
+        for stored, (module, name) in places.items():
             earlier = found.get((module, name), {})
             if stored not in replicated:
                 sharded.append(_ShardedWeight(module, name, earlier, group))
             elif earlier:
                 stored.register_hook(functools.partial(_on_replica, earlier))
         unit.register_forward_pre_hook(functools.partial(_attach_all, sharded))
-
-
-def _weights_in_unit(module: nn.Module) -> Iterator[tuple[Tensor, Place]]:
-    for name, weight in module.named_parameters(recurse=False):
-        yield weight, (module, name)
-    for child in module.children():
-        if not isinstance(child, FSDPModule):
-            yield from _weights_in_unit(child)
 
 
 class _ShardedWeight:
@@ -73,6 +69,7 @@ class _ShardedWeight:
                 gathered.register_hook(self._on_gradient)
                 setattr(gathered, _IS_HOOKED, True)
 
+    @first_order_only
     def _on_gradient(self, grad: Tensor) -> Tensor:
         """Every rank returns the same gradient, so FSDP2's own mean changes nothing."""
         if isinstance(grad, DTensor):  # The experts are split.
