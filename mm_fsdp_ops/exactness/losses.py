@@ -1,6 +1,8 @@
-"""Finds out what a head's own loss is, from a pass whose divisor is so large that it leaves nothing of a right sum."""
+"""Finds out what kind of loss a model has.
 
-from __future__ import annotations
+A sum over targets, divided by `num_items_in_batch`, vanishes if that divisor is huge, and also if there are no targets.
+A mean does not vanish, however small its weight.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,30 +10,92 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from mm_fsdp_ops.core.patching import names_used_by
+from mm_fsdp_ops.exactness.outputs import class_name
+from mm_fsdp_ops.exactness.runner import LOSS, Runner
+from mm_fsdp_ops.exactness.verdict import Verdict
 from mm_fsdp_ops.ops.loss.deferred import DeferredLogits
-from mm_fsdp_ops.patches.transformers.loss import UNSHIFTED, OwnLoss, Targets
-from mm_fsdp_ops.patches.transformers.structure import is_stock, is_stock_head
+from mm_fsdp_ops.patches.transformers.loss import MAKE_IT_A_SUM, OwnLoss, current_targets, loss_and_logits, with_loss
+from mm_fsdp_ops.patches.transformers.structure import uses_loss_function
+from mm_fsdp_ops.patches.transformers.targets import UNSHIFTED, Targets, is_close
 from mm_fsdp_ops.sequence.documents import IGNORED
+from mm_fsdp_ops.sequence.scope import Scope
 
 HUGE_DIVISOR, VANISHED = 2.0**40, 1e-9
 """A divisor, and the most that it leaves of a loss."""
-FP32_TOLERANCE = 3e-5
 
 
-def has_vanished(value: Tensor) -> bool:
-    return bool(value.detach().float().abs().max() < VANISHED)
+def examine_loss(runner: Runner, batch: dict[str, Tensor], has_outer_code: bool) -> float:
+    """Fill in the verdict on the loss, in one or two passes. Return what is left of it under the huge divisor.
 
+    `has_outer_code` says that a wrapper, a hook or an instance's forward may change the loss.
+    """
+    verdict = runner.verdict
+    results, _ = runner.run(batch, HUGE_DIVISOR, lambda model, scope: _classifying(verdict, model, scope))
+    left_over = abs(float(results.get(LOSS, 0)))
+    is_a_sum = left_over < VANISHED
 
-def uses_loss_function(model: Any) -> bool:
-    """Whether this is a stock head that calls transformers' loss function, and so needs no look at its loss."""
-    return is_stock_head(model) and "loss_function" in names_used_by(type(model).forward)
+    # Outer code may shift `labels` for itself if rows are not cut, since `labels` cross no boundary.
+    outer_must_read_targets = has_outer_code and runner.state is not None
+    if runner.on_any_rank(LOSS in results and (outer_must_read_targets or OwnLoss.SUM in verdict.own_losses.values())):
+        no_targets = torch.full_like(batch["labels"], IGNORED)
+        batch = batch | {"shift_labels": no_targets}
+        if runner.host.loss_type in UNSHIFTED:
+            batch["labels"] = no_targets
+        results, _ = runner.run(batch, 1.0, lambda model, scope: _requiring_zero(verdict, model, scope))
+        if outer_must_read_targets and results[LOSS].nan_to_num():
+            is_a_sum = False
+
+    # Only some ranks may have had an input that changes the loss.
+    for of_another_rank in runner.of_every_rank(dict(verdict.own_losses)):
+        for name, kind in of_another_rank.items():
+            if verdict.own_losses.setdefault(name, kind) is not kind:
+                verdict.own_losses[name] = None
+    if None in verdict.own_losses.values():  # The loss hook judges such a head with each batch.
+        runner.with_labels = False
+    elif runner.on_any_rank(not is_a_sum):
+        verdict.outer_loss_fault = (
+            f"{runner.name} is not exact on this batch: its loss differs from a sum over targets. A wrapper, a hook or "
+            "an instance's forward makes it, or a term in it, a mean over each rank's own targets or tokens, which "
+            f"would count once for each micro-batch. {MAKE_IT_A_SUM}"
+        )
+    return left_over
 
 
 @contextmanager
-def logits_cut_off(model: Any) -> Iterator[list[Tensor]]:
+def _classifying(verdict: Verdict, model: Any, scope: Scope) -> Iterator[None]:
+    def classify(output: Any) -> Any:
+        targets, (loss, logits) = current_targets(), loss_and_logits(output)
+        if targets is None or loss is None or (targets.came_from_function(loss) and not targets.were_changed()):
+            return output
+        kind = verdict.own_losses[class_name(model)] = _kind_of(loss, logits, targets, leaves)
+        if logits is not None and kind in (OwnLoss.CROSS_ENTROPY, OwnLoss.CROSS_ENTROPY_CALL):
+            return with_loss(output, targets.exact_loss(logits))  # As outer code will get it in training.
+        return output
+
+    scope.own_loss = OwnLoss.UNKNOWN
+    scope.after_forward.append(classify)
+    with _logits_cut_off(model) as leaves:
+        yield
+
+
+@contextmanager
+def _requiring_zero(verdict: Verdict, model: Any, scope: Scope) -> Iterator[None]:
+    def require_zero(output: Any) -> Any:
+        loss, _ = loss_and_logits(output)
+        if loss is not None and loss.nan_to_num() != 0:
+            verdict.own_losses[class_name(model)] = None
+        return output
+
+    if scope.own_loss is OwnLoss.SUM:
+        scope.after_forward.append(require_zero)
+    elif scope.own_loss is None:
+        scope.own_loss = OwnLoss.UNKNOWN  # So that the loss hook does not refuse it here.
+    yield
+
+
+@contextmanager
+def _logits_cut_off(model: Any) -> Iterator[list[Tensor]]:
     """Give the head its logits as new fp32 leaves, and yield those.
 
     In bf16 a small term would hide in the rounding. And a gradient that stops at them wakes none of FSDP2's hooks.
@@ -52,38 +116,18 @@ def logits_cut_off(model: Any) -> Iterator[list[Tensor]]:
             yield leaves
 
 
-def kind_of(loss: Tensor, logits: Tensor | None, targets: Targets, leaves: list[Tensor]) -> OwnLoss | None:
+def _kind_of(loss: Tensor, logits: Tensor | None, targets: Targets, leaves: list[Tensor]) -> OwnLoss | None:
     """None if the loss is of no kind that is exact. A `SUM` must still be shown to read `shift_labels`."""
-    for candidate in _plain_losses(logits, targets):
-        steps = 4 * max(torch.finfo(tensor.dtype).eps for tensor in (loss, candidate))
-        tolerance = max(steps, FP32_TOLERANCE)
-        if not _is_close(loss, candidate, tolerance):
-            continue
-        wanted = _gradient(candidate, leaves)  # First, since a fused kernel may overwrite the logits.
-        if _is_close(_gradient(loss, leaves), wanted, tolerance):
-            return OwnLoss.CROSS_ENTROPY_CALL if targets.watch and targets.watch.gave(loss) else OwnLoss.CROSS_ENTROPY
+    if targets.were_changed():
         return None
-    return OwnLoss.SUM if has_vanished(loss) and has_vanished(_gradient(loss, leaves)) else None
-
-
-def _plain_losses(logits: Tensor | None, targets: Targets) -> Iterator[Tensor]:
-    """The cross entropy of the logits, in each way but the right one in which a head may take it."""
-    model, labels = targets.model, targets.labels
-    if logits is None or logits.shape[:-1] != labels.shape:
-        return
-    shift_labels = targets.keywords["shift_labels"]
-    readings = [labels]
-    if model.loss_type not in UNSHIFTED:
-        readings = [functional.pad(labels[:, 1:], (0, 1), value=IGNORED), shift_labels]
-        if model.loss_type == "ForCausalLM" and is_stock(type(model).forward):
-            readings.append(labels)  # BART's decoder, for one, does not shift.
-    for reading in readings:
-        if reading.max() >= logits.shape[-1]:
-            continue
-        total = functional.cross_entropy(logits.float().flatten(0, 1), reading.flatten(), reduction="sum")
-        yield (total / (reading != IGNORED).sum()).to(logits.dtype)
-        if reading is not shift_labels:
-            yield (total / HUGE_DIVISOR).to(logits.dtype)
+    plain = targets.equal_cross_entropy(loss, logits)
+    if plain is None:
+        largest = max(float(loss.detach().abs()), float(_gradient(loss, leaves).abs().max()))
+        return OwnLoss.SUM if largest < VANISHED else None
+    wanted = _gradient(plain, leaves)  # First, since a fused kernel may overwrite the logits.
+    if not is_close(_gradient(loss, leaves), wanted, loss.dtype, plain.dtype):
+        return None
+    return OwnLoss.CROSS_ENTROPY_CALL if targets.spy and targets.spy.gave(loss) else OwnLoss.CROSS_ENTROPY
 
 
 def _gradient(loss: Tensor, leaves: list[Tensor]) -> Tensor:
@@ -92,8 +136,3 @@ def _gradient(loss: Tensor, leaves: list[Tensor]) -> Tensor:
         return torch.zeros(1)
     gradients = torch.autograd.grad(loss, leaves, retain_graph=True, materialize_grads=True)
     return torch.cat([gradient.flatten() for gradient in gradients])
-
-
-def _is_close(actual: Tensor, wanted: Tensor, tolerance: float) -> bool:
-    actual, wanted = actual.detach().cpu().double(), wanted.detach().cpu().double()
-    return bool((actual - wanted).norm() <= tolerance * wanted.norm())

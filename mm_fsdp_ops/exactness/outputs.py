@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Hashable
 from enum import Enum, auto
 from typing import Any
 
@@ -11,7 +10,6 @@ import torch
 from torch import Tensor
 
 from mm_fsdp_ops.core.errors import UnsupportedError
-from mm_fsdp_ops.exactness.verdict import Verdict
 from mm_fsdp_ops.patches.transformers.structure import MEDIA_NAMES, is_stock
 from mm_fsdp_ops.sequence.scope import Scope
 
@@ -19,9 +17,6 @@ POOLER = "pooler_output"
 """An encoder gives it unasked, beside results that are right. So it is dropped, and the batch is not refused."""
 REMEDY = "return a value for each token, and pool after gather_sequence."
 _FOR_EACH_TOKEN = "start_logits", "end_logits"
-
-Sighting = tuple[tuple[int, ...], tuple[int, ...]]
-"""The shape of a batch, and the shape that an output had for it."""
 
 
 class Layout(Enum):
@@ -31,14 +26,26 @@ class Layout(Enum):
     OTHER = auto()
     """Such as a statistic, whose shape does not follow the batch's."""
 
-    @staticmethod
-    def of(sightings: list[Sighting]) -> Layout:
-        """Batches of several shapes tell a width from a number of tokens that happens to equal it."""
-        if all(shape[:2] == batch for batch, shape in sightings):
+
+class Shapes:
+    """The shapes that outputs had. Batches of several shapes tell a width from an equal number of tokens."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, list[tuple[Any, torch.Size]]] = {}
+
+    def add(self, batch: tuple[int, ...] | None, results: dict[str, Tensor]) -> None:
+        for name, result in results.items():
+            self._seen.setdefault(name, []).append((batch, result.shape))
+
+    def layout_of(self, name: str) -> Layout | None:
+        seen = self._seen.get(name)
+        if seen is None:
+            return None
+        if all(shape[:2] == batch for batch, shape in seen):
             return Layout.TOKENS
-        if all(len(shape) > 2 and (shape[0], shape[-1]) == batch for batch, shape in sightings):
+        if all(len(shape) > 2 and (shape[0], shape[-1]) == batch for batch, shape in seen):
             return Layout.TOKENS_LAST
-        return Layout.ROWS if all(shape[:1] == batch[:1] for batch, shape in sightings) else Layout.OTHER
+        return Layout.ROWS if all(shape[0] == batch[0] for batch, shape in seen) else Layout.OTHER
 
 
 def results_in(output: Any) -> dict[str, Tensor]:
@@ -51,7 +58,7 @@ def results_in(output: Any) -> dict[str, Tensor]:
 
 
 @torch.compiler.disable
-def without_pooled_rows(model: Any, scope: Scope, verdict: Verdict | None, output: Any) -> Any:
+def without_pooled_rows(model: Any, scope: Scope, shapes: Shapes, output: Any) -> Any:
     """Call this on the outermost model's output."""
     text = scope.innermost
     if text is None or text.shape is None or (model.can_generate() and is_stock(type(model).forward)):
@@ -60,9 +67,8 @@ def without_pooled_rows(model: Any, scope: Scope, verdict: Verdict | None, outpu
     for name, result in results_in(output).items():
         if len(result) != rows or rows == scope.scored_documents:
             continue
-        is_pooled = verdict.pools.get((class_name(model), name)) if verdict else None
-        if is_pooled is None:
-            is_pooled = _looks_pooled(name, result, tokens)
+        layout = shapes.layout_of(name)
+        is_pooled = _looks_pooled(name, result, tokens) if layout is None else layout is Layout.ROWS
         if not is_pooled or text.rows_are_documents():
             continue
         if name != POOLER:
@@ -80,6 +86,6 @@ def class_name(model: Any) -> str:
     return type(model).__name__.removeprefix("FSDP")
 
 
-def _looks_pooled(name: Hashable, result: Tensor, tokens: int) -> bool:
+def _looks_pooled(name: str, result: Tensor, tokens: int) -> bool:
     """For an output that the checker has not seen. With two dimensions, the second may be a width of any size."""
     return tokens not in result.shape[1:] or (result.dim() == 2 and name not in _FOR_EACH_TOKEN)

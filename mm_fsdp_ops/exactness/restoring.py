@@ -16,8 +16,8 @@ LARGEST_RESTORED_BUFFER = 2**20
 
 @contextmanager
 def left_as_found(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Modes, switches and counters are numbers on a module, and running statistics are small buffers."""
-    numbers = {module: _numbers_of(module) for module in model.modules()}
+    """Modes, counters and cached tables are attributes of a module, and running statistics are small buffers."""
+    attributes = {module: _plain_attributes(module) for module in model.modules()}
     small = [buffer for buffer in model.buffers() if buffer.numel() <= LARGEST_RESTORED_BUFFER]
     saved = [buffer.detach().clone() for buffer in small]
     buffers = {module: dict(module._buffers) for module in model.modules()}
@@ -26,15 +26,16 @@ def left_as_found(model: nn.Module, device: torch.device) -> Iterator[None]:
             yield
     finally:
         for buffer, values in zip(small, saved, strict=True):
-            buffer.data.copy_(values)
-        for module, before in numbers.items():
+            if not torch.equal(buffer, values):  # An expanded one cannot be written to.
+                buffer.data.copy_(values)
+        for module, before in attributes.items():
             vars(module).update(before)
             module._buffers.update(buffers[module])
         torch.clear_autocast_cache()
 
 
-def _numbers_of(module: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if isinstance(value, int | float)}
+def _plain_attributes(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if isinstance(value, int | float | Tensor)}
 
 
 @contextmanager

@@ -1,23 +1,23 @@
-"""Runs a model on one of the checker's batches, forward and backward, as it stands: sharded, wrapped, in any dtype."""
-
-from __future__ import annotations
+"""Runs a model on the checker's batches, forward and backward, as it stands: sharded, wrapped, in any dtype."""
 
 import contextvars
 import inspect
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
+from mm_fsdp_ops.core.errors import InputError, MMError
+from mm_fsdp_ops.distributed import agreement, fsdp_state
 from mm_fsdp_ops.distributed import state as parallel
-from mm_fsdp_ops.exactness.outputs import POOLER, Layout, Sighting, class_name, results_in
-from mm_fsdp_ops.exactness.probes import DOCUMENTS, scattered
+from mm_fsdp_ops.exactness.outputs import POOLER, Layout, Shapes, class_name, results_in
+from mm_fsdp_ops.exactness.probes import DOCUMENTS, LENGTH, VARIATION, scattered
 from mm_fsdp_ops.exactness.restoring import left_as_found
+from mm_fsdp_ops.exactness.verdict import Verdict
 from mm_fsdp_ops.ops.attention.routing import unrecorded
 from mm_fsdp_ops.patches.fusion.swap import foreign_forward
 from mm_fsdp_ops.patches.transformers.checkpointing import is_reentrant
@@ -29,6 +29,7 @@ from mm_fsdp_ops.sequence.plan import plan_sequence
 from mm_fsdp_ops.sequence.record import RECORD_KEY, BatchRecord, options_in
 from mm_fsdp_ops.sequence.scope import Scope
 
+T = TypeVar("T")
 Results = dict[str, Tensor]
 """Each is `[rows, tokens, values]`. A result for a whole row counts as one token, and the loss as one row too."""
 LOSS, HIDDEN, GRADIENT = "loss", "last hidden state", "gradient"
@@ -47,80 +48,107 @@ def takes_keyword(model: nn.Module, name: str) -> bool:
 
 
 class Runner:
-    def __init__(self, model: nn.Module, example: dict[str, Any], sharded: bool) -> None:
-        """`example` has the arguments of the call that is waiting for the verdict, if there is one."""
-        self.model = model
+    def __init__(self, model: nn.Module, waiting_call: dict[str, Any], sharded: bool, with_labels: bool) -> None:
+        """`waiting_call` has the arguments of the call that needs the verdict. At set-up it is empty."""
+        self.model, self.with_labels, self.verdict = model, with_labels, Verdict()
         self.host: Any = next(submodels(model), None)
         self.name = class_name(self.host or model)
         self.state = parallel.current if sharded else None
         self.device = next(model.parameters(), torch.empty(0)).device
-        self._units: list[Any] = [module for module in model.modules() if isinstance(module, FSDPModule)]
-        if parallel.current and self._units and self.device.type != "meta":  # The weights may be offloaded.
-            self.device = parallel.current.device
-        self.differentiates_loss = True
-        """Whether a backward pass starts from the loss, if there is one. Otherwise it starts from the results."""
-        self._options = _options_of(example)
-        self._sightings: dict[str, list[Sighting]] = defaultdict(list)
+        if parallel.current and isinstance(model, FSDPModule) and self.device.type != "meta":
+            self.device = parallel.current.device  # The weights may be offloaded.
+        self._options = {name: waiting_call[name] for name in options_in(waiting_call)}
+        self._on_all_ranks = not waiting_call or RECORD_KEY in waiting_call
+        self._shapes = Shapes()
 
-        # A backward pass would free the weights of a forward pass that is under way, and FSDP1 has none without them.
-        self._inside_fsdp = any(_root_in_progress(unit) for unit in self._units)
         has_fsdp1 = any(isinstance(module, FullyShardedDataParallel) for module in model.modules())
+        self.has_other_sharding = has_fsdp1 or any(hasattr(weight, "ds_id") for weight in model.parameters())
+        """By FSDP1 or DeepSpeed, neither of which has a backward pass that leaves the weights' gradients alone."""
+        # If a call is waiting inside the root, its weights are gathered, and a backward pass would free them.
+        self._inside_root = fsdp_state.is_in_forward_pass(model) or (self.has_other_sharding and bool(waiting_call))
         trains = any(weight.requires_grad and not weight.is_inference() for weight in model.parameters())
-        self._runs_backward = trains and self.host is not None and not self._inside_fsdp and not has_fsdp1
+        self._runs_backward = trains and self.host is not None and not self._inside_root and not self.has_other_sharding
+
+    def of_every_rank(self, value: T) -> list[T]:
+        """A call that does not come from `shard_batch` may be this rank's alone."""
+        return agreement.of_every_rank(value) if self._on_all_ranks else [value]
+
+    def on_any_rank(self, condition: object) -> bool:
+        return any(self.of_every_rank(bool(condition)))
 
     @contextmanager
-    def session(self) -> Iterator[None]:
+    def session(self, training: bool) -> Iterator[None]:
         """Make all passes inside this. It leaves the model as it was."""
-        # A layer may take another path when it records a graph, and that is the path that trains.
-        recording = not any(weight.is_inference() for weight in self.model.parameters())
-        with (
-            torch.inference_mode(not recording and torch.is_inference_mode_enabled()),
-            torch.set_grad_enabled(recording),
-            left_as_found(self.model, self.device),
-            torch.compiler.set_stance("force_eager"),
-        ):
-            if is_reentrant(self.model):  # Its backward pass would add to the weights' gradients.
-                for module in self.model.modules():
-                    if getattr(module, "gradient_checkpointing", False):
-                        vars(module)["gradient_checkpointing"] = False
-            try:
-                yield
-            finally:
-                for unit in () if self._inside_fsdp else self._units:
-                    unit.reshard()  # Or an optimiser that is made next would get gathered weights.
+        model = self.model
+        is_elsewhere = self.state is not None and self.device != self.state.device
+        if self.on_any_rank(is_elsewhere or any(weight.is_meta for weight in model.parameters())):
+            raise InputError(f"The weights of {self.name} are not on this rank's device. Load them there first.")
+        needed = ["input_ids", "position_ids", RECORD_KEY] if self.state else ["input_ids", "position_ids"]
+        if not all(takes_keyword(model, name) for name in needed):
+            raise InputError(f"{self.name} takes no model keywords. Give its forward input_ids and **kwargs.")
+
+        with ExitStack() as stack:
+            if not self._inside_root and not fsdp_state.has_run(model):
+                stack.callback(fsdp_state.forget_passes, model)  # The user may still unfreeze, cast or wrap the model.
+            if not self._inside_root:
+                stack.callback(fsdp_state.reshard, model)  # Or an optimiser made next would get gathered weights.
+            if not any(weight.is_inference() for weight in model.parameters()):
+                stack.enter_context(torch.inference_mode(False))
+                stack.enter_context(torch.enable_grad())  # A layer may take another path then, and that one trains.
+            stack.enter_context(left_as_found(model, self.device))
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            would_add_gradients = is_reentrant(model)
+            for module in model.modules():
+                module.training = training
+                if would_add_gradients and getattr(module, "gradient_checkpointing", False):
+                    vars(module)["gradient_checkpointing"] = False
+            yield
 
     def run(
         self,
         batch: dict[str, Tensor],
-        divisor: float,
-        observer: Observer,
+        divisor: float = DOCUMENTS * LENGTH,
+        observer: Observer | None = None,
         *,
         together: bool = False,
         backward: bool = False,
-        balancing: bool = False,
     ) -> tuple[Results, dict[str, Any]]:
         """The results on this rank's part of the batch, and that part. It is sharded only if it is `together`."""
 
+        def observe(model: Any, scope: Scope) -> AbstractContextManager[None]:
+            def note_shapes(output: Any) -> Any:
+                if not together and scope.innermost is not None:
+                    self.verdict.shapes[class_name(model)].add(scope.innermost.shape, results_in(output))
+                return output
+
+            scope.own_loss = self.verdict.own_losses.get(class_name(model))
+            scope.after_forward.append(note_shapes)
+            return observer(model, scope) if observer else nullcontext()
+
         def in_fresh_context() -> tuple[Results, dict[str, Any]]:
-            OBSERVER.set(observer)
+            OBSERVER.set(observe)
             with parallel.using(self.state if together else None), unrecorded():
-                local = self._placed(batch, divisor)
-                if self.host is not None and not balancing:
+                local = self._placed(batch, float(divisor))
+                if self.host is not None and not (observer and self.with_labels):  # Only the loss's passes need it.
                     local |= without_balancing_loss(self.host, local)
                 return self._results(local, together, backward and self._runs_backward), local
 
-        return contextvars.Context().run(in_fresh_context)  # Outside the scope of a call that is waiting.
-
-    def layout_of(self, name: str) -> Layout:
-        return Layout.of(self._sightings[name]) if name in self._sightings else Layout.OTHER
+        try:
+            return contextvars.Context().run(in_fresh_context)  # Outside the scope of a call that is waiting.
+        except Exception as error:
+            if isinstance(error, MMError) or _is_machines_fault(error):
+                raise
+            form = "packed" if together else "plain"
+            raise InputError(f"{self.name} fails on a tiny {form} batch: {error!r}. Fix that first.") from error
 
     def _placed(self, batch: dict[str, Tensor], divisor: float) -> dict[str, Any]:
-        shape = batch["input_ids"].shape
+        left_out = [VARIATION] if self.with_labels else [VARIATION, "labels", "shift_labels"]
+        keywords = {name: values for name, values in batch.items() if name not in left_out}
         for name, value in self._options.items():
-            batch = batch | {name: value.expand(*shape, *value.shape[2:]) if isinstance(value, Tensor) else value}
+            keywords[name] = _varied(name, value, batch[VARIATION]) if isinstance(value, Tensor) else value
         planner = plan_sequence if self.state and self.state.ring_engine == "mindspeed" else scattered
-        local = on_device(place_batch(batch, planner), self.device)
-        if "labels" in batch:
+        local = on_device(place_batch(keywords, planner), self.device)
+        if self.with_labels:
             record = local[RECORD_KEY]
             local["num_items_in_batch"] = record.divisor = record.divisor_with_first_labels = divisor
             record.share_of_step = 0.0  # This leaves out AdaLoRA's regulariser, which is known to be exact.
@@ -130,20 +158,18 @@ class Runner:
         shape = tuple(local["input_ids"].shape)
         with ExitStack() as stack:
             hidden = stack.enter_context(_first_output(self.host.base_model)) if self.host else []
-            offsets = stack.enter_context(_offset_embeddings(self.host, shape)) if backward else []
-            # The weights of FSDP2's root are gathered already if its call is waiting, and its hooks must not run again.
-            call = self.model.forward if self._inside_fsdp and isinstance(self.model, FSDPModule) else self.model
+            zeros = stack.enter_context(_zeros_on_embeddings(self.host, shape)) if backward else []
+            call = self.model.forward if self._inside_root else self.model  # The root's hooks must not run again.
             output = call(**{name: value for name, value in local.items() if takes_keyword(self.model, name)})
 
         outputs = results_in({HIDDEN: hidden[0]} if hidden else {}) | results_in(output)  # A fused loss has no logits.
         outputs = {name: value for name, value in outputs.items() if value.is_floating_point() and name != POOLER}
         if not together:
-            for name, value in outputs.items():
-                self._sightings[name].append((shape, tuple(value.shape)))
+            self._shapes.add(shape, outputs)
         results = self._laid_out(outputs, shape, DOCUMENTS if together else shape[0])
-        loss = loss_and_logits(output)[0] if "labels" in local else None
-        if offsets:
-            results |= self._gradient(loss, results, offsets[0], local)
+        loss = loss_and_logits(output)[0] if self.with_labels else None
+        if zeros:
+            results |= self._gradient(loss, results, zeros[0], local)
         results = {name: value.detach().float() for name, value in results.items()}
         if loss is not None:
             results[LOSS] = loss.detach().float().clone().view(1, 1, 1)
@@ -155,7 +181,7 @@ class Runner:
         """An output that does not have its usual layout is left out."""
         results = {}
         for name, value in outputs.items():
-            layout = self.layout_of(name)
+            layout = self._shapes.layout_of(name)
             if layout is Layout.TOKENS_LAST:
                 value = value.movedim(-1, 1)
             if layout in (Layout.TOKENS, Layout.TOKENS_LAST) and value.shape[:2] == shape:
@@ -164,28 +190,37 @@ class Runner:
                 results[name] = value.reshape(documents, 1, -1)
         return results
 
-    def _gradient(self, loss: Tensor | None, results: Results, offset: Tensor, local: dict[str, Any]) -> Results:
+    def _gradient(self, loss: Tensor | None, results: Results, zeros: Tensor, local: dict[str, Any]) -> Results:
         """The gradient at the embeddings, which has come through every layer. No weight's gradient is computed."""
-        if loss is not None and self.differentiates_loss:
+        if loss is not None and not self.verdict.outer_loss_fault:  # That fault would be taken for a layer's.
             roots, seeds = [loss], [torch.ones_like(loss)]
         else:  # Every output is a root, since FSDP2 starts its own backward pass from a hook on them.
             roots = [value for value in (*results.values(), loss) if value is not None and value.requires_grad]
             seeds = [_seed(root, local["input_ids"], local[RECORD_KEY]) for root in roots]
         try:
-            (gradient,) = torch.autograd.grad(roots, offset, seeds)
-        except RuntimeError:  # The model may still train, as with a reentrant checkpoint that cannot be turned off.
-            self._runs_backward = False
-            _finish_backward_pass(self._units)
+            (gradient,) = torch.autograd.grad(roots, zeros, seeds)
+        except RuntimeError as error:  # The model may still train, as with a reentrant checkpoint in its own code.
+            fsdp_state.leave_backward_pass(self.model)
+            if _is_machines_fault(error):
+                raise
             return {}
         return {GRADIENT: gradient.flatten(2)}
 
 
-def _options_of(example: dict[str, Any]) -> dict[str, Any]:
-    """The call's switches, and the first token's value of each further input."""
-    tokens = example.get("input_ids") if example.get("input_ids") is not None else example.get("inputs_embeds")
-    names = [option.partition("=")[0] for option in options_in(example, tokens.shape[:2])] if tokens is not None else []
-    values = {name: example[name] for name in names}
-    return {name: value[:1, :1].detach() if isinstance(value, Tensor) else value for name, value in values.items()}
+def _is_machines_fault(error: Exception) -> bool:
+    """Such an error says nothing about the model, and may pass. torch_npu has no type of its own for the second."""
+    return isinstance(error, dist.DistError | torch.OutOfMemoryError) or "out of memory" in str(error)
+
+
+def _varied(name: str, given: Tensor, variation: Tensor) -> Tensor:
+    """A further input for a probe. If it were constant, a weighted loss would look like a plain one."""
+    first = given[:1, :1].detach().cpu()
+    variation = variation.view(*variation.shape, *[1] * (given.dim() - 2))
+    if given.is_floating_point():
+        return (first + 0.25 + variation / 2).to(given.dtype)
+    if name.endswith("type_ids"):  # Another type may be out of range, or stand for an image.
+        return first + torch.zeros_like(variation, dtype=given.dtype)
+    return (variation + torch.zeros_like(first)).to(given.dtype)
 
 
 def _seed(root: Tensor, ids: Tensor, record: BatchRecord) -> Tensor:
@@ -199,39 +234,22 @@ def _seed(root: Tensor, ids: Tensor, record: BatchRecord) -> Tensor:
 
 
 @contextmanager
-def _first_output(module: nn.Module) -> Iterator[list[Any]]:
-    found: list[Any] = []
-
-    def keep(module: nn.Module, inputs: Any, output: Any) -> None:
-        found.extend(list(results_in(output).values())[:1])
-
-    with module.register_forward_hook(keep):
+def _first_output(module: nn.Module) -> Iterator[list[Tensor]]:
+    found: list[Tensor] = []
+    with module.register_forward_hook(lambda _, __, output: found.extend(list(results_in(output).values())[:1])):
         yield found
 
 
 @contextmanager
-def _offset_embeddings(host: Any, shape: tuple[int, ...]) -> Iterator[list[Tensor]]:
-    """Add a zero to the tokens' embeddings, and yield it. Its gradient is theirs, also if they are frozen."""
-    offsets: list[Tensor] = []
+def _zeros_on_embeddings(host: Any, shape: tuple[int, ...]) -> Iterator[list[Tensor]]:
+    """Add zeros to the tokens' embeddings, and yield them. Their gradient is the embeddings', frozen or not."""
+    zeros: list[Tensor] = []
 
     def add(module: nn.Module, inputs: Any, embeddings: Any) -> Any:
-        if offsets or not isinstance(embeddings, Tensor) or embeddings.shape[:2] != shape:
+        if zeros or not isinstance(embeddings, Tensor) or embeddings.shape[:2] != shape:
             return embeddings
-        offsets.append(torch.zeros_like(embeddings, requires_grad=True))
-        return embeddings + offsets[0]
+        zeros.append(torch.zeros_like(embeddings, requires_grad=True))
+        return embeddings + zeros[0]
 
     with host.get_input_embeddings().register_forward_hook(add):
-        yield offsets
-
-
-# FSDP2 has no public way to do the next two things. ut/exactness/test_guard.py fails if its names move.
-
-
-def _root_in_progress(unit: Any) -> bool:
-    return unit._get_fsdp_state()._state_ctx.iter_forward_root is not None
-
-
-def _finish_backward_pass(units: list[Any]) -> None:
-    for state in (unit._get_fsdp_state() for unit in units):
-        if state._is_root and state._state_ctx.post_backward_final_callback_queued:
-            state._root_post_backward_final_callback()
+        yield zeros

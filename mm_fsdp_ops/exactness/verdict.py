@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.log import warn_once
+from mm_fsdp_ops.exactness.outputs import Shapes
 from mm_fsdp_ops.patches.transformers.loss import OwnLoss, is_right_as_it_is
 from mm_fsdp_ops.sequence.cpu_copies import values_on_cpu
 from mm_fsdp_ops.sequence.record import record_of
@@ -34,15 +35,20 @@ class Verdict:
     """Where results or gradients differ from those of each document alone, with the message for each."""
     own_losses: dict[str, OwnLoss | None] = field(default_factory=dict)
     """For each model class whose loss does not come straight from the loss function. None if it is not exact."""
-    pools: dict[tuple[str, Hashable], bool] = field(default_factory=dict)
-    """For each model class and output, whether that holds one result for each row."""
+    shapes: defaultdict[str, Shapes] = field(default_factory=lambda: defaultdict(Shapes))
+    """Of each model class's outputs."""
 
     # The loss as a wrapper, a hook or an instance's forward makes it.
     outer_loss_fault: str | None = None
     """Given if it is no sum over targets."""
     outer_loss_is_extra_term: bool = False
-    """Whether it builds on the model's exact loss."""
+    """Whether most of the loss is such a sum."""
     outer_loss_survives_packing: bool = True
+
+    def raise_any_fault(self) -> None:
+        for message in *self.faults.values(), self.outer_loss_fault:
+            if message:
+                raise UnsupportedError(message)
 
     def require_exact_layers(self, scope: Scope) -> None:
         if not (self.faults or self.untested) or scope.rows_are_documents():

@@ -15,7 +15,8 @@ def refuse_create_graph(*gradients: Any) -> None:
     """torch's `once_differentiable` raises only if the incoming gradient needs one. Otherwise it drops terms."""
     if torch.is_grad_enabled():  # In a backward pass, this means that the caller passed create_graph=True.
         raise UnsupportedError(
-            "A fused operator has no second derivative. Leave out create_graph=True, or undo fuse_model."
+            "Fused operators and reduced gradients have no second derivative. Leave out create_graph=True, or undo "
+            "fuse_model."
         )
 
 

@@ -23,7 +23,7 @@ from mm_fsdp_ops.sequence.boundaries import OFFSET_KEYS
 from mm_fsdp_ops.sequence.counts import Count, Tally, tallies_of_replicas, total_of
 from mm_fsdp_ops.sequence.documents import IGNORED, Documents, read_documents
 from mm_fsdp_ops.sequence.plan import Plan, checked_windows, plan_sequence
-from mm_fsdp_ops.sequence.record import READ_ON_HOST, RECORD_KEY, BatchRecord, options_in, shard_in
+from mm_fsdp_ops.sequence.record import READ_ON_HOST, RECORD_KEY, BatchRecord, option_names, shard_in
 from mm_fsdp_ops.sequence.shard import Shard
 
 Planner = Callable[[list[int], int, int], Plan]
@@ -74,7 +74,7 @@ def shard_batch(
         local.update(place_batch(batch, planner))
         documents, shard = local[RECORD_KEY].documents, local[RECORD_KEY].shard
         checksum = _checksum(batch, planner) if shard and check else 0
-        return Tally(documents.target_count, documents.first_labels, checksum, options_in(batch, documents.shape))
+        return Tally(documents.target_count, documents.first_labels, checksum, option_names(batch))
 
     tallies = tallies_of_replicas(place)  # The one collective. It comes last, so that it spreads any error.
     record = local[RECORD_KEY]

@@ -72,10 +72,14 @@ def labelled(labels: Tensor) -> int:
     return len(labels) if labels.is_floating_point() else int((labels != IGNORED).sum())
 
 
+def tokens_of(batch: Mapping[str, Any]) -> Tensor | None:
+    return batch["input_ids"] if batch.get("input_ids") is not None else batch.get("inputs_embeds")
+
+
 def read_documents(batch: Mapping[str, Any]) -> Documents:
     if not isinstance(batch, Mapping):
         raise InputError(f"The batch is a {type(batch).__name__}. Pass a collator's dictionary, with input_ids.")
-    tokens = batch.get("input_ids") if batch.get("input_ids") is not None else batch.get("inputs_embeds")
+    tokens = tokens_of(batch)
     if not isinstance(tokens, Tensor) or tokens.dim() != 2 + (batch.get("input_ids") is None) or not tokens.numel():
         given = tuple(tokens.shape) if isinstance(tokens, Tensor) else type(tokens).__name__
         raise InputError(f"input_ids is {given}. Pass a non-empty [rows, tokens] tensor, or inputs_embeds.")

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.sequence.cpu_copies import provide_copy
-from mm_fsdp_ops.sequence.documents import Documents
+from mm_fsdp_ops.sequence.documents import Documents, tokens_of
 from mm_fsdp_ops.sequence.shard import Shard
 
 RECORD_KEY = "batch_record"
 """The model keyword under which `shard_batch` passes the record."""
 READ_ON_HOST = "input_ids", "position_ids", "attention_mask", "cu_seq_lens_q", "cu_seq_lens_k", "labels", "shift_labels"
+_NO_OPTIONS = *READ_ON_HOST, "inputs_embeds", "num_items_in_batch", "use_cache", "return_dict"
 
 
 class _Returned(NamedTuple):
@@ -106,14 +107,19 @@ def shard_in(arguments: Mapping[str, Any]) -> Shard | None:
     return None if record is None else record.shard
 
 
-def options_in(arguments: Mapping[str, Any], shape: tuple[int, ...]) -> frozenset[str]:
-    """Names the switches and the further per-token inputs among these keywords. Each may bring a term to a loss."""
-    options = set()
+def options_in(arguments: Mapping[str, Any]) -> list[str]:
+    """The switches and the further per-token inputs among these keywords. Each may bring a term to a loss."""
+    tokens = tokens_of(arguments)
+    options = []
     for name, value in arguments.items():
-        if name in (*READ_ON_HOST, "inputs_embeds", "num_items_in_batch", "use_cache", "return_dict"):
-            continue
-        if isinstance(value, bool | float):
-            options.add(f"{name}={bool(value)}")
-        elif isinstance(value, str) or (isinstance(value, Tensor) and value.shape[:2] == shape):
-            options.add(name)
-    return frozenset(options)
+        is_per_token = isinstance(value, Tensor) and tokens is not None and value.shape[:2] == tokens.shape[:2]
+        if name not in _NO_OPTIONS and (is_per_token or isinstance(value, bool | float | str)):
+            options.append(name)
+    return options
+
+
+def option_names(arguments: Mapping[str, Any]) -> frozenset[str]:
+    """They also say which switches are off."""
+    names = options_in(arguments)
+    off = [f"not {name}" for name in names if not isinstance(arguments[name], Tensor) and not arguments[name]]
+    return frozenset(names + off)

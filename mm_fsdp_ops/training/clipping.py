@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
-from mm_fsdp_ops.training import gathered
+from mm_fsdp_ops.distributed import fsdp_state
 
 MAX_CPU_TERMS = 4096
 """The most terms in one sum. On a CPU, torch's fp32 norm of 80 million values is nearly 1% too small."""
@@ -44,7 +44,7 @@ def clip_grad_norm(model: nn.Module, max_norm: float) -> Tensor:
         raise InputError(f"max_norm is {max_norm!r}. Pass a positive number, or math.inf to leave gradients alone.")
     if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
         raise UnsupportedError("FSDP1 does not say how its gradients are sharded. Call the model's clip_grad_norm_.")
-    gathered.reshard(model)
+    fsdp_state.reshard(model)
     by_sharding: dict[Sharding, list[Tensor]] = defaultdict(list)
     for name, weight in model.named_parameters():
         grad = weight.grad

@@ -14,20 +14,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
-from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+from torch.distributed.fsdp import register_fsdp_forward_method
 from torch.utils._pytree import tree_leaves
 
 from mm_fsdp_ops.core.autograd import in_backward_pass
 from mm_fsdp_ops.core.errors import UnsupportedError
+from mm_fsdp_ops.distributed import fsdp_state
 from mm_fsdp_ops.patches.transformers.structure import submodels
-
-
-def reshard(model: nn.Module) -> None:
-    """Put the stored weights back. It needs no collective, but every rank must call it, or none."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
 
 
 def release_after_passes(model: nn.Module) -> None:
@@ -74,7 +67,7 @@ class _PassTracker:
             self._sync_requires_grad()
             self._copies = []
             if self._awaits_backward:  # The stored weights may have changed since the copies were gathered.
-                reshard(self._model)
+                fsdp_state.reshard(self._model)
             self._stored = self._current_weights()
         self._depth += 1
 
@@ -84,10 +77,10 @@ class _PassTracker:
         if self._depth or in_backward_pass():
             return
         if output is None:  # After an error.
-            _leave_forward_pass(self._model)
+            fsdp_state.leave_forward_pass(self._model)
         self._awaits_backward = torch.is_grad_enabled() and output is not None
         if not self._awaits_backward:
-            reshard(self._model)
+            fsdp_state.reshard(self._model)
             return
         for current, stored in zip(self._current_weights(), self._stored, strict=True):
             if current is not stored and current is not None:
@@ -149,38 +142,18 @@ class _PassTracker:
 def keep_gathered_in_backward(module: Any, *_: Any) -> None:
     """A pre-hook for a unit that is recomputed before its own backward pass, which torch before 2.10 gathers twice."""
     if in_backward_pass():
-        module._get_fsdp_state()._training_state = TrainingState.PRE_BACKWARD
+        fsdp_state.mark_as_recomputing(module)
         module.unshard()
-
-
-def _states(model: nn.Module) -> list[Any]:
-    return [module._get_fsdp_state() for module in model.modules() if isinstance(module, FSDPModule)]
-
-
-def _groups(state: Any) -> list[Any]:
-    if hasattr(state, "_fsdp_param_groups"):
-        return state._fsdp_param_groups
-    return [state._fsdp_param_group] if state._fsdp_param_group else []  # Older releases of torch have one at most.
 
 
 def _gather_outside_inference_mode(model: nn.Module) -> None:
     """The first pass makes tensors that all later ones refill. Made in inference mode, they could not train."""
-    for state in _states(model):
-        for group in _groups(state):
-            group.wait_for_unshard = torch.inference_mode(False)(torch.no_grad()(group.wait_for_unshard))
-
-
-def _leave_forward_pass(model: nn.Module) -> None:
-    """After an error FSDP2 takes the pass to be still running, and would not put the outer weights back."""
-    for state in _states(model):
-        state._state_ctx.iter_forward_root = None
-        for owner in state, *_groups(state):
-            if owner._training_state is TrainingState.FORWARD:
-                owner._training_state = TrainingState.IDLE
+    for group in fsdp_state.groups_of(model):
+        group.wait_for_unshard = torch.inference_mode(False)(torch.no_grad()(group.wait_for_unshard))
 
 
 def _require_last_backward_pass_finished(model: Any) -> None:
-    if model._get_fsdp_state()._state_ctx.post_backward_final_callback_queued:
+    if fsdp_state.is_in_backward_pass(model):
         remedy = "Call model.reset_iter_state() and drop the gradients, or start"
         raise UnsupportedError(
             "An error cut the last backward pass short. FSDP2 would finish no later one, and gradients would be lost. "

@@ -15,8 +15,9 @@ from torch import Tensor
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.patching import Editor, Patch, locate, names_used_by
 from mm_fsdp_ops.patches.fusion.probe import in_clean_thread
-from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, HOOKS, RECURRENCE, Family, shard_of, tokens_of
+from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, HOOKS, RECURRENCE, Family, shard_of
 from mm_fsdp_ops.sequence.boundaries import OFFSET_KEYS
+from mm_fsdp_ops.sequence.documents import tokens_of
 from mm_fsdp_ops.sequence.recurrence import Recurrence
 from mm_fsdp_ops.sequence.scope import Scope
 

@@ -22,16 +22,9 @@ from mm_fsdp_ops.core.patching import Editor, Patch, locate
 from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.distributed.agreement import on_every_rank
 from mm_fsdp_ops.patches.models.qwen_vl_inputs import KINDS, SECONDS, Media, four_row_positions, read_media
-from mm_fsdp_ops.patches.transformers.hooks import (
-    CACHE_KEYS,
-    HOOKS,
-    VISION,
-    Family,
-    require_arguments,
-    shard_of,
-    tokens_of,
-)
+from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, HOOKS, VISION, Family, require_arguments, shard_of
 from mm_fsdp_ops.sequence.cpu_copies import values_on_cpu
+from mm_fsdp_ops.sequence.documents import tokens_of
 from mm_fsdp_ops.sequence.fetch import Fetch
 from mm_fsdp_ops.sequence.scope import SCOPE, Scope
 from mm_fsdp_ops.sequence.selection import among_zeros

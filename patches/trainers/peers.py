@@ -9,8 +9,9 @@ from typing import Any
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.patching import Editor
 from mm_fsdp_ops.distributed import state as parallel
-from mm_fsdp_ops.patches.transformers.hooks import add_step, tokens_of
+from mm_fsdp_ops.patches.transformers.hooks import add_step
 from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
+from mm_fsdp_ops.sequence.documents import tokens_of
 from mm_fsdp_ops.sequence.scope import Scope
 
 

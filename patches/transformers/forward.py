@@ -13,12 +13,12 @@ from torch import Tensor
 
 from mm_fsdp_ops.core.patching import Editor, locate
 from mm_fsdp_ops.patches.transformers import balancing, checkpointing, keywords, loss, refusals
-from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, hooks_of, scope_of, tokens_of
+from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, hooks_of, scope_of
 from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
 from mm_fsdp_ops.patches.transformers.registration import LOAD_CHECK
 from mm_fsdp_ops.sequence.boundaries import OFFSET_KEYS, mark_length_dynamic
 from mm_fsdp_ops.sequence.cpu_copies import one_forward_pass
-from mm_fsdp_ops.sequence.documents import read_documents
+from mm_fsdp_ops.sequence.documents import read_documents, tokens_of
 from mm_fsdp_ops.sequence.record import RECORD_KEY, record_of
 from mm_fsdp_ops.sequence.scope import SCOPE, Boundaries, Scope
 
@@ -77,7 +77,7 @@ def _scoped(forward: Callable[..., Any], editor: Editor, base: type) -> Callable
             scope, arguments = _open_scope(self, arguments, forward, parameters)
             stack.enter_context(scope.entered())
             for hook in hooks_of(self).values():
-                arguments = arguments | stack.enter_context(hook(self, scope, arguments))
+                arguments = arguments | (stack.enter_context(hook(self, scope, arguments)) or {})
 
             if scope.instead_of_forward is not None:
                 output = scope.instead_of_forward(arguments)

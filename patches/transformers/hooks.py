@@ -17,13 +17,13 @@ from torch import Tensor
 from mm_fsdp_ops.core.errors import PatchError
 from mm_fsdp_ops.core.patching import Editor, Patch, locate
 from mm_fsdp_ops.patches.transformers.names import is_presharded
-from mm_fsdp_ops.sequence.documents import Documents, read_documents
+from mm_fsdp_ops.sequence.documents import Documents, read_documents, tokens_of
 from mm_fsdp_ops.sequence.record import record_of, shard_in
 from mm_fsdp_ops.sequence.scope import Boundaries, Scope
 from mm_fsdp_ops.sequence.shard import Shard
 
-Hook = Callable[[Any, Scope, dict[str, Any]], AbstractContextManager[dict[str, Any]]]
-"""Runs round a model's forward. Given the model, its scope and its arguments, it yields the arguments to change.
+Hook = Callable[[Any, Scope, dict[str, Any]], AbstractContextManager[dict[str, Any] | None]]
+"""Runs round a model's forward. Given the model, its scope and its arguments, it yields any arguments to change.
 
 To see or change the output, it adds a function to `scope.after_forward`.
 """
@@ -44,9 +44,9 @@ def add_step(editor: Editor, name: str, step: Callable[[Any, Scope, dict[str, An
     """Add a hook for every model that changes no argument and has nothing to undo, such as a check."""
 
     @torch.compiler.disable
-    def hook(model: Any, scope: Scope, arguments: dict[str, Any]) -> AbstractContextManager[dict[str, Any]]:
+    def hook(model: Any, scope: Scope, arguments: dict[str, Any]) -> AbstractContextManager[None]:
         step(model, scope, arguments)
-        return nullcontext({})
+        return nullcontext()
 
     add_hook(editor, name, hook)
 
@@ -132,7 +132,3 @@ def _documents_of(scope: Scope, arguments: dict[str, Any]) -> Documents:
     batch = {name: arguments.get(name) for name in ("input_ids", "inputs_embeds")}
     boundaries = {"position_ids": scope.boundaries.positions, "cu_seq_lens_q": scope.boundaries.q_offsets}
     return read_documents(batch | boundaries | {"attention_mask": scope.padding})
-
-
-def tokens_of(arguments: dict[str, Any]) -> Tensor | None:
-    return arguments["input_ids"] if arguments.get("input_ids") is not None else arguments.get("inputs_embeds")

@@ -16,23 +16,27 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from transformers.loss.loss_utils import LOSS_MAPPING
 
+from mm_fsdp_ops.core.autograd import in_backward_pass
 from mm_fsdp_ops.core.devices import sent_to
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.patching import Editor
+from mm_fsdp_ops.patches.transformers.cross_entropy_spy import CrossEntropySpy
 from mm_fsdp_ops.patches.transformers.heads import is_classifier
 from mm_fsdp_ops.patches.transformers.hooks import add_hook
 from mm_fsdp_ops.patches.transformers.structure import is_stock_head
-from mm_fsdp_ops.patches.transformers.watched_labels import Watch
+from mm_fsdp_ops.patches.transformers.targets import UNSHIFTED, Targets
 from mm_fsdp_ops.sequence.cpu_copies import values_on_cpu
 from mm_fsdp_ops.sequence.documents import IGNORED
 from mm_fsdp_ops.sequence.record import BatchRecord
 from mm_fsdp_ops.sequence.scope import Scope
 
 KEYS = ("shift_labels", "num_items_in_batch")
-UNSHIFTED = ("ForMaskedLM", "ForTokenClassification")
-"""The kinds of loss in which a token predicts its own label."""
+MAKE_IT_A_SUM = (
+    f"Make it a sum over the tokens whose shift_labels is not {IGNORED}, divided by num_items_in_batch; both come as "
+    "keywords."
+)
+_HAD_TARGETS = "_mm_fsdp_ops_had_targets"
 _BY_HAND = "leave out labels, and compute the loss from the logits, which gather_sequence puts back in order."
 
 
@@ -49,62 +53,6 @@ class OwnLoss(Enum):
     """The checker is looking at it now."""
 
 
-class Targets:
-    """What one forward call's loss is to be made of, and what the head has done with that."""
-
-    def __init__(self, model: Any, labels: Tensor, keywords: dict[str, Any]) -> None:
-        self.model, self.labels, self.keywords = model, labels, keywords
-        self.function_was_called = False
-        self.watch: Watch | None = None
-        self._labels_as_given = None if is_stock_head(model) else labels.clone()
-        self._labels_version = _version(labels)
-        self._got_other_labels = False
-        self._results: list[tuple[Tensor, int | Tensor]] = []
-
-    def call(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        """Stands in for the model's loss function."""
-        self._note_call([*args[1:2], kwargs.get("labels"), kwargs.get("shift_labels")])
-        loss = function(*args, **kwargs | self.keywords)
-        if function in LOSS_MAPPING.values():
-            self._note_result(loss)
-        return loss
-
-    def exact_loss(self, logits: Tensor) -> Tensor:
-        function = LOSS_MAPPING[self.model.loss_type if self.model.loss_type in UNSHIFTED else "ForCausalLM"]
-        sizes = {"vocab_size": logits.shape[-1], "config": self.model.config}
-        return function(logits=logits, labels=self.labels, **sizes, **self.keywords)
-
-    def came_from_function(self, loss: Tensor) -> bool:
-        """A term that is added in place leaves the same tensor, so its version counts too."""
-        for result, stamp in self._results:
-            if result is loss:
-                return torch.equal(loss, stamp) if isinstance(stamp, Tensor) else loss._version == stamp
-        return False
-
-    def were_changed(self) -> bool:
-        """Whether the head has used other labels, or has edited these in place."""
-        labels, before = self.labels, self._labels_as_given
-        is_unwritten = not labels.is_inference() and labels._version == self._labels_version
-        if self._got_other_labels or before is None or is_unwritten or labels is self.keywords["shift_labels"]:
-            return self._got_other_labels
-        if self.model.loss_type in UNSHIFTED:  # Such a loss reads the labels themselves, and only their count is fixed.
-            return not torch.equal(labels == IGNORED, before == IGNORED)
-        return not torch.equal(labels, before)
-
-    @torch.compiler.disable
-    def _note_call(self, given: list[Any]) -> None:
-        self.function_was_called = True
-        ours = self.labels, self.keywords["shift_labels"]
-        for labels in given:
-            if isinstance(labels, Tensor) and not any(labels is known for known in ours):
-                flat = labels.flatten()
-                self._got_other_labels |= not any(torch.equal(flat, known.flatten().to(flat.device)) for known in ours)
-
-    @torch.compiler.disable
-    def _note_result(self, loss: Tensor) -> None:
-        self._results.append((loss, loss.clone() if loss.is_inference() else loss._version))
-
-
 _targets: ContextVar[Targets | None] = ContextVar("mm_fsdp_ops.targets", default=None)
 
 
@@ -115,16 +63,27 @@ def current_targets() -> Targets | None:
 
 def install(editor: Editor) -> None:
     def binding(stock: Any) -> property:
-        return property(lambda model: _bound(stock.fget(model)), stock.fset)
+        return property(lambda model: _bound(model, stock.fget(model)), stock.fset)
 
     editor.wrap("transformers.modeling_utils:PreTrainedModel.loss_function", binding)
     add_hook(editor, "loss", _with_targets)
 
 
 @torch.compiler.disable
-def _bound(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _bound(model: Any, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     targets = _targets.get()
+    if not in_backward_pass():
+        vars(model)[_HAD_TARGETS] = targets is not None
+    elif targets is None and vars(model).get(_HAD_TARGETS):
+        return functools.partial(_recomputed, model, function)
     return function if targets is None else functools.partial(targets.call, function)
+
+
+def _recomputed(model: Any, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """A checkpoint calls the loss function again after the forward call, when nothing is bound to it."""
+    if any(kwargs.get(key) is None for key in KEYS):
+        refuse(type(model).__name__, "calls its loss function in a checkpoint, and does not pass it its keywords")
+    return function(*args, **kwargs)
 
 
 @contextmanager
@@ -137,7 +96,7 @@ def _with_targets(model: Any, scope: Scope, arguments: dict[str, Any]) -> Iterat
     scope.after_forward.append(functools.partial(_with_exact_loss, targets, scope))
     token = _targets.set(targets)
     try:
-        yield targets.keywords | {"labels": targets.watch.watched(targets.labels) if targets.watch else targets.labels}
+        yield targets.keywords | {"labels": targets.spy.attached_to(targets.labels) if targets.spy else targets.labels}
     finally:
         _targets.reset(token)
 
@@ -178,7 +137,7 @@ def _read_targets(model: Any, scope: Scope, arguments: dict[str, Any]) -> Target
 
     targets = Targets(model, labels, keywords)
     if scope.outermost.own_loss in (OwnLoss.CROSS_ENTROPY_CALL, OwnLoss.UNKNOWN):
-        targets.watch = Watch(skips=scope.outermost.own_loss is OwnLoss.CROSS_ENTROPY_CALL)
+        targets.spy = CrossEntropySpy(skips=scope.outermost.own_loss is OwnLoss.CROSS_ENTROPY_CALL)
     return targets
 
 
@@ -200,16 +159,20 @@ def _with_exact_loss(targets: Targets, scope: Scope, output: Any) -> Any:
     if targets.were_changed():
         refuse(scope.model, "changes its labels after they were shifted and counted")
 
-    if targets.watch is not None and targets.watch.result is not None:
-        if logits is None or not targets.watch.gave(loss):
+    if targets.spy is not None and targets.spy.result is not None:
+        if logits is None or not targets.spy.gave(loss):
             refuse(scope.model, "computes a loss of its own that has changed since it was checked (see check_model)")
         return with_loss(output, targets.exact_loss(logits))
     if targets.came_from_function(loss) or call.own_loss is OwnLoss.SUM:
         return output
     if call.has_exact_balancing_loss and targets.function_was_called and is_stock_head(targets.model):
         return output
-    if call.own_loss is OwnLoss.CROSS_ENTROPY and logits is not None and not _is_sum_of_terms(loss):
-        return with_loss(output, targets.exact_loss(logits))
+    if call.own_loss is not None and logits is not None and not _is_sum_of_terms(loss):
+        # The head has computed it, perhaps with a mask or weights that only this batch brings. So it is compared.
+        with torch.no_grad():
+            is_plain = targets.equal_cross_entropy(loss, logits) is not None
+        if is_plain:
+            return with_loss(output, targets.exact_loss(logits))
 
     predicted = targets.labels if targets.model.loss_type in UNSHIFTED else targets.keywords["shift_labels"]
     divisor = targets.keywords.get("num_items_in_batch")
@@ -232,10 +195,7 @@ def is_right_as_it_is(record: BatchRecord | None, predicted: Tensor, divisor: An
 
 
 def refuse(model: str, cause: str = "computes a loss of its own that may be no sum over tokens") -> NoReturn:
-    raise UnsupportedError(
-        f"{model} {cause}. The loss would not be exact on this batch. Make it a sum over the tokens whose "
-        f"shift_labels is not {IGNORED}, divided by num_items_in_batch; both come as keywords. Or {_BY_HAND}"
-    )
+    raise UnsupportedError(f"{model} {cause}. The loss would not be exact on this batch. {MAKE_IT_A_SUM} Or {_BY_HAND}")
 
 
 def loss_and_logits(output: Any) -> tuple[Tensor | None, Tensor | None]:
@@ -260,7 +220,3 @@ def _is_sum_of_terms(loss: Tensor) -> bool:
     if last_step is None or isinstance(last_step, BackwardCFunction):  # A compiled graph has many inputs.
         return False
     return sum(source is not None for source, _ in last_step.next_functions) > 1
-
-
-def _version(tensor: Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version

@@ -16,11 +16,12 @@ from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.patching import Editor
 from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.patches.transformers import keywords, stock_attention
-from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, RECURRENCE, VISION, add_step, hooks_of, tokens_of
+from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, RECURRENCE, VISION, add_step, hooks_of
 from mm_fsdp_ops.patches.transformers.names import is_ours
 from mm_fsdp_ops.patches.transformers.structure import balances, is_stock, media_in, submodels
 from mm_fsdp_ops.sequence import recent_shards
 from mm_fsdp_ops.sequence.cpu_copies import cpu_copies, values_of, values_on_cpu
+from mm_fsdp_ops.sequence.documents import tokens_of
 from mm_fsdp_ops.sequence.record import RECORD_KEY, shard_in
 from mm_fsdp_ops.sequence.scope import Scope
 

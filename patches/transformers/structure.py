@@ -10,6 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from mm_fsdp_ops.core.patching import names_used_by
+
 MEDIA_NAMES = re.compile("pixel|image|video|vision|visual|audio|feature|input_values|grid|aspect_ratio|rope_deltas")
 """Matches the inputs and outputs that belong to a batch's images or sounds, and not to its rows or tokens."""
 _TOWER_SETTINGS = ("patch_size", "num_mel_bins")
@@ -61,8 +63,17 @@ def is_stock_head(model: Any) -> bool:
 
 
 def is_stock_class(model: Any) -> bool:
-    """Whether the model's class is transformers' own, and so are its layers, as a rule."""
+    """Whether the model's class and its loss function are transformers' own."""
     return package_of(model) == "transformers" and is_stock_head(model)
+
+
+def uses_loss_function(model: Any) -> bool:
+    """Whether this is a stock head that calls transformers' loss function, and so needs no look at its loss."""
+    return is_stock_head(model) and "loss_function" in names_used_by(type(model).forward)
+
+
+def predicts_tokens(model: Any) -> bool:
+    return model.can_generate() or model.get_output_embeddings() is not None
 
 
 def package_of(module: nn.Module) -> str:

@@ -16,7 +16,7 @@ import mm_fsdp_ops as mm
 from mm_fsdp_ops.ops.verification import assert_close
 from ut import models
 from ut.exactness.test_checker import FAULTS, OwnLoss, after_mlp, faulty
-from ut.patches.transformers.test_losses import DOCS, EXACT, REFUSED, built, z_loss
+from ut.patches.transformers.test_losses import DOCS, EXACT, REFUSED, built, head, shifted, z_loss
 from ut.ranks import run_ranks
 
 ROW = {"input_ids": DOCS[0][None], "labels": DOCS[0][None]}
@@ -204,10 +204,63 @@ def _a_key_on_one_rank():
     model = mm.parallelize_model(built(EXACT["fused"]))
     batch = models.packed(DOCS) | ({"weights": torch.ones(1, 38), "has_image": True} if dist.get_rank() else {})
     assert_close(model(**mm.shard_batch(batch)).loss, models.expected("llama", DOCS)[0], 1e-5)
+    if dist.get_rank() == 0:
+        model.config.best_loss = 1.5  # A note of one rank's starts no check.
+    model(**mm.shard_batch(batch)).loss.backward()
+
+    def weighs(_, logits, labels, kwargs):
+        return shifted(logits * kwargs.get("weights", torch.ones(1, 1))[..., None], labels)
+
+    with pytest.raises(mm.UnsupportedError, match="a loss of its own"):
+        mm.parallelize_model(built(head(weighs)))(**mm.shard_batch(batch))
 
 
 def test_a_new_case_on_one_rank_is_checked_by_all():
     run_ranks(2, _a_key_on_one_rank)
+
+
+def _changed_after_set_up():
+    mm.apply_transformers_attention_patch()
+    state = mm.init_parallel_state(device_type="cpu")
+    frozen = models.build("llama")
+    frozen.model.layers[0].requires_grad_(False)
+    unfrozen = mm.parallelize_model(frozen, param_dtype=torch.bfloat16).requires_grad_()
+    cast = mm.parallelize_model(models.build("llama")).double()
+    wrapped = fully_shard(Wrapper(mm.parallelize_model(models.build("llama"))), mesh=state.fsdp_mesh)
+    for model in unfrozen, cast, wrapped:
+        model(**ROW).loss.backward()
+        assert all(weight.grad.dtype == weight.dtype for weight in model.parameters())
+
+
+def test_the_check_is_not_fsdps_first_pass():
+    run_ranks(2, _changed_after_set_up)
+
+
+def test_a_lack_of_memory_is_not_taken_for_a_verdict(patched):
+    model, failures = built(EXACT["plain"]), [torch.OutOfMemoryError("out of memory")]
+
+    def shifts_or_fails(_, hidden):
+        if failures:
+            raise failures.pop()
+        return hidden + hidden.roll(1, 1)
+
+    after_mlp(shifts_or_fails)(model)
+    for error in torch.OutOfMemoryError, mm.UnsupportedError:
+        with pytest.raises(error):
+            model(**mm.shard_batch(models.packed(DOCS)))
+
+
+def test_counters_and_cached_tables_are_left_as_they_were(patched):
+    def caches(mlp, hidden):
+        mlp.calls, mlp.table = mlp.calls + 1, torch.zeros(hidden.shape[1])
+        return hidden
+
+    model = faulty(after_mlp(caches))
+    mlp = model.model.layers[0].mlp
+    mlp.calls, mlp.table = 0, torch.zeros(1)
+    mlp.register_buffer("expanded", torch.zeros(1).expand(4))
+    mm.check_model(model)
+    assert (mlp.calls, len(mlp.table)) == (0, 1)
 
 
 @pytest.mark.parametrize("kind", ["subclass", "stock"])

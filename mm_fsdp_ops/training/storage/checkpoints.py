@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_map_only
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.log import warn_once
+from mm_fsdp_ops.distributed import fsdp_state
 from mm_fsdp_ops.distributed.agreement import of_every_rank, on_every_rank
-from mm_fsdp_ops.training import gathered
 from mm_fsdp_ops.training.storage import background as threads
 from mm_fsdp_ops.training.storage import changes, folders, model_state, rank_state, steps, tensor_files
 from mm_fsdp_ops.training.storage.folders import Group, on_first_rank, own_rank
@@ -54,7 +54,7 @@ def save_checkpoint(
         UnsupportedError: On every rank, if an optimiser has state that a load would not restore.
     """
     threads.wait()
-    gathered.reshard(model)
+    fsdp_state.reshard(model)
     run, objects = Path(folder), extra or {}
     state: dict[str, Any] = {}
     own: dict[str, bytes] = {}
@@ -175,7 +175,7 @@ def load_checkpoint(
             different checkpoints.
     """
     threads.wait()
-    gathered.reshard(model)
+    fsdp_state.reshard(model)
     run, objects = Path(folder), extra or {}
     optimizers = _checked_optimizers(optimizer, objects)
     named = _named_optimizers(optimizers, objects)

@@ -95,7 +95,6 @@ def load_model(
         owner, _, attribute = name.rpartition(".")
         shards.fill(model.get_submodule(owner)._parameters[attribute], values)  # type: ignore[arg-type]
     if check:
-        guard.watch(model)
         guard.check_if_possible(model)
     return model
 

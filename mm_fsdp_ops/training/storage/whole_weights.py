@@ -10,8 +10,8 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.distributed.tensor import DTensor
 
 from mm_fsdp_ops.core.errors import InputError
+from mm_fsdp_ops.distributed import fsdp_state
 from mm_fsdp_ops.patches.transformers import saved
-from mm_fsdp_ops.training import gathered
 from mm_fsdp_ops.training.storage import merging
 from mm_fsdp_ops.training.storage.gathering import Gatherer
 
@@ -66,7 +66,7 @@ def lazy_parts(
     """The transformers or PEFT model, its parts with lazy weights in the order of the layers, and their gatherer."""
     if dtype is not None and dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise InputError(f"dtype is {dtype!r}. Pass None, torch.float32, torch.bfloat16 or torch.float16.")
-    gathered.reshard(model)
+    fsdp_state.reshard(model)
     owner = saved.owner_of(model)
     gatherer = Gatherer(_device_of(owner))
     merged = merge_adapters and saved.has_adapters(owner)

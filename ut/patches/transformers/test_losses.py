@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 from transformers.modeling_outputs import CausalLMOutput
 
 import mm_fsdp_ops as mm
@@ -276,10 +277,50 @@ class MasksOneToken(transformers.LlamaForCausalLM):
 def test_a_loss_that_treats_a_special_token_in_its_own_way_is_refused(patched):
     rare = [doc.clone() for doc in DOCS]
     rare[0][5] = 96
-    skips_padding = head(lambda model, logits, labels, _: shifted(logits, labels.masked_fill(labels == 2, -100)))
-    for model_class in MasksOneToken, head(_weighs_one_token), skips_padding:
+    skips_it = head(lambda _, logits, labels, __: shifted(logits, labels.masked_fill(labels == 96, -100)))
+    for model_class in MasksOneToken, head(_weighs_one_token), skips_it:
         with pytest.raises(mm.UnsupportedError, match="Make it a sum over"):
             built(model_class)(**mm.shard_batch(models.packed(rare)))
+
+
+def _by_token(logits, labels):
+    return shifted(logits, labels, reduction="none")
+
+
+def _masks_a_token_in_place(_, logits, labels, __):
+    labels = labels.clone()
+    labels[labels == 96] = -100
+    return shifted(logits, labels)
+
+
+BY_THE_BATCH = {
+    "weights": lambda _, logits, labels, kwargs: (
+        (_by_token(logits, labels) * kwargs["weights"][0, 1:]).sum() / kwargs["weights"][0, 1:].sum()
+    ),
+    "a mask": lambda _, logits, labels, kwargs: _by_token(logits, labels)[kwargs["keep"][0, 1:].bool()].mean(),
+    "a weight for the row": lambda _, logits, labels, kwargs: by_hand(logits, labels) * kwargs.get("row", [1])[0],
+    "a rare label": _masks_a_token_in_place,
+}
+
+
+@pytest.mark.parametrize("cause", BY_THE_BATCH)
+def test_what_a_batch_brings_to_a_loss_is_kept_on_one_row_and_refused_under_accumulation(patched, cause):
+    model, ids = built(head(BY_THE_BATCH[cause])), DOCS[0].index_fill(0, torch.tensor(5), 96)[None]
+    batch = {"input_ids": ids, "labels": ids, "weights": torch.ones(1, 25), "keep": torch.ones_like(ids)}
+    model(**mm.shard_batch(batch))
+    batch |= {"weights": torch.linspace(1, 3, 25)[None], "keep": ids % 2, "row": torch.tensor([0.25])}
+    assert_close(model(**mm.shard_batch(batch)).loss, model(**batch).loss, 1e-6)
+    with pytest.raises(mm.UnsupportedError, match="a loss of its own"):
+        model(**mm.shard_batch(batch, num_items_in_batch=100))
+
+
+def test_a_loss_function_that_a_checkpoint_would_call_unbound_is_refused(patched):
+    def loss(model, logits, labels, _):
+        return checkpoint(lambda each: model.loss_function(each, labels, models.VOCAB), logits, use_reentrant=True)
+
+    output = built(head(loss))(**mm.shard_batch(models.packed(DOCS), num_items_in_batch=100))
+    with pytest.raises(mm.UnsupportedError, match="in a checkpoint"):
+        output.loss.backward()
 
 
 def _settled_calls():
@@ -296,7 +337,8 @@ def _settled_calls():
             for _ in range(3):
                 model(**local)
         assert len(passes) == 3
-        assert sum(event.name == "aten::cross_entropy_loss" for event in profile.events()) == 3
+        computed = sum(event.name == "aten::cross_entropy_loss" for event in profile.events())
+        assert computed == (6 if model_class is EXACT["plain, by hand"] else 3)  # That one's value is compared.
 
 
 def test_a_settled_call_has_no_hidden_pass_no_agreement_and_one_cross_entropy():

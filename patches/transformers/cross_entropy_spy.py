@@ -4,8 +4,6 @@ A head's plain cross entropy is replaced by the exact one, so computing it would
 all its other code, and so a term that it adds later is seen and not dropped.
 """
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 
@@ -18,19 +16,19 @@ _CROSS_ENTROPY = inspect.signature(functional.cross_entropy)
 _ONLY_MOVE_VALUES = {"__getitem__", "clone", "contiguous", "flatten", "long", "pad", "reshape", "roll", "to", "view"}
 
 
-class Watch:
-    """Give the head `watched(labels)` in the place of its labels."""
+class CrossEntropySpy:
+    """Give the head `attached_to(labels)` in the place of its labels."""
 
     def __init__(self, skips: bool) -> None:
-        self.skips = skips
+        self._skips = skips
         self.result: Tensor | None = None
         """What the first plain call returned. If it was skipped, this is a zero."""
 
     @torch.compiler.disable
-    def watched(self, labels: Tensor) -> Tensor:
-        watched = labels.as_subclass(_WatchedLabels)
-        watched.watch, watched.plain = self, labels
-        return watched
+    def attached_to(self, labels: Tensor) -> Tensor:
+        spied = labels.as_subclass(_SpiedLabels)
+        spied.spy, spied.plain, spied.version = self, labels, None if labels.is_inference() else labels._version
+        return spied
 
     def gave(self, loss: Tensor) -> bool:
         """Whether the loss is that result, with nothing added to it in place."""
@@ -46,22 +44,27 @@ class Watch:
             return functional.cross_entropy(*args, **kwargs)
         with torch.inference_mode(False):  # Only then does a tensor count its versions.
             zero = torch.zeros((), dtype=logits.dtype, device=logits.device)
-        self.result = zero if self.skips else functional.cross_entropy(*args, **kwargs).clone()
+        self.result = zero if self._skips else functional.cross_entropy(*args, **kwargs).clone()
         return self.result
 
 
-class _WatchedLabels(Tensor):
+class _SpiedLabels(Tensor):
+    """It stays one only while it is sliced, reshaped or moved, and never masked or written to."""
+
     acts_before_deferred_logits = True
-    watch: Watch
+    spy: CrossEntropySpy
     plain: Tensor
+    version: int | None
 
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        watch = next(leaf.watch for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))
-        stays_watched = func.__name__ in _ONLY_MOVE_VALUES and isinstance(args[0], cls)
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        spied = next(tensor for tensor in tensors if isinstance(tensor, cls))
+        is_unwritten = spied.version is not None and spied.plain._version == spied.version
         args, kwargs = tree_map_only(cls, lambda labels: labels.plain, (args, kwargs or {}))
-        if func is functional.cross_entropy:
-            return watch.cross_entropy(*args, **kwargs)
+        if is_unwritten and func is functional.cross_entropy:
+            return spied.spy.cross_entropy(*args, **kwargs)
         result = func(*args, **kwargs)
-        return watch.watched(result) if stays_watched else result
+        only_moves = func.__name__ in _ONLY_MOVE_VALUES and len(tensors) == 1
+        return spied.spy.attached_to(result) if is_unwritten and only_moves else result

@@ -1,0 +1,77 @@
+"""The one place that reads or changes FSDP2's private state, for what it has no public call.
+
+ut/exactness/test_guard.py and ut/training/test_life_of_a_job.py fail if any of these names moves.
+"""
+
+from typing import Any
+
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+
+
+def groups_of(model: nn.Module) -> list[Any]:
+    """The groups of weights that are gathered together."""
+    groups: list[Any] = []
+    for state in _states(model):
+        if hasattr(state, "_fsdp_param_groups"):
+            groups += state._fsdp_param_groups
+        elif state._fsdp_param_group:  # Older releases of torch have one at most.
+            groups.append(state._fsdp_param_group)
+    return groups
+
+
+def reshard(model: nn.Module) -> None:
+    """Put the stored weights back. It needs no collective, but every rank must call it, or none."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def has_run(model: nn.Module) -> bool:
+    return any(state._is_root is not None for state in _states(model))
+
+
+def forget_passes(model: nn.Module) -> None:
+    """FSDP2 fixes the root, the dtypes and what is frozen in its first pass. Make the next pass the first again."""
+    for state in _states(model):
+        state._is_root = None
+        state._state_ctx.all_states.clear()
+    for group in groups_of(model):
+        group._reset_sharded_params = False
+        for weight in group.fsdp_params:
+            weight.all_gather_outputs = []
+            vars(weight).pop("_unsharded_param", None)
+
+
+def is_in_forward_pass(model: nn.Module) -> bool:
+    return any(state._state_ctx.iter_forward_root is not None for state in _states(model))
+
+
+def leave_forward_pass(model: nn.Module) -> None:
+    """After an error FSDP2 takes the pass to be still running, and would not put the outer weights back."""
+    for state in _states(model):
+        state._state_ctx.iter_forward_root = None
+    for owner in *_states(model), *groups_of(model):
+        if owner._training_state is TrainingState.FORWARD:
+            owner._training_state = TrainingState.IDLE
+
+
+def is_in_backward_pass(root: Any) -> bool:
+    """It stays true if an error has cut the pass short."""
+    return root._get_fsdp_state()._state_ctx.post_backward_final_callback_queued
+
+
+def leave_backward_pass(model: nn.Module) -> None:
+    """After an error, do what FSDP2 does at the end of the pass."""
+    for state in _states(model):
+        if state._is_root and state._state_ctx.post_backward_final_callback_queued:
+            state._root_post_backward_final_callback()
+
+
+def mark_as_recomputing(unit: Any) -> None:
+    unit._get_fsdp_state()._training_state = TrainingState.PRE_BACKWARD
+
+
+def _states(model: nn.Module) -> list[Any]:
+    return [module._get_fsdp_state() for module in model.modules() if isinstance(module, FSDPModule)]
