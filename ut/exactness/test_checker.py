@@ -77,7 +77,7 @@ FAULTS = {
     "convolution after the last attention": at_the_end(lambda x: x + _shift(x)),
     "a row's last token": at_the_end(lambda x: torch.cat([x[:, :-1], 3 * x[:, -1:]], 1)),
     "only with a graph": after_mlp(lambda _, x: x + _shift(x) if torch.is_grad_enabled() else x),
-    "only in the backward pass": after_mlp(lambda _, x: x + (_shift(x) - _shift(x).detach())),
+    "only in the backward pass": after_mlp(lambda _, x: x + 3 * (_shift(x) - _shift(x).detach())),
     "convolution": after_mlp(lambda _, x: x + nn.functional.pad(x, (0, 0, 1, 0))[:, :-1]),
     "row-wide normalisation": after_mlp(lambda _, x: x - x.mean(1, keepdim=True)),
     "only in training": after_mlp(lambda mlp, x: x - x.mean(1, keepdim=True) if mlp.training else x),
