@@ -9,14 +9,14 @@ from typing import Any
 from torch import nn
 
 from mm_fsdp_ops.patches.fusion.swap import foreign_forward
-from mm_fsdp_ops.patches.transformers.structure import is_stock_class, package_of, submodels
+from mm_fsdp_ops.patches.transformers.structure import is_stock_class, package_of, submodels, uses_loss_function
 from mm_fsdp_ops.sequence.record import option_names, record_of
 
 _NO_SETTINGS = "training", "use_cache", "gradient_checkpointing"
 
 
 class Settings:
-    """Follows the numbers on a model and its config. A schedule turns a term of the loss on by one of them."""
+    """Follows the factors and switches on a model and its config, by which a schedule may change its loss."""
 
     def __init__(self, model: nn.Module) -> None:
         host = next(submodels(model), None)
@@ -24,7 +24,7 @@ class Settings:
         names = {*dir(model), *dir(host), *dir(host.config)} if host else set()
         self._names = {name for name in names if not name.startswith("_") and name not in _NO_SETTINGS}
         self._on = self._on_now(model)
-        self.toggled: frozenset[str] = frozenset()
+        self.toggled: frozenset[Hashable] = frozenset()
         """Those that the program has turned on or off between calls. What a forward writes does not count."""
 
     def before_call(self, model: nn.Module) -> None:
@@ -34,12 +34,14 @@ class Settings:
     def after_call(self, model: nn.Module) -> None:
         self._on = self._on_now(model)
 
-    def _on_now(self, model: nn.Module) -> frozenset[str]:
+    def _on_now(self, model: nn.Module) -> frozenset[Hashable]:
         if not self._names:
             return frozenset()
         host = next(submodels(model))
         attributes = vars(type(host)) | vars(type(model)) | vars(host.config) | vars(host) | vars(model)
-        return frozenset(self._names & {name for name, on in attributes.items() if isinstance(on, int | float) and on})
+        # Integers are sizes, counters and token ids. A factor hides a term at 0, and hides itself at 1.
+        numbers = {name: value for name, value in attributes.items() if isinstance(value, bool | float) and value}
+        return frozenset((name, value == 1) for name, value in numbers.items() if name in self._names)
 
 
 def case_of(model: nn.Module, arguments: dict[str, Any], sharded: bool, training: bool, settings: Settings) -> Hashable:
@@ -47,9 +49,9 @@ def case_of(model: nn.Module, arguments: dict[str, Any], sharded: bool, training
     host = next(submodels(model), None)
     if host is None:
         return sharded
-    has_other_labels = not host.can_generate() and arguments.get("shift_labels") is not None
+    has_other_labels = not host.can_generate() and arguments.get("labels") is not None
     if is_all_stock(model):
-        return sharded, has_other_labels
+        return sharded, has_other_labels and not uses_loss_function(host)
     record = record_of(arguments)
     options = option_names(arguments) | (record.options if record else frozenset())
     functions = foreign_forward(model), foreign_forward(host), vars(host).get("_loss_function")

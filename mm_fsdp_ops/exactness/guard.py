@@ -27,7 +27,6 @@ from mm_fsdp_ops.exactness.runner import OBSERVER, Runner, takes_keyword
 from mm_fsdp_ops.exactness.verdict import Verdict
 from mm_fsdp_ops.patches.fusion.swap import foreign_forward
 from mm_fsdp_ops.patches.transformers import loss
-from mm_fsdp_ops.patches.transformers.heads import is_classifier
 from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, add_hook
 from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
 from mm_fsdp_ops.patches.transformers.structure import is_stock_class, predicts_tokens, submodels, uses_loss_function
@@ -222,9 +221,12 @@ def _check(model: nn.Module, waiting_call: dict[str, Any], sharded: bool, asked_
     host, thorough = next(submodels(model), None), vars(model)[_OWN].thorough
     has_outer_code = thorough and host is not None and (has_outer_forward(model) or has_users_hook(model))
     with_labels = False
-    if host is not None and takes_keyword(model, "labels") and not is_classifier(host):
-        # Tokens as labels could crash a model that does not predict any, so wait until it is given some.
-        is_safe = host.can_generate() or waiting_call.get("shift_labels") is not None
+    if host is not None and takes_keyword(model, "labels"):
+        # Tokens as labels could crash a model that does not predict any, so wait until it is given labels.
+        given = waiting_call.get("labels") is not None and not waiting_call.keys().isdisjoint(
+            [RECORD_KEY, "shift_labels"]
+        )
+        is_safe = host.can_generate() or given
         with_labels = is_safe and (asked_for or has_outer_code or not uses_loss_function(host))
     verdict = check(
         Runner(model, waiting_call, sharded, with_labels),

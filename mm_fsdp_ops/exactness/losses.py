@@ -37,7 +37,8 @@ def examine_loss(runner: Runner, batch: dict[str, Tensor], has_outer_code: bool)
 
     # Outer code may shift `labels` for itself if rows are not cut, since `labels` cross no boundary.
     outer_must_read_targets = has_outer_code and runner.state is not None
-    if runner.on_any_rank(LOSS in results and (outer_must_read_targets or OwnLoss.SUM in verdict.own_losses.values())):
+    must_read_targets = outer_must_read_targets or OwnLoss.SUM in verdict.own_losses.values()
+    if runner.on_any_rank(LOSS in results and must_read_targets and runner.document_label is None):
         no_targets = torch.full_like(batch["labels"], IGNORED)
         batch = batch | {"shift_labels": no_targets}
         if runner.host.loss_type in UNSHIFTED:
@@ -59,6 +60,8 @@ def examine_loss(runner: Runner, batch: dict[str, Tensor], has_outer_code: bool)
             "an instance's forward makes it, or a term in it, a mean over each rank's own targets or tokens, which "
             f"would count once for each micro-batch. {MAKE_IT_A_SUM}"
         )
+    if runner.document_label is not None:
+        runner.with_labels = False
     return left_over
 
 
@@ -124,10 +127,24 @@ def _kind_of(loss: Tensor, logits: Tensor | None, targets: Targets, leaves: list
     if plain is None:
         largest = max(float(loss.detach().abs()), float(_gradient(loss, leaves).abs().max()))
         return OwnLoss.SUM if largest < VANISHED else None
+    if _trained_by(loss) - _trained_by(plain):  # Such as a temperature that starts at 1.
+        return None
     wanted = _gradient(plain, leaves)  # First, since a fused kernel may overwrite the logits.
     if not is_close(_gradient(loss, leaves), wanted, loss.dtype, plain.dtype):
         return None
     return OwnLoss.CROSS_ENTROPY_CALL if targets.spy and targets.spy.gave(loss) else OwnLoss.CROSS_ENTROPY
+
+
+def _trained_by(loss: Tensor) -> set[Any]:
+    """The ends of its graph, which stand for the weights that it trains."""
+    seen: set[Any] = set()
+    pending: list[Any] = [loss.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [source for source, _ in node.next_functions]
+    return {node for node in seen if not node.next_functions}
 
 
 def _gradient(loss: Tensor, leaves: list[Tensor]) -> Tensor:

@@ -18,6 +18,8 @@ LARGEST_RESTORED_BUFFER = 2**20
 def left_as_found(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Modes, counters and cached tables are attributes of a module, and running statistics are small buffers."""
     attributes = {module: _plain_attributes(module) for module in model.modules()}
+    names = {module: set(vars(module)) for module in model.modules()}
+    lists = [(value, value.copy()) for module in attributes for value in vars(module).values() if type(value) is list]
     small = [buffer for buffer in model.buffers() if buffer.numel() <= LARGEST_RESTORED_BUFFER]
     saved = [buffer.detach().clone() for buffer in small]
     buffers = {module: dict(module._buffers) for module in model.modules()}
@@ -29,8 +31,12 @@ def left_as_found(model: nn.Module, device: torch.device) -> Iterator[None]:
             if not torch.equal(buffer, values):  # An expanded one cannot be written to.
                 buffer.data.copy_(values)
         for module, before in attributes.items():
+            for name in _plain_attributes(module).keys() - names[module]:
+                del vars(module)[name]
             vars(module).update(before)
             module._buffers.update(buffers[module])
+        for items, before_the_check in lists:
+            items[:] = before_the_check
         torch.clear_autocast_cache()
 
 

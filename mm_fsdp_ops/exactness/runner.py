@@ -22,7 +22,7 @@ from mm_fsdp_ops.ops.attention.routing import unrecorded
 from mm_fsdp_ops.patches.fusion.swap import foreign_forward
 from mm_fsdp_ops.patches.transformers.checkpointing import is_reentrant
 from mm_fsdp_ops.patches.transformers.forward import DELIVERED_BY_SCOPE
-from mm_fsdp_ops.patches.transformers.loss import loss_and_logits
+from mm_fsdp_ops.patches.transformers.refusals import first_position
 from mm_fsdp_ops.patches.transformers.structure import submodels, without_balancing_loss
 from mm_fsdp_ops.sequence.batch import on_device, place_batch
 from mm_fsdp_ops.sequence.plan import plan_sequence
@@ -60,6 +60,10 @@ class Runner:
         self._options = {name: waiting_call[name] for name in options_in(waiting_call)}
         self._on_all_ranks = not waiting_call or RECORD_KEY in waiting_call
         self._shapes = Shapes()
+        record = waiting_call.get(RECORD_KEY)
+        labels = record.documents.document_labels if record else None
+        self.document_label = None if labels is None else labels.clamp(min=0)[:1].cpu()
+        """A classifier's label. Only the pass that examines the loss gets it."""
 
         has_fsdp1 = any(isinstance(module, FullyShardedDataParallel) for module in model.modules())
         self.has_other_sharding = has_fsdp1 or any(hasattr(weight, "ds_id") for weight in model.parameters())
@@ -144,6 +148,11 @@ class Runner:
     def _placed(self, batch: dict[str, Tensor], divisor: float) -> dict[str, Any]:
         left_out = [VARIATION] if self.with_labels else [VARIATION, "labels", "shift_labels"]
         keywords = {name: values for name, values in batch.items() if name not in left_out}
+        if self.with_labels and self.document_label is not None:
+            keywords = {"input_ids": batch["input_ids"], "labels": self.document_label}
+        elif self.with_labels and "position_ids" not in keywords:  # A loss may go by them.
+            first = max(map(first_position, submodels(self.model)))
+            keywords["position_ids"] = first + torch.arange(batch["input_ids"].shape[1], device="cpu")[None]
         for name, value in self._options.items():
             keywords[name] = _varied(name, value, batch[VARIATION]) if isinstance(value, Tensor) else value
         planner = plan_sequence if self.state and self.state.ring_engine == "mindspeed" else scattered
@@ -167,7 +176,7 @@ class Runner:
         if not together:
             self._shapes.add(shape, outputs)
         results = self._laid_out(outputs, shape, DOCUMENTS if together else shape[0])
-        loss = loss_and_logits(output)[0] if self.with_labels else None
+        loss = _loss_in(output) if self.with_labels else None
         if zeros:
             results |= self._gradient(loss, results, zeros[0], local)
         results = {name: value.detach().float() for name, value in results.items()}
@@ -205,6 +214,14 @@ class Runner:
                 raise
             return {}
         return {GRADIENT: gradient.flatten(2)}
+
+
+def _loss_in(output: Any) -> Tensor | None:
+    """A wrapper may put it anywhere in a tuple."""
+    if isinstance(output, dict):
+        return output.get("loss")
+    items = output if isinstance(output, tuple | list) else [output]
+    return next((item for item in items if isinstance(item, Tensor) and not item.dim()), None)
 
 
 def _is_machines_fault(error: Exception) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -64,13 +65,15 @@ class Verdict:
 
     def require_exact_outer_loss(self, arguments: dict[str, Any]) -> None:
         record = record_of(arguments)
-        if self.outer_loss_fault is None or record is None or record.documents.targets is None:
+        if self.outer_loss_fault is None or record is None or arguments.get("labels") is None:
             return
-        if arguments.get("labels") is None:
-            return
-        is_packed = record.documents.is_packed
-        targets, divisor = record.on_host("shift_labels"), arguments.get("num_items_in_batch")
-        if record.shard is not None or (is_packed and not self.outer_loss_survives_packing):
-            raise UnsupportedError(self.outer_loss_fault)
-        if not is_right_as_it_is(record, targets, divisor, self.outer_loss_is_extra_term and not is_packed):
+        documents, divisor = record.documents, arguments.get("num_items_in_batch")
+        if documents.document_labels is not None:  # Every rank of a replica has the scores of all its documents.
+            is_right = divisor is None or math.isclose(divisor * record.ranks, max(documents.target_count, 1))
+        elif record.shard is not None or (documents.is_packed and not self.outer_loss_survives_packing):
+            is_right = False
+        else:
+            is_extra_term = self.outer_loss_is_extra_term and not documents.is_packed
+            is_right = is_right_as_it_is(record, record.on_host("shift_labels"), divisor, is_extra_term)
+        if not is_right:
             raise UnsupportedError(self.outer_loss_fault)

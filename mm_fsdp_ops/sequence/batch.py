@@ -23,7 +23,7 @@ from mm_fsdp_ops.sequence.boundaries import OFFSET_KEYS
 from mm_fsdp_ops.sequence.counts import Count, Tally, tallies_of_replicas, total_of
 from mm_fsdp_ops.sequence.documents import IGNORED, Documents, read_documents
 from mm_fsdp_ops.sequence.plan import Plan, checked_windows, plan_sequence
-from mm_fsdp_ops.sequence.record import READ_ON_HOST, RECORD_KEY, BatchRecord, option_names, shard_in
+from mm_fsdp_ops.sequence.record import READ_ON_HOST, RECORD_KEY, BatchRecord, option_names
 from mm_fsdp_ops.sequence.shard import Shard
 
 Planner = Callable[[list[int], int, int], Plan]
@@ -93,6 +93,8 @@ def shard_batch(
 def place_batch(batch: Mapping[str, Any], planner: Planner) -> dict[str, Any]:
     """This rank's keywords, still without a divisor and where the batch lies. It talks to no other rank."""
     documents = read_documents(batch)
+    if RECORD_KEY in batch:
+        raise InputError("This batch is sharded already. Call shard_batch once, on the collator's dictionary.")
     state = parallel.current
     is_sharded = state is not None and state.cp_size > 1
     record = BatchRecord(documents)
@@ -186,8 +188,6 @@ def _check_shardable(batch: Mapping[str, Any]) -> None:
             "Context parallelism needs the patch: stock attention would see only its own shard. "
             "Call apply_transformers_attention_patch() first."
         )
-    if shard_in(batch) is not None:
-        raise InputError("This batch is sharded already. Call shard_batch once, on the collator's dictionary.")
     mask = batch.get("attention_mask")
     if batch.get("position_bias") is not None or (mask is not None and mask.dim() == 4):
         raise UnsupportedError(

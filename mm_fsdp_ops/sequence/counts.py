@@ -40,8 +40,8 @@ def count_targets(batches: Iterable[Mapping[str, Any]]) -> int:
         batches: This replica's micro-batches, as the collator made them and before `shard_batch`.
 
     Returns:
-        The count, the same on every rank, to pass to `shard_batch` as `num_items_in_batch`. Pass it as it is:
-        `int()` of it leaves out each document's first label, which a masked LM or a token classifier counts.
+        The count, the same on every rank, to pass to `shard_batch` as `num_items_in_batch`. Do not convert it. It
+        also knows how many first labels of documents there are, which a masked LM or a token classifier counts too.
 
     Raises:
         InputError: On every rank, if one rank's batch is malformed.

@@ -53,6 +53,11 @@ class BatchRecord:
     def __deepcopy__(self, memo: dict[int, Any]) -> BatchRecord:
         return self  # A copy of the batch is still compared with what was returned.
 
+    @property
+    def ranks(self) -> int:
+        """How many share this batch."""
+        return len(self.shard.held) if self.shard else 1
+
     def note_returned(self, name: str, tensor: Tensor, on_host: Tensor) -> None:
         self._returned[name] = _Returned(tensor, tensor._version, on_host.clone())
 

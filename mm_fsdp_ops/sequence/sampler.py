@@ -160,7 +160,7 @@ class PackingSampler(Sampler[list[int]]):
         """Choose the epoch that iterations yield from now on. After this call, it no longer advances by itself.
 
         After `load_state_dict`, epochs before the loaded one yield nothing, and the loaded one yields what is left of
-        it. So a loop over all epochs resumes as it stands.
+        it. So a loop that starts from epoch 0 resumes at the right place.
 
         Raises:
             InputError: If `epoch` is no integer, or is negative.
@@ -188,7 +188,7 @@ class PackingSampler(Sampler[list[int]]):
         Raises:
             InputError: If `consumed` is more than the sampler has yielded.
             UnsupportedError: If `consumed` is missing, and the sampler is read ahead by an unknown number of batches;
-                or if another iteration has run since the last step of one that is still under way.
+                or if a second iterator has been read since the training loop's last batch.
         """
         current = self._current or Iteration(self._turn, self._start_of(self._turn.epoch), None, self._dp_rank)
         if any(other is not current and other.is_under_way for other in self._open.values()):
@@ -203,7 +203,7 @@ class PackingSampler(Sampler[list[int]]):
         return state_of(position, settings, counted=True, peeks=max(current.turn.peeks, self._saved_peeks))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from `state`, which any rank may have saved, when the loop that saved it runs again from its start.
+        """Continue from `state`, which any rank may have saved. Then run the same loop, from its first epoch.
 
         The epochs that it had finished yield nothing, and the saved one yields what is left of it.
         If `dp_size` has changed, the documents that the epoch has not used yet are packed anew.

@@ -61,16 +61,17 @@ def parallelize_model(
     Args:
         model: A transformers model, a wrapper such as PEFT's, or any module. Make the optimiser afterwards.
         basic_modules: Classes, or their names, whose modules are each gathered on their own. The classes in the
-            model's `_no_split_modules` always are. In any other module, these are also the layers to recompute.
+            model's `_no_split_modules` always are. If the model is not from transformers, these are also the layers
+            that `activation_checkpointing` recomputes.
         param_dtype: Turns on mixed precision: compute runs in this dtype, and the stored weights keep theirs.
             What `from_pretrained` would keep in fp32, such as a router, computes in fp32.
         reduce_dtype: The dtype in which gradients are reduced under mixed precision.
         activation_checkpointing: Recompute each layer in the backward pass, in training and in eval mode.
         skip_flash_attn_recompute: Make that checkpointing, or the model's own, keep attention's results.
         reshard_after_forward: False keeps a layer's gathered weights until its backward pass.
-        check: Test the sharded model as `check_model` does. A fault refuses the batches that it would spoil: packed
-            ones when they come, and under context parallelism the model itself, at once. If the weights have no values
-            yet, the test waits for the first batch. False skips it, and only finds out what a head's own loss is.
+        check: Test the model as `check_model` does. If it is not exact, packed batches are refused when they come, and
+            under context parallelism this call raises. If the weights have no values yet, the test waits for the first
+            batch. With False, layers and wrappers are not tested, but a head's own loss still is.
         expert_parallel: Split each layer's experts among as many ranks as the first of `extra_parallel_sizes`, and send
             tokens to them. Weights keep their names and shapes. Clip their gradients with `clip_grad_norm`.
         offload_activations: Keep what `activation_checkpointing` saves in host memory: each layer's input, and

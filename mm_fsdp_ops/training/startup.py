@@ -40,8 +40,8 @@ def apply_transformers_attention_patch(
             broken them.
 
     Returns:
-        A handle that has `undo()` and is a context manager. A repeat with the same settings changes nothing, and
-        neither does undoing it.
+        A handle that has `undo()` and is a context manager. A second call with the same settings changes nothing, and
+        returns a handle whose `undo()` does nothing.
 
     Raises:
         InputError: If the backend or a family is unknown.

@@ -131,7 +131,7 @@ def _open_scope(
 
 def _on_entry(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """What only the outermost model does with its arguments."""
-    refusals.require_record_with_shard(model, arguments)
+    refusals.require_whole_batch(model, arguments)
     record, given = record_of(arguments), arguments
     arguments = keywords.without_plain_cache_position(arguments)
     if torch.is_grad_enabled():

@@ -109,7 +109,6 @@ def _loss(model: Any, scores: Tensor, arguments: dict[str, Any], record: BatchRe
         if exact.shape == labels.shape:  # FSDP2 may have rounded them to its param_dtype. An edit still counts.
             labels = torch.where(exact.to(labels.dtype) == labels, exact, labels)
         labels, counted = labels.float(), torch.ones_like(counted)
-    ranks_with_these_scores = len(record.shard.held) if record.shard else 1
-    share = counted.reshape(len(labels), -1)[:, 0].sum() / (arguments["num_items_in_batch"] * ranks_with_these_scores)
+    share = counted.reshape(len(labels), -1)[:, 0].sum() / (arguments["num_items_in_batch"] * record.ranks)
     mean = model.loss_function(logits=scores, labels=labels, pooled_logits=scores, config=model.config)
     return torch.where(share > 0, mean, 0) * share  # With no label at all, the mean is NaN.

@@ -22,7 +22,7 @@ from mm_fsdp_ops.patches.transformers.structure import balances, is_stock, media
 from mm_fsdp_ops.sequence import recent_shards
 from mm_fsdp_ops.sequence.cpu_copies import cpu_copies, values_of, values_on_cpu
 from mm_fsdp_ops.sequence.documents import tokens_of
-from mm_fsdp_ops.sequence.record import RECORD_KEY, shard_in
+from mm_fsdp_ops.sequence.record import RECORD_KEY, record_of, shard_in
 from mm_fsdp_ops.sequence.scope import Scope
 
 _MIXER_NAMES = re.compile("Mamba|Recurrent|Rglru|DeltaNet|Lightning|LinearAttention|Conv1d|ShortConv|Indexer|N[Gg]ram")
@@ -47,9 +47,15 @@ def check_shardable(model: nn.Module) -> None:
             _refuse_sharding(type(submodel).__name__, f"has {mixer}", _UNSHARDED)
 
 
-def require_record_with_shard(model: Any, arguments: dict[str, Any]) -> None:
-    """Raise if these tokens are a shard, and the keyword that says so was left behind."""
-    state = parallel.current
+def require_whole_batch(model: Any, arguments: dict[str, Any]) -> None:
+    """Raise if these tokens are a shard or are packed, and the keyword that says so was left behind."""
+    state, record = parallel.current, record_of(arguments)
+    has_boundaries = arguments.get("position_ids") is not None or arguments.get("cu_seq_lens_q") is not None
+    if record is not None and record.shard is None and record.documents.is_packed and not has_boundaries:
+        raise InputError(
+            f"{type(model).__name__} got packed tokens, but not their position_ids, so documents would read each other. "
+            "Pass the whole result, as in model(**shard_batch(batch))."
+        )
     if shard_in(arguments) is not None or state is None or state.cp_size == 1 or state.presharded:
         return
     decoding = any(arguments.get(name) is not None for name in CACHE_KEYS)
