@@ -189,7 +189,7 @@ def _needs_verdict(model: nn.Module, arguments: dict[str, Any], watcher: _Verdic
     implementation = _implementation(model)
     if settings.active is None or implementation is None or is_presharded(implementation) or in_backward_pass():
         return False
-    if RECORD_KEY not in arguments and arguments.get("shift_labels") is None:
+    if not _has_targets(arguments):
         # Such a call may be rank 0's alone, as in generating. It starts only a first check. Ranks must check together,
         # so that cannot wait until one of them really has a packed row.
         has_boundaries = arguments.get("position_ids") is not None or arguments.get("cu_seq_lens_q") is not None
@@ -223,10 +223,7 @@ def _check(model: nn.Module, waiting_call: dict[str, Any], sharded: bool, asked_
     with_labels = False
     if host is not None and takes_keyword(model, "labels"):
         # Tokens as labels could crash a model that does not predict any, so wait until it is given labels.
-        given = waiting_call.get("labels") is not None and not waiting_call.keys().isdisjoint(
-            [RECORD_KEY, "shift_labels"]
-        )
-        is_safe = host.can_generate() or given
+        is_safe = host.can_generate() or (waiting_call.get("labels") is not None and _has_targets(waiting_call))
         with_labels = is_safe and (asked_for or has_outer_code or not uses_loss_function(host))
     verdict = check(
         Runner(model, waiting_call, sharded, with_labels),
@@ -239,6 +236,10 @@ def _check(model: nn.Module, waiting_call: dict[str, Any], sharded: bool, asked_
     if not thorough:
         verdict.outer_loss_fault = verdict.untested = None
     return verdict
+
+
+def _has_targets(arguments: dict[str, Any]) -> bool:
+    return RECORD_KEY in arguments or arguments.get("shift_labels") is not None
 
 
 def _implementation(model: nn.Module) -> str | None:

@@ -41,7 +41,7 @@ def left_as_found(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 def _plain_attributes(module: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if isinstance(value, int | float | Tensor)}
+    return {name: value for name, value in vars(module).items() if isinstance(value, int | float | list | Tensor)}
 
 
 @contextmanager

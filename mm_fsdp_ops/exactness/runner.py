@@ -231,13 +231,12 @@ def _is_machines_fault(error: Exception) -> bool:
 
 def _varied(name: str, given: Tensor, variation: Tensor) -> Tensor:
     """A further input for a probe. If it were constant, a weighted loss would look like a plain one."""
-    first = given[:1, :1].detach().cpu()
-    variation = variation.view(*variation.shape, *[1] * (given.dim() - 2))
     if given.is_floating_point():
-        return (first + 0.25 + variation / 2).to(given.dtype)
-    if name.endswith("type_ids"):  # Another type may be out of range, or stand for an image.
-        return first + torch.zeros_like(variation, dtype=given.dtype)
-    return (variation + torch.zeros_like(first)).to(given.dtype)
+        variation = variation + 0.5
+    elif name.endswith("type_ids"):  # Type 1 may be out of range, or stand for an image.
+        variation = torch.zeros_like(variation)
+    for_each_token = variation.view(*variation.shape, *[1] * (given.dim() - 2))
+    return for_each_token.expand(*variation.shape, *given.shape[2:]).to(given.dtype)
 
 
 def _seed(root: Tensor, ids: Tensor, record: BatchRecord) -> Tensor:

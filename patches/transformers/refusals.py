@@ -53,8 +53,8 @@ def require_whole_batch(model: Any, arguments: dict[str, Any]) -> None:
     has_boundaries = arguments.get("position_ids") is not None or arguments.get("cu_seq_lens_q") is not None
     if record is not None and record.shard is None and record.documents.is_packed and not has_boundaries:
         raise InputError(
-            f"{type(model).__name__} got packed tokens, but not their position_ids, so documents would read each other. "
-            "Pass the whole result, as in model(**shard_batch(batch))."
+            f"{type(model).__name__} got packed tokens, but not their position_ids, so documents would read each "
+            "other. Pass the whole result, as in model(**shard_batch(batch))."
         )
     if shard_in(arguments) is not None or state is None or state.cp_size == 1 or state.presharded:
         return

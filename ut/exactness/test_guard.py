@@ -152,6 +152,25 @@ def test_a_small_mean_outside_the_class_is_refused_where_it_would_count_too_ofte
     run_ranks(2, _small_terms, sizes)
 
 
+def test_a_mean_late_in_a_tuple_or_over_documents_is_refused_under_accumulation(patched):
+    class LossComesSecond(Wrapper):
+        def forward(self, **kwargs):
+            output = super().forward(**kwargs)
+            return output.logits, output.loss
+
+    class OwnMean(transformers.LlamaForSequenceClassification):
+        def forward(self, input_ids, position_ids=None, labels=None, **kwargs):
+            output = super().forward(input_ids, position_ids=position_ids, **kwargs)
+            return {"logits": output.logits, "loss": None if labels is None else (output.logits[:, 0] - labels).mean()}
+
+    with pytest.raises(mm.UnsupportedError, match="once for each micro-batch"):
+        mm.check_model(LossComesSecond(models.build("llama")))
+    model, batch = OwnMean(models.build("llama").config), models.packed(DOCS) | {"labels": torch.ones(3)}
+    model(**mm.shard_batch(batch))
+    with pytest.raises(mm.UnsupportedError, match="once for each micro-batch"):
+        model(**mm.shard_batch(batch, num_items_in_batch=6))
+
+
 class NamesItsKeywords(OwnLoss):
     def forward(self, input_ids, position_ids, labels, shift_labels, num_items_in_batch, use_cache):
         return super().forward(input_ids=input_ids, position_ids=position_ids, labels=labels, use_cache=use_cache)
@@ -253,14 +272,16 @@ def test_a_lack_of_memory_is_not_taken_for_a_verdict(patched):
 def test_counters_and_cached_tables_are_left_as_they_were(patched):
     def caches(mlp, hidden):
         mlp.calls, mlp.table = mlp.calls + 1, torch.zeros(hidden.shape[1])
+        mlp.is_warm = True
+        mlp.log.append(1)
         return hidden
 
     model = faulty(after_mlp(caches))
     mlp = model.model.layers[0].mlp
-    mlp.calls, mlp.table = 0, torch.zeros(1)
+    mlp.calls, mlp.table, mlp.log = 0, torch.zeros(1), []
     mlp.register_buffer("expanded", torch.zeros(1).expand(4))
     mm.check_model(model)
-    assert (mlp.calls, len(mlp.table)) == (0, 1)
+    assert (mlp.calls, len(mlp.table), mlp.log, hasattr(mlp, "is_warm")) == (0, 1, [], False)
 
 
 @pytest.mark.parametrize("kind", ["subclass", "stock"])

@@ -244,6 +244,18 @@ def test_a_sum_that_is_switched_on_later_is_kept(patched):
         assert_close(model(**local).loss, (1 + model.factor) * models.expected("llama", DOCS)[0], 1e-5)
 
 
+def test_a_factor_or_a_weight_that_starts_at_one_is_not_dropped(patched):
+    local = mm.shard_batch(models.packed(DOCS))
+    learnt = built(head(lambda model, logits, labels, _: shifted(logits * model.scale, labels)))
+    scheduled = built(type(learnt))
+    learnt.scale, scheduled.scale = torch.nn.Parameter(torch.ones(())), 1.0
+    scheduled(**local)
+    scheduled.scale = 0.5
+    for model in learnt, scheduled:
+        with pytest.raises(mm.UnsupportedError, match="a loss of its own"):
+            model(**local)
+
+
 def test_a_head_may_have_another_loss_in_eval_mode(patched):
     def loss(model, logits, labels, kwargs):
         return summed(logits, **kwargs) if model.training else shifted(logits, labels)

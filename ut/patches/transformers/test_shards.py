@@ -49,6 +49,14 @@ def test_a_part_of_the_result_is_refused():
     on_a_ring(_parts)
 
 
+def test_a_packed_result_is_refused_without_its_positions_or_a_second_time(patched):
+    local = mm.shard_batch(models.packed(DOCS))
+    with pytest.raises(mm.InputError, match="Pass the whole result"):
+        models.build("llama")(**local | {"position_ids": None})
+    with pytest.raises(mm.InputError, match="Call shard_batch once"):
+        mm.shard_batch(local)
+
+
 def _left_padded():
     for family in "opt", "gpt2":
         local = mm.shard_batch(models.padded(DOCS, "left"))
