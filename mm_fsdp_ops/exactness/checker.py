@@ -157,7 +157,8 @@ class _Comparison:
         errors = errors.reshape(wanted.shape[:2]).nan_to_num(torch.inf, torch.inf).cpu()
         if name != LOSS:
             return self._noise[name].unexplained(errors)
-        bound = max(LOSS_FLOOR, *(noise.usual_bound for each, noise in self._noise.items() if each != GRADIENT))
+        # A loss is a mean over about 100 tokens, so it has far less noise than one of them.
+        bound = max(LOSS_FLOOR, *(noise.usual_bound / 4 for each, noise in self._noise.items() if each != GRADIENT))
         return Difference(float(errors), bound) if errors > bound else None
 
     def _message(self, name: str, difference: Difference, at_high_positions: bool) -> str:

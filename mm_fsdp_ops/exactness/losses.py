@@ -33,7 +33,7 @@ def examine_loss(runner: Runner, batch: dict[str, Tensor], has_outer_code: bool)
     verdict = runner.verdict
     results, _ = runner.run(batch, HUGE_DIVISOR, lambda model, scope: _classifying(verdict, model, scope))
     left_over = abs(float(results.get(LOSS, 0)))
-    is_a_sum = left_over < VANISHED
+    is_a_sum = _is_divided_once(left_over)
 
     # Outer code may shift `labels` for itself if rows are not cut, since `labels` cross no boundary.
     outer_must_read_targets = has_outer_code and runner.state is not None
@@ -125,14 +125,19 @@ def _kind_of(loss: Tensor, logits: Tensor | None, targets: Targets, leaves: list
         return None
     plain = targets.equal_cross_entropy(loss, logits)
     if plain is None:
-        largest = max(float(loss.detach().abs()), float(_gradient(loss, leaves).abs().max()))
-        return OwnLoss.SUM if largest < VANISHED else None
+        has_no_gradient = _gradient(loss, leaves).abs().max() < VANISHED
+        return OwnLoss.SUM if _is_divided_once(abs(float(loss.detach()))) and has_no_gradient else None
     if _trained_by(loss) - _trained_by(plain):  # Such as a temperature that starts at 1.
         return None
     wanted = _gradient(plain, leaves)  # First, since a fused kernel may overwrite the logits.
     if not is_close(_gradient(loss, leaves), wanted, loss.dtype, plain.dtype):
         return None
     return OwnLoss.CROSS_ENTROPY_CALL if targets.spy and targets.spy.gave(loss) else OwnLoss.CROSS_ENTROPY
+
+
+def _is_divided_once(left_over: float) -> bool:
+    """A mean would leave more, and the square of a sum far less. In fp16 nothing is left."""
+    return left_over == 0 or 1e-6 / HUGE_DIVISOR < left_over < VANISHED
 
 
 def _trained_by(loss: Tensor) -> set[Any]:

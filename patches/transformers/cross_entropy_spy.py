@@ -32,7 +32,7 @@ class CrossEntropySpy:
 
     def gave(self, loss: Tensor) -> bool:
         """Whether the loss is that result, with nothing added to it in place."""
-        return loss is self.result and loss._version == 0
+        return loss is self.result and (loss.is_inference() or loss._version == 0)
 
     def cross_entropy(self, *args: Any, **kwargs: Any) -> Tensor:
         given = _CROSS_ENTROPY.bind(*args, **kwargs).arguments

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from enum import Enum, auto
 from typing import Any, NoReturn
@@ -95,10 +95,19 @@ def _with_targets(model: Any, scope: Scope, arguments: dict[str, Any]) -> Iterat
         return
     scope.after_forward.append(functools.partial(_with_exact_loss, targets, scope))
     token = _targets.set(targets)
+    labels = targets.spy.attached_to(targets.labels) if targets.spy else targets.labels
     try:
-        yield targets.keywords | {"labels": targets.spy.attached_to(targets.labels) if targets.spy else targets.labels}
+        with _logits_in_fp32(model) if scope.outermost.own_loss is OwnLoss.CROSS_ENTROPY else nullcontext():
+            yield targets.keywords | {"labels": labels}
     finally:
         _targets.reset(token)
+
+
+@torch.compiler.disable
+def _logits_in_fp32(model: Any) -> Any:
+    """Such a head's loss is compared with the plain one in each call, and in bf16 a difference would not show."""
+    layer = model.get_output_embeddings()
+    return nullcontext() if layer is None else layer.register_forward_hook(lambda _, __, logits: logits.float())
 
 
 @torch.compiler.disable
@@ -167,7 +176,7 @@ def _with_exact_loss(targets: Targets, scope: Scope, output: Any) -> Any:
         return output
     if call.has_exact_balancing_loss and targets.function_was_called and is_stock_head(targets.model):
         return output
-    if call.own_loss is not None and logits is not None and not _is_sum_of_terms(loss):
+    if call.own_loss is OwnLoss.CROSS_ENTROPY and logits is not None and not _is_sum_of_terms(loss):
         # The head has computed it, perhaps with a mask or weights that only this batch brings. So it is compared.
         with torch.no_grad():
             is_plain = targets.equal_cross_entropy(loss, logits) is not None

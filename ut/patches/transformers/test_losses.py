@@ -121,6 +121,7 @@ REFUSED = {
     "z-loss": head(lambda _, logits, labels, __: shifted(logits, labels) + z_loss(logits)),
     "z-loss in place": AddsInPlace,
     "fused with a z-loss": head(lambda _, logits, __, kwargs: summed(logits, **kwargs) + z_loss(logits), False),
+    "a squared sum": head(lambda _, logits, __, kwargs: summed(logits, **kwargs) ** 2),
     "no logits": head(lambda _, logits, labels, __: shifted(logits, labels), returns_logits=False),
     "smoothed": head(lambda _, logits, labels, __: shifted(logits, labels, label_smoothing=0.1)),
     "two tokens ahead": head(lambda model, logits, labels, _: model.loss_function(logits, labels.roll(-1, 1), 97)),
@@ -292,7 +293,7 @@ def test_a_loss_that_treats_a_special_token_in_its_own_way_is_refused(patched):
     skips_it = head(lambda _, logits, labels, __: shifted(logits, labels.masked_fill(labels == 96, -100)))
     for model_class in MasksOneToken, head(_weighs_one_token), skips_it:
         with pytest.raises(mm.UnsupportedError, match="Make it a sum over"):
-            built(model_class)(**mm.shard_batch(models.packed(rare)))
+            built(model_class).bfloat16()(**mm.shard_batch(models.packed(rare)))
 
 
 def _by_token(logits, labels):
