@@ -55,6 +55,9 @@ def on_the_rig(layers: int, tokens: int, setup: Setup, shortfalls: list[int]) ->
     mm.apply_transformers_attention_patch()
     os.environ["WORLD_SIZE"] = str(RANKS)
     alone = {"store": dist.HashStore(), "rank": 0, "world_size": RANKS}
+    # The other ranks do not exist, so they agree with this one.
+    mock.patch("mm_fsdp_ops.distributed.host_group.for_main_thread", return_value=None).start()
+    mock.patch("mm_fsdp_ops.distributed.agreement._gather", lambda value, group: [value] * RANKS).start()
     with mock.patch("mm_fsdp_ops.distributed.meshes._meeting", return_value=alone):
         state = mm.init_parallel_state(**setup.state_options())
 

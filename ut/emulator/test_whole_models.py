@@ -63,7 +63,9 @@ def check(family):
     def ready(model):
         if parallel.current is None:
             return model
-        return mm.parallelize_model(model, activation_checkpointing=True, skip_flash_attn_recompute=family == "llama")
+        return mm.parallelize_model(
+            model, check=False, activation_checkpointing=True, skip_flash_attn_recompute=family == "llama"
+        )
 
     model = ready(models.build(family))
     batch = packed(family, model.config)

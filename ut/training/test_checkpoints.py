@@ -92,7 +92,7 @@ def trainee(kind=torch.optim.AdamW, outputs=2):
         mm.init_parallel_state(device_type="cpu")
     model = torch.nn.Linear(1, outputs, bias=False)
     torch.nn.init.ones_(model.weight)
-    return mm.parallelize_model(model), kind(model.parameters(), 0.5, weight_decay=0)
+    return mm.parallelize_model(model, check=False), kind(model.parameters(), 0.5, weight_decay=0)
 
 
 def stepped(model, optimizer):

@@ -112,7 +112,7 @@ def test_a_rank_whose_experts_get_no_tokens():
 
 def _waits():
     _start((2, 2), "npu-emulated")
-    model = mm.parallelize_model(moe.build("gpt_oss"), expert_parallel=True)
+    model = mm.parallelize_model(moe.build("gpt_oss"), check=False, expert_parallel=True)
     local = mm.shard_batch(models.packed(models.documents([9, 4])))
     with emulate_torch_ops() as costs:
         model(**local).loss.backward()
@@ -135,7 +135,7 @@ def _with_lora_and_a_hook(family):
         return model
 
     model, eager = (adapted(moe.build(family, x)) for x in ("flash_attention_2", "eager"))
-    mm.parallelize_model(model, expert_parallel=True, activation_checkpointing=True)
+    mm.parallelize_model(model, check=False, expert_parallel=True, activation_checkpointing=True)
     _train_alike(state, family, model, eager, steps=2)
     ids = models.documents([7])[0][None]
     with torch.no_grad(), model.disable_adapter(), eager.disable_adapter():

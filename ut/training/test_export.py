@@ -56,7 +56,9 @@ def _collectives(folder):
         return counted
 
     for layers in 2, 5:
-        model = mm.load_model(source := saved(folder / str(layers), "qwen3_moe", num_hidden_layers=layers), **split)
+        model = mm.load_model(
+            source := saved(folder / str(layers), "qwen3_moe", num_hidden_layers=layers), check=False, **split
+        )
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(lazy, "BLOCK_BYTES", 100)
             for name in "allreduce", "allgather", "_allgather_base", "broadcast", "barrier":
@@ -80,7 +82,7 @@ def _merged(folder, family, settings):
     start(**EXPERTS)
     source = saved(folder / "in", family)
     prepare = functools.partial(trained, config=peft.LoraConfig(task_type="CAUSAL_LM", r=2, **settings))
-    model = mm.load_model(source, prepare=prepare, expert_parallel="target_parameters" in settings)
+    model = mm.load_model(source, check=False, prepare=prepare, expert_parallel="target_parameters" in settings)
     stock = prepare(stock_from(source))
     mm.fuse_model(model)
     with torch.no_grad():
@@ -143,7 +145,7 @@ def _every_method():
     for name, config in configs.items():
         model = trained(models.build("llama", "eager"), config).eval()
         expected = None if name == "POLY" else model(IDS).logits  # Poly needs a task for each row.
-        mm.parallelize_model(model)
+        mm.parallelize_model(model, check=False)
         try:
             weights = dict(mm.named_weights(model))
         except mm.UnsupportedError as error:
@@ -186,7 +188,7 @@ def test_a_default_load_has_the_trained_weights(tmp_path):
 
 def _not_finite(folder):
     start()
-    model = mm.load_model(saved(folder / "in", "llama"))
+    model = mm.load_model(saved(folder / "in", "llama"), check=False)
     model.register_buffer("limit", torch.tensor(torch.inf))  # As Gemma 4 has them.
     for value, dtype in (torch.nan, None), (-torch.inf, None), (1e6, torch.float16):
         if dist.get_rank():
@@ -237,7 +239,7 @@ def _carried_over(folder):
         assert "trainer_state.json" not in found
         return [name for name in COMPANIONS if name in found and found[name].read_text() == name]
 
-    model = mm.load_model(source)
+    model = mm.load_model(source, check=False)
     from_hub = models.model_class("qwen3").from_pretrained(
         "someone/tiny", cache_dir=folder / "hub", local_files_only=True
     )

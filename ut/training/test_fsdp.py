@@ -50,7 +50,7 @@ def train(families, backend, sizes, options):
     for family in families:
         model = models.build(family)
         names = list(model.state_dict())
-        assert list(mm.parallelize_model(model, **options).state_dict()) == names
+        assert list(mm.parallelize_model(model, check=False, **options).state_dict()) == names
         # Replicas hold unequal token counts, and the last window is two micro-batches.
         for forms, lengths in [
             ([models.packed], [3, 14, 1, 5]),
@@ -99,7 +99,7 @@ def test_hsdp_with_tied_weights_named_as_basic_modules(sizes):
 def _few_labels(sizes):
     mm.apply_transformers_attention_patch()
     state = mm.init_parallel_state(**sizes)
-    model = mm.parallelize_model(models.build("llama"))
+    model = mm.parallelize_model(models.build("llama"), check=False)
     ids = models.documents([8])[0][None]
     last_two, nothing = ids.masked_fill(torch.arange(8) < 6, -100), torch.full_like(ids, -100)
     expected = models.expected("llama", [{"input_ids": ids, "labels": last_two}])
@@ -118,7 +118,7 @@ def test_ranks_with_no_labels(sizes):
 def _mixed_precision():
     mm.apply_transformers_attention_patch()
     mm.init_parallel_state(ring_size=2)
-    model = mm.parallelize_model(models.build("llama"), param_dtype=torch.bfloat16)
+    model = mm.parallelize_model(models.build("llama"), check=False, param_dtype=torch.bfloat16)
     docs = models.documents([120, 120, 61])  # 298 targets: bf16 cannot hold 298 / 2.
     local = mm.shard_batch(models.packed(docs))
     assert local["num_items_in_batch"] == 149
@@ -186,7 +186,9 @@ def _skipped_recompute(mesh, backend):
 
     def run(checkpointing, option=False, **keywords):
         model = models.build("gpt_oss", attention_dropout=0.3)
-        mm.parallelize_model(model, activation_checkpointing=checkpointing, skip_flash_attn_recompute=option)
+        mm.parallelize_model(
+            model, check=False, activation_checkpointing=checkpointing, skip_flash_attn_recompute=option
+        )
         local = mm.shard_batch(models.packed(models.documents([3, 14])))
         with (
             mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as ring,
@@ -220,7 +222,7 @@ def one_rank(patched):
     "basic_modules", [(), ["LlamaMLP"], "LlamaMLP", [transformers.models.llama.modeling_llama.LlamaMLP]]
 )
 def test_each_layer_and_each_basic_module_is_gathered_on_its_own(one_rank, basic_modules):
-    model = mm.parallelize_model(models.build("llama"), basic_modules)
+    model = mm.parallelize_model(models.build("llama"), basic_modules, check=False)
     layers = ["model.layers.0", "model.layers.1"]
     expected = {"", *layers, *(f"{layer}.mlp" for layer in layers if basic_modules)}
     assert {name for name, module in model.named_modules() if isinstance(module, FSDPModule)} == expected
@@ -236,7 +238,7 @@ class Matmuls(TorchDispatchMode):
 
 def test_skipping_the_recompute_keeps_nothing_but_attention(one_rank):
     def matmuls_in_backward(**options):
-        model = mm.parallelize_model(models.build("llama"), **options)
+        model = mm.parallelize_model(models.build("llama"), check=False, **options)
         loss = model(**mm.shard_batch(models.packed(models.documents([3, 5])))).loss
         with Matmuls() as matmuls:
             loss.backward()

@@ -234,7 +234,9 @@ def _freezes_before_the_backward_pass(reshard_after_forward):
 
     for way, freeze in FREEZES.items():
         for looks in False, True:
-            model = mm.parallelize_model(models.build("llama"), reshard_after_forward=reshard_after_forward)
+            model = mm.parallelize_model(
+                models.build("llama"), check=False, reshard_after_forward=reshard_after_forward
+            )
             assert history(model, freeze, looks) == history(models.build("llama", "eager"), freeze, looks), way
 
 

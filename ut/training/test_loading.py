@@ -113,7 +113,7 @@ def _unusual_configs(folder):
     config = json.loads((source / "config.json").read_text()) | {"transformers_weights": "tuned.safetensors.index.json"}
     (source / "config.json").write_text(json.dumps(config))
     (source / "generation_config.json").write_text('{"temperature": 0.5}')
-    assert_equal(model := mm.load_model(source), stock := stock_from(source))
+    assert_equal(model := mm.load_model(source, check=False), stock := stock_from(source))
     mm.export_model(model, folder / "out")
     assert_equal(again := stock_from(folder / "out"), stock)
     assert again.generation_config.temperature == 0.5
@@ -136,10 +136,10 @@ def _other_dtypes(folder):
                 norm.register_forward_hook(lambda _, x, y: y.bfloat16())
                 norm.weight.register_hook(seen.append)
 
-        assert_equal(model := mm.load_model(source, dtype=torch.bfloat16, prepare=watch), stock)
+        assert_equal(model := mm.load_model(source, check=False, dtype=torch.bfloat16, prepare=watch), stock)
         model(**mm.shard_batch(models.packed(DOCS))).loss.backward()
         assert len(seen) == 2
-        mm.export_model(mm.load_model(source), folder / "out", dtype=torch.bfloat16)
+        mm.export_model(mm.load_model(source, check=False), folder / "out", dtype=torch.bfloat16)
         assert_equal(stock_from(folder / "out", dtype="auto"), stock)
 
 
@@ -157,7 +157,7 @@ def _classifier(folder):
     torch.manual_seed(0)
     assert_equal(model, stock := stock_from(source, auto, num_labels=3))
     mm.export_model(model, folder / "out")
-    assert_equal(mm.load_model(folder / "out"), stock)
+    assert_equal(mm.load_model(folder / "out", check=False), stock)
 
 
 def test_a_new_head_is_rank_zeros(tmp_path):
@@ -187,7 +187,7 @@ def _lora(folder, settings):
     assert peft.PeftConfig.from_pretrained(folder / "out") == peft.PeftConfig.from_pretrained(expected)
     if not settings.get("use_dora"):
         again = mm.load_model(
-            source, prepare=lambda x: peft.PeftModel.from_pretrained(x, folder / "out", is_trainable=True)
+            source, check=False, prepare=lambda x: peft.PeftModel.from_pretrained(x, folder / "out", is_trainable=True)
         )
         assert_equal(again, stock)
 
@@ -316,7 +316,7 @@ def _copied_into(folder):
         return model
 
     source = saved(folder, "qwen3")  # Its head is tied.
-    assert_equal(mm.load_model(source, prepare=prepare), prepare(stock_from(source)))
+    assert_equal(mm.load_model(source, check=False, prepare=prepare), prepare(stock_from(source)))
 
 
 def test_what_prepare_copies_into_a_weight_is_rank_zeros(tmp_path):

@@ -24,7 +24,7 @@ BOTH = {"activation_checkpointing": True, "offload_activations": True}
 def _same_gradients(sizes, backend, options):
     mm.apply_transformers_attention_patch(backend)
     mm.init_parallel_state(**sizes)
-    model = mm.parallelize_model(models.build("llama").train(), **BOTH | options)
+    model = mm.parallelize_model(models.build("llama").train(), check=False, **BOTH | options)
     with mm.record_routes() as routes:
         losses = [model(**mm.shard_batch(models.packed(DOCS))).loss / 2 for _ in range(2)]
         for loss in losses:

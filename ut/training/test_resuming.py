@@ -33,7 +33,7 @@ def _two_optimisers(folder):
     second_kind = getattr(torch.optim, "Muon", functools.partial(torch.optim.SGD, momentum=0.9))
 
     def run(name, until, as_list):
-        model = mm.parallelize_model(models.build("llama"))
+        model = mm.parallelize_model(models.build("llama"), check=False)
         matrices = [x for x in model.model.layers.parameters() if x.dim() == 2]
         adam = torch.optim.AdamW([x for x in model.parameters() if x not in set(matrices)], 0.01)
         second = second_kind(matrices, lr=0.01)
@@ -157,7 +157,7 @@ def test_a_changed_model_is_refused(tmp_path):
 def _own_buffers(folder):
     def made():
         model = torch.nn.Sequential(torch.nn.Linear(1, 2), torch.nn.BatchNorm1d(2))
-        return mm.parallelize_model(model), torch.optim.SGD(model.parameters())
+        return mm.parallelize_model(model, check=False), torch.optim.SGD(model.parameters())
 
     mm.init_parallel_state(device_type="cpu")
     (first := made())[0][1].running_mean.fill_(dist.get_rank() + 1)

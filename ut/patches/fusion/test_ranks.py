@@ -51,7 +51,7 @@ def train(mesh, family, backend):
     state = mm.init_parallel_state(*mesh[1:], timeout=60)
     model = build(family)
     handle = mm.fuse_model(model, mlp_tile_tokens=4) if state.cp_size > 1 else None
-    mm.parallelize_model(model, activation_checkpointing=True, skip_flash_attn_recompute=True)
+    mm.parallelize_model(model, check=False, activation_checkpointing=True, skip_flash_attn_recompute=True)
     assert rows(handle or mm.fuse_model(model, mlp_tile_tokens=4), "swapped") >= {"rms_norm", "rope", "loss"}
     assert_same(averaged(*step(model)), models.reference(build(family, "eager"), DOCUMENTS))
     assert_same(scores(model, 0.7), expected_scores(family, 0.7))

@@ -15,7 +15,7 @@ def _train(sizes):
     mm.apply_transformers_attention_patch()
     state = mm.init_parallel_state(**sizes, timeout=60)
     for family in FAMILIES:
-        model = mm.parallelize_model(models.with_lora(models.build(family)), activation_checkpointing=True)
+        model = mm.parallelize_model(models.with_lora(models.build(family)), check=False, activation_checkpointing=True)
         if "vl" in family:
             data = [[models.sample(family, 2, (4, 4), 3), models.sample(family, 4)], [models.sample(family, 5)]]
             batch = mm.pack_samples(data[state.dp_rank], model.config)

@@ -68,7 +68,7 @@ def _train(families, backend, sizes):
     state = mm.init_parallel_state(**sizes, timeout=60)
     for family in families:
         model = mm.parallelize_model(
-            models.build(family), activation_checkpointing=True, skip_flash_attn_recompute=True
+            models.build(family), check=False, activation_checkpointing=True, skip_flash_attn_recompute=True
         )
         for name, batch in BATCHES.items():
             # Every replica but the first has text alone.
@@ -115,7 +115,7 @@ def _tower_work():
     model.model.visual.register_forward_pre_hook(lambda _, args: patches.append(len(args[0])))
     samples = samples_of("qwen3_vl", [(1, (4, 4), (2, 4), 1), (1, (2, 2, 2), 1)])
     with mm.record_routes() as routes:
-        actual = step(mm.parallelize_model(model), [mm.pack_samples(samples, model.config)])
+        actual = step(mm.parallelize_model(model, check=False), [mm.pack_samples(samples, model.config)])
     assert_matches(actual, models.reference(eager, samples))
     return patches, [route.parallel for route in routes]
 
@@ -148,7 +148,7 @@ def _bad_input(sizes):
     mm.apply_transformers_attention_patch()
     state = mm.init_parallel_state(**sizes, timeout=20)
     for case in range(5):
-        model = mm.parallelize_model(models.build("qwen3_vl"))
+        model = mm.parallelize_model(models.build("qwen3_vl"), check=False)
         batch = mm.pack_samples(samples_of("qwen3_vl", [(1, (4, 4), 1), (1, (2, 4), 1)]), model.config)
         changes, message = spoiled(batch)[case]
         with pytest.raises(mm.InputError, match=message):
