@@ -55,6 +55,7 @@ def _with_positions_from_the_length():
     return {check["group"]: check["passed"] for check in checks if "mine" in check["name"]}
 
 
+@pytest.mark.slow
 def test_a_users_model_is_checked_on_every_split():
     expected = {"model": True, "check_model": True, "U x R = 1 x 2": False, "U x R = 2 x 1": False}
     assert run_ranks(2, _with_positions_from_the_length) == [expected] * 2

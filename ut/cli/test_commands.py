@@ -88,6 +88,7 @@ def doctor(*arguments, path=()):
     return done.returncode, done.stdout
 
 
+@pytest.mark.slow
 def test_doctor_tells_requested_from_available_from_effective():
     status, out = doctor("--backend", "npu-emulated", "--json")
     report = json.loads(out)

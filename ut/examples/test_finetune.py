@@ -27,6 +27,7 @@ def losses(path):
     return {row["step"]: row["loss"] for row in map(json.loads, path.read_text().splitlines())}
 
 
+@pytest.mark.slow
 def test_every_mesh_and_backend_follows_one_process(finetune, tmp_path):
     outcome = finetune("--metrics", "alone")
     expected = losses(tmp_path / "alone")

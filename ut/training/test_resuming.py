@@ -53,6 +53,7 @@ def _two_optimisers(folder):
         torch.testing.assert_close(run(name, 3, as_list), expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_several_optimisers_resume_as_a_list_or_in_extra(tmp_path):
     run_ranks(2, _two_optimisers, tmp_path)
 

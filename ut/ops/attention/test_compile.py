@@ -33,6 +33,7 @@ def with_prepared_offsets(docs):
 
 @pytest.mark.parametrize("form", [models.packed, with_prepared_offsets])
 @pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.slow
 def test_a_layer_is_one_graph_whatever_the_packing(backend, family, form):
     model, eager = models.build(family), models.build(family, "eager")
     counter = compile_layers(model, "aot_eager")

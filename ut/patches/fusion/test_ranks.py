@@ -65,6 +65,7 @@ def train(mesh, family, backend):
 
 
 @pairwise([(2, 1, 1), (1, 1, 2), (1, 2, 1), (1, 2, 2)], models.available("qwen3", "gemma2", "qwen3_5"))
+@pytest.mark.slow
 def test_meshes(mesh, family, backend):
     run_ranks(mesh[0] * mesh[1] * mesh[2], train, mesh, family, backend)
 

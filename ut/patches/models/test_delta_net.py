@@ -42,6 +42,7 @@ def test_several_packed_rows_with_padding_and_the_cache_left_on(patched, family)
 
 
 @pairwise([(2, 1), (1, 2), (1, 3), (2, 2), (1, 5)], FAMILIES)
+@pytest.mark.slow
 def test_meshes(mesh, family, backend):
     """Three ranks cut through a pair of heads that share keys, and five leave a rank with no head."""
     ulysses, ring = mesh

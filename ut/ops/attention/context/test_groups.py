@@ -39,6 +39,7 @@ def _matches(mesh, backend):
 
 
 @with_backends([(1, 3), (2, 2), (3, 1), (2, 1), (1, 2)])
+@pytest.mark.slow
 def test_cases(mesh, backend):
     run_ranks(mesh[0] * mesh[1], _matches, mesh, backend)
 

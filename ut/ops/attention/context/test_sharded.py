@@ -68,6 +68,7 @@ def _bf16_errors(ring):
 
 
 @pytest.mark.parametrize("ring", [2, 4, 8])
+@pytest.mark.slow
 def test_bf16_error_does_not_grow_with_the_ring(ring):
     run_ranks(ring, _bf16_errors, ring)
 
@@ -159,6 +160,7 @@ def _posted(batches, block):
 
 
 @pytest.mark.parametrize("block", [4, 2])
+@pytest.mark.slow
 def test_the_ring_cannot_deadlock_where_each_call_blocks(block):
     """gloo posts every call at once. NCCL and HCCL finish one group of calls before they start the next."""
     batches = [(8, 24, 24, 16), *(random_lengths(random.Random(seed), 64, 6) for seed in range(30))]
