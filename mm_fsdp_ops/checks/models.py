@@ -62,7 +62,7 @@ def compare_with_eager(subject: Subject, device: torch.device, emulated: bool, p
             require(routes, "no attention call went through the patch")
             value, grads = _step(ours, loss)
         if parallel:
-            value = torch.stack(of_every_rank(value)).mean()
+            value = torch.tensor(of_every_rank(value.item())).mean()
         error, where = _error((value, grads), expected)
         require(error <= bound, f"{prefix}{where}: error {error:.3g} exceeds {bound:.3g}")
         return error

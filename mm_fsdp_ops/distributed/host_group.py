@@ -25,7 +25,7 @@ _groups: dict[tuple[dist.ProcessGroup, str], dist.ProcessGroup | str] = {}
 
 def for_main_thread() -> dist.ProcessGroup | None:
     """Every rank calls this. If gloo cannot connect the ranks, it gives the devices' own group."""
-    if dist.get_backend() == "gloo":
+    if not dist.is_initialized() or dist.get_world_size() == 1 or dist.get_backend() == "gloo":
         return _own_group()
     group = _connected("main thread")
     if isinstance(group, str):

@@ -95,7 +95,7 @@ def _syncs_of_a_settled_step(sizes, fused):
     model = models.build("llama")
     if fused:
         mm.fuse_model(model)
-    mm.parallelize_model(model, param_dtype=torch.bfloat16, activation_checkpointing=True)
+    mm.parallelize_model(model, param_dtype=torch.bfloat16, activation_checkpointing=True, offload_activations=fused)
     optimizer = torch.optim.AdamW(model.parameters())
     for lengths in [40, 9], [21, 30, 6]:
         before = len(findings.read())

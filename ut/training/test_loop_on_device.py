@@ -13,10 +13,8 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.core.devices import default_device
 from ut import models
 from ut.ranks import run_ranks
-from ut.rig import findings
 from ut.test_manual_loops import block
 
 MESHES = {
@@ -150,24 +148,3 @@ def test_the_readme_as_pasted_gets_no_warning(tmp_path, device):
     _, gradients = models.reference(eager.float(), documents)
     moved = _exported(tmp_path, "llama", lora=False).lm_head.weight - eager.lm_head.weight
     assert (moved.sign() == -gradients["lm_head.weight"].sign()).float().mean() > 0.97
-
-
-def _syncs_of_a_step():
-    mm.apply_transformers_attention_patch()
-    mm.init_parallel_state(ring_size=2)
-    model = mm.parallelize_model(models.build("llama").train(), activation_checkpointing=True, offload_activations=True)
-    mm.fuse_model(model)
-    for seed in range(2):
-        local = mm.shard_batch(models.packed(models.documents([25, 7, 6 + seed], seed)))
-        before = len(findings.read())
-        model(**local).loss.backward()
-    return [x.text for x in findings.read()[before:] if x.rank == str(dist.get_rank())]
-
-
-@pytest.mark.npu
-@pytest.mark.skipif(not findings.is_on_the_rig(), reason="only the rig counts host syncs")
-def test_neither_the_loss_nor_the_ring_nor_offload_waits_for_the_device():
-    assert default_device().type == "npu"
-    for syncs in run_ranks(2, _syncs_of_a_step):
-        assert syncs
-        assert [x for x in syncs if re.search("ops/loss/|attention/|offload", x)] == []

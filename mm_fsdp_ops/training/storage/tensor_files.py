@@ -12,6 +12,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from mm_fsdp_ops.core.errors import InputError
+from mm_fsdp_ops.distributed import host_group
 from mm_fsdp_ops.training.storage.folders import Group, reason_of
 
 INDEX = ".metadata"
@@ -82,6 +83,7 @@ def _unwrapping_errors() -> Iterator[None]:
 def write(state: dict[str, Any], folder: Path, group: Group = None) -> None:
     with _unwrapping_errors():
         # Copying ahead takes a stream of the thread's device, which in a new thread is device 0 on every rank.
+        group = group or host_group.for_main_thread()
         dcp.save(state, storage_writer=_Writer(folder, per_thread_copy_ahead=0), process_group=group)
 
 
@@ -102,4 +104,9 @@ class StoredTensors:
     def read_into(self, state: dict[str, Any]) -> None:
         """Fills the tensors of `state`, and replaces its other values. Entries that `state` lacks are not read."""
         with _unwrapping_errors():
-            dcp.load(state, storage_reader=_Reader(self.folder), planner=_Planner())
+            dcp.load(
+                state,
+                storage_reader=_Reader(self.folder),
+                planner=_Planner(),
+                process_group=host_group.for_main_thread(),
+            )
