@@ -105,8 +105,8 @@ def watch(model: nn.Module, thorough: bool = True) -> None:
 def watch_if_foreign(model: nn.Module) -> None:
     """For a caller that wraps the model's forward. A check that the first batch starts then runs outside that."""
     host = next(submodels(model), None)
-    if host is not None and not is_stock_class(host) and _OF_OUTERMOST not in vars(host):
-        watch(model)
+    if host is not None and _OF_OUTERMOST not in vars(host) and not (is_stock_class(host) and uses_loss_function(host)):
+        watch(model, thorough=not is_stock_class(host))
 
 
 def check_before_call(model: nn.Module, arguments: dict[str, Any]) -> None:
@@ -175,7 +175,7 @@ def _verdict_for(model: nn.Module, arguments: dict[str, Any]) -> Verdict | None:
 
     with _checking:
         if _OWN not in vars(model):
-            watch(model, outer.thorough if outer else True)
+            watch(model, outer.thorough if outer else not is_all_stock(model))
         verdicts, sharded = vars(model)[_OWN], shard_in(arguments) is not None
         case = case_of(model, arguments, sharded, model.training, verdicts.settings)
         if case not in verdicts.by_case:
@@ -225,13 +225,14 @@ def _check(model: nn.Module, waiting_call: dict[str, Any], sharded: bool, asked_
         # Tokens as labels could crash a model that does not predict any, so wait until it is given labels.
         is_safe = host.can_generate() or (waiting_call.get("labels") is not None and _has_targets(waiting_call))
         with_labels = is_safe and (asked_for or has_outer_code or not uses_loss_function(host))
+    # Stock attention takes a jump in positions for a boundary, and remote code may index a table of the row's length.
+    takes_jumps = host is not None and is_stock_class(host) and is_ours(_implementation(model))
     verdict = check(
         Runner(model, waiting_call, sharded, with_labels),
         training=model.training or not waiting_call or is_all_stock(model),
         has_outer_code=has_outer_code,
         layers=thorough,
-        # Remote code may index a table of the row's length, which is right until a sequence is sharded.
-        high_positions=asked_for or sharded or (host is not None and is_stock_class(host)),
+        high_positions=asked_for or sharded or takes_jumps,
     )
     if not thorough:
         verdict.outer_loss_fault = verdict.untested = None

@@ -87,7 +87,7 @@ class Runner:
         is_elsewhere = self.state is not None and self.device != self.state.device
         if self.on_any_rank(is_elsewhere or any(weight.is_meta for weight in model.parameters())):
             raise InputError(f"The weights of {self.name} are not on this rank's device. Load them there first.")
-        needed = ["input_ids", "position_ids", RECORD_KEY] if self.state else ["input_ids", "position_ids"]
+        needed = ["input_ids", "position_ids", RECORD_KEY] if self.state else ["input_ids"]
         if not all(takes_keyword(model, name) for name in needed):
             raise InputError(f"{self.name} takes no model keywords. Give its forward input_ids and **kwargs.")
 

@@ -39,6 +39,7 @@ def _token_shift_without_context_parallelism():
         for batch in models.packed(DOCS), mm.shard_batch(models.packed(DOCS)):
             with pytest.raises(mm.UnsupportedError, match="not exact on packed"):
                 model(**batch)
+    mm.parallelize_model(models.build("llama", "sdpa"))(**mm.shard_batch(models.packed(DOCS)))
     mm.parallelize_model(faulty(FAULTS["convolution"]), check=False)(**mm.shard_batch(models.packed(DOCS)))
 
 
