@@ -19,8 +19,10 @@ _ONLY_MOVE_VALUES = {"__getitem__", "clone", "contiguous", "flatten", "long", "p
 class CrossEntropySpy:
     """Give the head `attached_to(labels)` in the place of its labels."""
 
-    def __init__(self, skips: bool) -> None:
+    def __init__(self, labels: Tensor, skips: bool) -> None:
         self._skips = skips
+        self._fewest_labels = labels[..., 1:].numel()
+        """A shift drops one label of each row. A call with fewer leaves out tokens, such as a prompt's."""
         self.result: Tensor | None = None
         """What the first plain call returned. If it was skipped, this is a zero."""
 
@@ -40,7 +42,7 @@ class CrossEntropySpy:
         is_plain = given.get("weight") is None and all(
             given[name] == _CROSS_ENTROPY.parameters[name].default for name in options
         )
-        if not is_plain or self.result is not None:
+        if not is_plain or given["target"].numel() < self._fewest_labels or self.result is not None:
             return functional.cross_entropy(*args, **kwargs)
         with torch.inference_mode(False):  # Only then does a tensor count its versions.
             zero = torch.zeros((), dtype=logits.dtype, device=logits.device)

@@ -146,7 +146,7 @@ def _read_targets(model: Any, scope: Scope, arguments: dict[str, Any]) -> Target
 
     targets = Targets(model, labels, keywords)
     if scope.outermost.own_loss in (OwnLoss.CROSS_ENTROPY_CALL, OwnLoss.UNKNOWN):
-        targets.spy = CrossEntropySpy(skips=scope.outermost.own_loss is OwnLoss.CROSS_ENTROPY_CALL)
+        targets.spy = CrossEntropySpy(labels, skips=scope.outermost.own_loss is OwnLoss.CROSS_ENTROPY_CALL)
     return targets
 
 

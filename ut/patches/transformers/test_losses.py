@@ -312,6 +312,9 @@ BY_THE_BATCH = {
     ),
     "a mask": lambda _, logits, labels, kwargs: _by_token(logits, labels)[kwargs["keep"][0, 1:].bool()].mean(),
     "a weight for the row": lambda _, logits, labels, kwargs: by_hand(logits, labels) * kwargs.get("row", [1])[0],
+    "a prompt's length": lambda _, logits, labels, kwargs: shifted(
+        logits[:, kwargs.get("prompt", 0) :], labels[:, kwargs.get("prompt", 0) :]
+    ),
     "a rare label": _masks_a_token_in_place,
 }
 
@@ -321,7 +324,7 @@ def test_what_a_batch_brings_to_a_loss_is_kept_on_one_row_and_refused_under_accu
     model, ids = built(head(BY_THE_BATCH[cause])), DOCS[0].index_fill(0, torch.tensor(5), 96)[None]
     batch = {"input_ids": ids, "labels": ids, "weights": torch.ones(1, 25), "keep": torch.ones_like(ids)}
     model(**mm.shard_batch(batch))
-    batch |= {"weights": torch.linspace(1, 3, 25)[None], "keep": ids % 2, "row": torch.tensor([0.25])}
+    batch |= {"weights": torch.linspace(1, 3, 25)[None], "keep": ids % 2, "row": torch.tensor([0.25]), "prompt": 9}
     assert_close(model(**mm.shard_batch(batch)).loss, model(**batch).loss, 1e-6)
     with pytest.raises(mm.UnsupportedError, match="a loss of its own"):
         model(**mm.shard_batch(batch, num_items_in_batch=100))
