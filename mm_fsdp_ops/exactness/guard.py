@@ -30,6 +30,7 @@ from mm_fsdp_ops.patches.transformers import loss
 from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, add_hook
 from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
 from mm_fsdp_ops.patches.transformers.structure import is_stock_class, predicts_tokens, submodels, uses_loss_function
+from mm_fsdp_ops.sequence.documents import has_boundaries
 from mm_fsdp_ops.sequence.record import RECORD_KEY, shard_in
 from mm_fsdp_ops.sequence.scope import Scope
 
@@ -73,6 +74,7 @@ def check_model(model: nn.Module) -> None:
             f"{class_name(next(submodels(model)))} runs {implementation} attention. Apply the patch, then load the "
             "model with attn_implementation='flash_attention_2'."
         )
+    watch(model)
     verdict = _check_at_setup(model, asked_for=True)
     for name, kind in verdict.own_losses.items():
         if kind is None:
@@ -192,9 +194,8 @@ def _needs_verdict(model: nn.Module, arguments: dict[str, Any], watcher: _Verdic
     if not _has_targets(arguments):
         # Such a call may be rank 0's alone, as in generating. It starts only a first check. Ranks must check together,
         # so that cannot wait until one of them really has a packed row.
-        has_boundaries = arguments.get("position_ids") is not None or arguments.get("cu_seq_lens_q") is not None
         has_cache = any(arguments.get(name) is not None for name in CACHE_KEYS)
-        if not has_boundaries or has_cache or (_OWN in vars(model) and vars(model)[_OWN].latest):
+        if not has_boundaries(arguments) or has_cache or (_OWN in vars(model) and vars(model)[_OWN].latest):
             return False
     if watcher is not None and watcher.thorough:
         return True
@@ -209,7 +210,6 @@ def _needs_verdict(model: nn.Module, arguments: dict[str, Any], watcher: _Verdic
 
 
 def _check_at_setup(model: nn.Module, asked_for: bool) -> Verdict:
-    watch(model)
     verdicts, sharded = vars(model)[_OWN], _will_be_sharded()
     verdict = _check(model, {}, sharded, asked_for)
     if not verdict.untested:  # Otherwise the first batch tries again. The weights may be there by then.

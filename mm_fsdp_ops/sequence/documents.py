@@ -76,6 +76,11 @@ def tokens_of(batch: Mapping[str, Any]) -> Tensor | None:
     return batch["input_ids"] if batch.get("input_ids") is not None else batch.get("inputs_embeds")
 
 
+def has_boundaries(batch: Mapping[str, Any]) -> bool:
+    """Whether it has a keyword that can say where documents start."""
+    return batch.get("position_ids") is not None or batch.get("cu_seq_lens_q") is not None
+
+
 def read_documents(batch: Mapping[str, Any]) -> Documents:
     if not isinstance(batch, Mapping):
         raise InputError(f"The batch is a {type(batch).__name__}. Pass a collator's dictionary, with input_ids.")

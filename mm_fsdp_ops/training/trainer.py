@@ -62,9 +62,10 @@ def parallelize_trainer(
         )
     packs = None if sampler is None else for_replica(sampler, state.dp_rank, state.dp_size)
     warn_of_lost_updates(trainer.model)
-    guard.watch(trainer.model, thorough=check)
     if check:
         with trainer.accelerator.autocast():
             guard.check_if_possible(trainer.model)
+    else:
+        guard.watch(trainer.model, thorough=False)
     attach(trainer, state, packs)
     return trainer

@@ -21,7 +21,7 @@ from mm_fsdp_ops.patches.transformers.names import is_ours
 from mm_fsdp_ops.patches.transformers.structure import balances, is_stock, media_in, submodels
 from mm_fsdp_ops.sequence import recent_shards
 from mm_fsdp_ops.sequence.cpu_copies import cpu_copies, values_of, values_on_cpu
-from mm_fsdp_ops.sequence.documents import tokens_of
+from mm_fsdp_ops.sequence.documents import has_boundaries, tokens_of
 from mm_fsdp_ops.sequence.record import RECORD_KEY, record_of, shard_in
 from mm_fsdp_ops.sequence.scope import Scope
 
@@ -50,8 +50,7 @@ def check_shardable(model: nn.Module) -> None:
 def require_whole_batch(model: Any, arguments: dict[str, Any]) -> None:
     """Raise if these tokens are a shard or are packed, and the keyword that says so was left behind."""
     state, record = parallel.current, record_of(arguments)
-    has_boundaries = arguments.get("position_ids") is not None or arguments.get("cu_seq_lens_q") is not None
-    if record is not None and record.shard is None and record.documents.is_packed and not has_boundaries:
+    if record is not None and record.shard is None and record.documents.is_packed and not has_boundaries(arguments):
         raise InputError(
             f"{type(model).__name__} got packed tokens, but not their position_ids, so documents would read each "
             "other. Pass the whole result, as in model(**shard_batch(batch))."
