@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import IterableDataset
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.patching import locate
 from mm_fsdp_ops.distributed.state import ParallelState
-from mm_fsdp_ops.patches.trainers import trainer_packs
-from mm_fsdp_ops.patches.transformers.names import is_ours
+from mm_fsdp_ops.patches.trainers import replicas, trainer_packs
 from mm_fsdp_ops.patches.transformers.structure import windows_of
 from mm_fsdp_ops.sequence.batch import shard_batch
 from mm_fsdp_ops.sequence.counts import count_targets
@@ -26,14 +20,13 @@ from mm_fsdp_ops.sequence.documents import read_documents
 from mm_fsdp_ops.sequence.sampler import PackingSampler
 
 CAUSAL_LOSSES = ("transformers", "Trainer"), ("trl", "SFTTrainer")
-_AVERAGING = DistributedDataParallel, FSDPModule, FullyShardedDataParallel
 
 
 def check_trainer(trainer: Any) -> None:
     """Raise unless `attach` can serve this trainer. Nothing is changed."""
-    if not isinstance(trainer, locate("transformers:Trainer")) or isinstance(trainer, _Sharding):
+    if not isinstance(trainer, locate("transformers:Trainer")) or isinstance(trainer, replicas.TrainerMixin):
         raise InputError(f"Got a {type(trainer).__name__}. Pass a transformers Trainer, and only once.")
-    for name in vars(_Sharding):
+    for name in vars(replicas.TrainerMixin) | vars(_Sharding):
         if not name.startswith("_"):
             locate(f"transformers:Trainer.{name}")
     if obstacle := next(_obstacles(trainer), None):
@@ -45,20 +38,15 @@ def attach(trainer: Any, state: ParallelState, sampler: PackingSampler | None) -
 
     `sampler` has the packs of this rank's replica.
     """
-    if trainer.args.device.type == "cpu":
-        # Ranks get "cpu:0", which transformers 5.17 and older hand to torch.load on resuming, and which it refuses.
-        trainer.args._setup_devices = torch.device("cpu")
-    trainer.__class__ = type(type(trainer).__name__, (_Sharding, type(trainer)), {})
-    trainer._parallel_state, trainer._packs = state, sampler
+    replicas.put_in_front(trainer, _Sharding, state)
+    trainer._packs = sampler
     trainer._windows = windows_of(trainer.model.config)
     # The patch makes every head take the divisor. See compute_loss for the averaging.
     trainer.model_accepts_loss_kwargs, trainer.args.average_tokens_across_devices = True, False
 
 
 def _obstacles(trainer: Any) -> Iterator[str]:
-    args, config = trainer.args, getattr(trainer.accelerator, "parallelism_config", None)
-    if not is_ours(name := trainer.model.config._attn_implementation):
-        yield f"{name} attention. Apply the patch, then load the model with attn_implementation='flash_attention_2'."
+    yield from replicas.obstacles(trainer)
     if trainer.label_smoother is not None or trainer.compute_loss_func is not None:
         yield "label smoothing or a compute_loss_func, which shift labels inside a shard. Leave them out."
     owner = next(parent for parent in type(trainer).__mro__ if "compute_loss" in vars(parent))
@@ -69,78 +57,20 @@ def _obstacles(trainer: Any) -> Iterator[str]:
         )
     if trainer.model.config.is_encoder_decoder or not trainer.model.can_generate():
         yield f"{type(trainer.model).__name__}, whose loss is not the causal-LM one. Use the patch alone."
-    if isinstance(trainer.model, FSDPModule):
-        yield "a model that is sharded already. Leave out parallelize_model, and set fsdp in TrainingArguments."
-    if args.n_gpu > 1:
-        yield "several devices in one process. Launch one rank for each with torchrun."
-    if args.world_size != int(os.environ.get("WORLD_SIZE", args.world_size)):
-        yield "ranks that the Trainer has not joined. On CPUs, set use_cpu=True in TrainingArguments."
-    if getattr(config, "non_data_parallel_size", 1) > 1 or trainer.is_deepspeed_enabled:
-        yield "DeepSpeed, or accelerate's own tensor or context parallelism. Use DDP or FSDP."
-    if getattr(args, "train_sampling_strategy", None) == "batch_rebalance":
-        yield "the batch_rebalance sampler, which deals by global rank. Choose another train_sampling_strategy."
 
 
-class _Stream(IterableDataset):
-    """Hides a streamed dataset's files from accelerate, which would deal those and leave the replicas uneven."""
+class _Sharding(replicas.TrainerMixin):
+    """The methods that change for the causal-LM loss."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-
-    def set_epoch(self, epoch: int) -> None:
-        self._dataset.set_epoch(epoch)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._dataset)
-
-
-class _Sharding:
-    """The methods that change. This class is put in front of the trainer's own, as a mixin."""
-
-    _parallel_state: ParallelState
     _windows: list[int | None] | None
     _packs: PackingSampler | None
-    accelerator: Any
-    args: Any
     compute_metrics: Any
-    is_fsdp_enabled: bool
-    model: Any
-    model_wrapped: Any
-    train_dataset: Any
 
-    def _stock(self) -> Any:
-        return super()
-
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        """After an evaluation, accelerate takes the model for prepared, and would train it with no DDP around it."""
-        if self.model_wrapped is self.model and not self.is_fsdp_enabled:
-            vars(self.model).pop("_is_accelerate_prepared", None)
-        return self._stock().train(*args, **kwargs)
-
-    def get_train_dataloader(self) -> Any:
-        dataset = self.train_dataset
-        self.train_dataset = _Stream(dataset) if hasattr(dataset, "n_shards") else dataset
-        self.accelerator.prepare_data_loader = self._dealt_by_replica
-        try:
-            return self._stock().get_train_dataloader()
-        finally:
-            self.train_dataset = dataset
-            del self.accelerator.prepare_data_loader
-
-    def _dealt_by_replica(self, loader: Any, **_: Any) -> Any:
-        accelerator, state = self.accelerator, self._parallel_state
-        if "rank" in getattr(loader.worker_init_fn, "keywords", ()):  # A group's workers must draw alike.
-            loader.worker_init_fn = functools.partial(loader.worker_init_fn, rank=state.dp_rank)
-        if self._packs is not None:
-            return trainer_packs.loader_of(loader, self._packs)
-        names = "split_batches", "even_batches", "use_seedable_sampler", "use_stateful_dataloader", "data_seed"
-        return locate("accelerate.data_loader:prepare_data_loader")(
-            loader,
-            num_processes=state.dp_size,
-            process_index=state.dp_rank,
-            rng_types=accelerator.rng_types.copy(),
-            **{name: getattr(accelerator.dataloader_config, name) for name in names},
-        )
+    def _distribute_by_replica(self, loader: Any, **options: Any) -> Any:
+        if self._packs is None:
+            return super()._distribute_by_replica(loader, **options)
+        self._seed_workers_by_replica(loader)
+        return trainer_packs.loader_of(loader, self._packs)
 
     def _save_rng_state(self, output_dir: str) -> None:
         self._stock()._save_rng_state(output_dir)
@@ -171,9 +101,6 @@ class _Sharding:
             )
         return loader
 
-    def get_total_train_batch_size(self, args: Any) -> int:
-        return self._stock().get_total_train_batch_size(args) // self._parallel_state.cp_size
-
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], int]:
         batches, _ = self._stock().get_batch_samples(*args, **kwargs)
         count = max(int(count_targets(batches)), 1)
@@ -183,11 +110,8 @@ class _Sharding:
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         """In training the divisor counts the targets of all ranks, whose gradients are then averaged."""
-        if model.training and self.args.world_size > 1 and not any(isinstance(x, _AVERAGING) for x in model.modules()):
-            raise UnsupportedError(
-                "The trainer has wrapped the model in neither DDP nor FSDP, so each rank would learn by itself. Make a "
-                "new trainer, and call train() before evaluate()."
-            )
+        if model.training:
+            self._require_averaged_gradients(model)
         self.args.average_tokens_across_devices = model.training
         try:
             return self._stock().compute_loss(model, inputs, return_outputs, num_items_in_batch)

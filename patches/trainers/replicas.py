@@ -1,0 +1,124 @@
+"""What every transformers `Trainer` needs under context parallelism: the ranks of a replica read the same batches."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import IterableDataset
+
+from mm_fsdp_ops.core.errors import UnsupportedError
+from mm_fsdp_ops.core.patching import locate
+from mm_fsdp_ops.distributed.state import ParallelState
+from mm_fsdp_ops.patches.transformers.names import is_ours
+
+_AVERAGING = DistributedDataParallel, FSDPModule, FullyShardedDataParallel
+_LOADER_SETTINGS = "split_batches", "even_batches", "use_seedable_sampler", "use_stateful_dataloader", "data_seed"
+
+
+def obstacles(trainer: Any) -> Iterator[str]:
+    """What stands in the way whatever the loss is. Each item ends a sentence, and then gives the remedy."""
+    args, config = trainer.args, getattr(trainer.accelerator, "parallelism_config", None)
+    if not is_ours(name := trainer.model.config._attn_implementation):
+        yield f"{name} attention. Apply the patch, then load the model with attn_implementation='flash_attention_2'."
+    if isinstance(trainer.model, FSDPModule):
+        yield "a model that is sharded already. Leave out parallelize_model, and set fsdp in TrainingArguments."
+    if args.n_gpu > 1:
+        yield "several devices in one process. Launch one rank for each with torchrun."
+    if args.world_size != int(os.environ.get("WORLD_SIZE", args.world_size)):
+        yield "ranks that the Trainer has not joined. On CPUs, set use_cpu=True in TrainingArguments."
+    if getattr(config, "non_data_parallel_size", 1) > 1 or trainer.is_deepspeed_enabled:
+        yield "DeepSpeed, or accelerate's own tensor or context parallelism. Use DDP or FSDP."
+    if getattr(args, "train_sampling_strategy", None) == "batch_rebalance":
+        yield "the batch_rebalance sampler, which distributes by global rank. Choose another train_sampling_strategy."
+
+
+def put_in_front(trainer: Any, mixin: type, state: ParallelState) -> None:
+    """Give this one trainer the methods of a subclass of `TrainerMixin`."""
+    if trainer.args.device.type == "cpu":
+        # Ranks get "cpu:0", which transformers 5.17 and older hand to torch.load on resuming, and which it refuses.
+        trainer.args._setup_devices = torch.device("cpu")
+    trainer.__class__ = type(type(trainer).__name__, (mixin, type(trainer)), {})
+    trainer._parallel_state = state
+
+
+class TrainerMixin:
+    """The methods that change in every trainer. A subclass of this is put in front of the trainer's own class."""
+
+    _parallel_state: ParallelState
+    accelerator: Any
+    args: Any
+    is_fsdp_enabled: bool
+    model: Any
+    model_wrapped: Any
+    train_dataset: Any
+
+    def _stock(self) -> Any:
+        """The trainer with its own methods."""
+        return super()
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """After an evaluation, accelerate takes the model for prepared, and would train it with no DDP around it."""
+        if self.model_wrapped is self.model and not self.is_fsdp_enabled:
+            vars(self.model).pop("_is_accelerate_prepared", None)
+        return self._stock().train(*args, **kwargs)
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return self._stock().get_total_train_batch_size(args) // self._parallel_state.cp_size
+
+    def get_train_dataloader(self) -> Any:
+        dataset = self.train_dataset
+        self.train_dataset = _Stream(dataset) if hasattr(dataset, "n_shards") else dataset
+        try:
+            return self._loader_of_replica(self._stock().get_train_dataloader)
+        finally:
+            self.train_dataset = dataset
+
+    def _loader_of_replica(self, make_loader: Callable[[], Any]) -> Any:
+        self.accelerator.prepare_data_loader = self._distribute_by_replica
+        try:
+            return make_loader()
+        finally:
+            del self.accelerator.prepare_data_loader
+
+    def _distribute_by_replica(self, loader: Any, **_: Any) -> Any:
+        accelerator, state = self.accelerator, self._parallel_state
+        self._seed_workers_by_replica(loader)
+        return locate("accelerate.data_loader:prepare_data_loader")(
+            loader,
+            num_processes=state.dp_size,
+            process_index=state.dp_rank,
+            rng_types=accelerator.rng_types.copy(),
+            **{name: getattr(accelerator.dataloader_config, name) for name in _LOADER_SETTINGS},
+        )
+
+    def _seed_workers_by_replica(self, loader: Any) -> None:
+        """The workers of a replica's ranks must draw the same random numbers."""
+        if "rank" in getattr(loader.worker_init_fn, "keywords", ()):
+            loader.worker_init_fn = functools.partial(loader.worker_init_fn, rank=self._parallel_state.dp_rank)
+
+    def _require_averaged_gradients(self, model: nn.Module) -> None:
+        if self.args.world_size > 1 and not any(isinstance(module, _AVERAGING) for module in model.modules()):
+            raise UnsupportedError(
+                "The trainer has wrapped the model in neither DDP nor FSDP, so each rank would learn by itself. Make a "
+                "new trainer, and call train() before evaluate()."
+            )
+
+
+class _Stream(IterableDataset):
+    """Hides a streamed dataset's files from accelerate, which would distribute those and leave the replicas uneven."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def set_epoch(self, epoch: int) -> None:
+        self._dataset.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._dataset)
