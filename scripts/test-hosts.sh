@@ -8,4 +8,6 @@ MM_PINS=$(grep -v '^#' ut/hosts/dependencies.txt | xargs)
 source scripts/setup.sh
 # Their own lists of dependencies contradict each other, and name GPU packages.
 python -m pip install -qq --no-deps -r ut/hosts/trainers.txt
+# ms-swift fails on the newest datasets that LLaMA-Factory accepts, so its tests put a later one in front.
+[ -d "$MM_VENV/for-ms-swift" ] || python -m pip install -qq --no-deps --target "$MM_VENV/for-ms-swift" datasets==4.8.4
 exec python -m pytest -n 2 --slow "${@:-ut/hosts}"
