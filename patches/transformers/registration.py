@@ -11,7 +11,7 @@ from typing import Any
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.patching import Editor, locate, names_used_by
 from mm_fsdp_ops.ops.attention.entry import flash_attention_forward
-from mm_fsdp_ops.patches.transformers import pretrained
+from mm_fsdp_ops.patches.transformers import availability, pretrained
 from mm_fsdp_ops.patches.transformers.masks import layer_mask
 from mm_fsdp_ops.patches.transformers.names import (
     ATTENTION_FUNCTIONS,
@@ -60,6 +60,7 @@ def install_loading(editor: Editor) -> None:
 
     editor.wrap(LOAD_CHECK, wrap)
     pretrained.record_folders(editor)
+    availability.install(editor)
 
 
 def require_registry_use(model: type) -> None:
