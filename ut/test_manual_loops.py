@@ -258,7 +258,8 @@ def test_the_readme_and_every_block_of_the_guides(folder, world):
     blocks_run = run_ranks(world, _guides, folder)[0]
 
     expected = {code for page in (ROOT / "docs/guides").iterdir() for code in blocks(page)}
-    expected.remove(block("docs/guides/trainer.md"))  # It alters its process, so it has a test of its own.
+    for page in "trainer", "trl":  # These alter their process, so they have tests of their own.
+        expected -= set(blocks(f"docs/guides/{page}.md"))
     if not HAS_MUON:
         expected.remove(block("docs/guides/fine-tune.md", "Muon"))
     if not HAS_EXPERTS_REGISTRY:

@@ -94,6 +94,13 @@ def check_if_possible(model: nn.Module) -> None:
             verdict.raise_any_fault()
 
 
+def check_if_untested(model: nn.Module) -> None:
+    """Try the check at set-up again, if it had to wait for the weights."""
+    verdicts = vars(model)[_OWN]
+    if verdicts.thorough and verdicts.latest is None:
+        check_if_possible(model)
+
+
 def watch(model: nn.Module, thorough: bool = True) -> None:
     """Hold this module's batches to a verdict. If there is none by the first one that may be packed, check it then."""
     if _OWN not in vars(model):

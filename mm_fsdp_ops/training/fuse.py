@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
@@ -94,10 +94,14 @@ def fuse_model(
     parts = in_clean_thread(functools.partial(_find_parts, model, chosen, mlp_tile_tokens))
     # A module's last finding counts, since an MLP in tiles runs its own fused SwiGLU.
     swaps = {module: finding for module, _, finding in parts if finding.fused}
+    ops_of = defaultdict(list)
+    for part in parts:
+        if part.finding.fused:
+            ops_of[part.module].append(part.op)
     changes = ExitStack()
     for module, finding in swaps.items():
         assert finding.fused is not None
-        changes.callback(Swap(module, finding.fused, finding.when_compiling).undo)
+        changes.callback(Swap(module, finding.fused, finding.when_compiling, ops_of[module]).undo)
         for context in finding.contexts:
             changes.enter_context(context)
     if swaps:

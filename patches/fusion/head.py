@@ -28,7 +28,9 @@ def examine(model: Any) -> Finding | None:
         return BY_LIGER
     if not _last_layers(model):
         return Finding("its head is no plain linear layer")
-    return Finding("cross entropy in tiles, with no logits", _fused, when_compiling=True)
+    return Finding(
+        "cross entropy in tiles, with no logits, unless a trainer has a head of its own", _fused, when_compiling=True
+    )
 
 
 def _last_layers(model: Any) -> list[nn.Linear]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import MethodType
 from typing import Any, NamedTuple, NoReturn
@@ -42,9 +42,13 @@ BY_LIGER = Finding("Liger has fused it")
 class Swap:
     """The new forward is a bound method, as accelerate and TRL expect, so a deep copy of the module keeps it."""
 
-    def __init__(self, module: nn.Module, fused: Fused, when_compiling: bool = False) -> None:
+    def __init__(
+        self, module: nn.Module, fused: Fused, when_compiling: bool = False, ops: Collection[str] = ()
+    ) -> None:
         self._module = weakref.ref(module)  # A deep copy shares this object, and must not keep the original alive.
         self.active = True
+        self.ops = ops
+        """The names in `fuse_model` of what this swap fuses."""
         self.fused: Any = fused
         self.earlier = earlier = vars(module).get("forward")
         is_method = isinstance(earlier, MethodType) and earlier.__self__ is module
@@ -107,6 +111,11 @@ def swapped(module: nn.Module, fused: Fused) -> Iterator[None]:
 def is_fused(module: nn.Module) -> bool:
     swap = getattr(vars(module).get("forward"), _MARK, None)
     return swap is not None and swap.active
+
+
+def fused_ops(model: nn.Module) -> set[str]:
+    """What is fused anywhere in the model."""
+    return {op for module in model.modules() if is_fused(module) for op in getattr(module.forward, _MARK).ops}
 
 
 def refuse_shallow_copy(model: nn.Module, args: Any) -> None:

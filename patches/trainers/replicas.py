@@ -52,6 +52,8 @@ class TrainerMixin:
     """The methods that change in every trainer. A subclass of this is put in front of the trainer's own class."""
 
     _parallel_state: ParallelState
+    _loads_to_device = False
+    """False leaves batches on the host, where they are sharded before anything is copied."""
     accelerator: Any
     args: Any
     is_fsdp_enabled: bool
@@ -74,7 +76,7 @@ class TrainerMixin:
 
     def get_train_dataloader(self) -> Any:
         dataset = self.train_dataset
-        self.train_dataset = _Stream(dataset) if hasattr(dataset, "n_shards") else dataset
+        self.train_dataset = as_one_stream(dataset)
         try:
             return self._loader_of_replica(self._stock().get_train_dataloader)
         finally:
@@ -92,6 +94,9 @@ class TrainerMixin:
         self._seed_workers_by_replica(loader)
         return locate("accelerate.data_loader:prepare_data_loader")(
             loader,
+            device=accelerator.device,
+            put_on_device=self._loads_to_device,
+            dispatch_batches=False,
             num_processes=state.dp_size,
             process_index=state.dp_rank,
             rng_types=accelerator.rng_types.copy(),
@@ -111,9 +116,12 @@ class TrainerMixin:
             )
 
 
-class _Stream(IterableDataset):
+def as_one_stream(dataset: Any) -> Any:
     """Hides a streamed dataset's files from accelerate, which would distribute those and leave the replicas uneven."""
+    return _Stream(dataset) if hasattr(dataset, "n_shards") else dataset
 
+
+class _Stream(IterableDataset):
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
 

@@ -203,35 +203,3 @@ def _refusals(folder):
 
 def test_what_would_be_inexact_is_refused(tmp_path):
     run_ranks(2, _refusals, tmp_path)
-
-
-def _preferences(folder):
-    import datasets
-    import trl
-
-    mm.apply_transformers_attention_patch()
-    options = {"output_dir": folder, "use_cpu": True, "report_to": "none", "bf16": False, "max_steps": 2}
-    options |= {"save_strategy": "no", "disable_tqdm": True, "learning_rate": 1e-2, "optim": "sgd"}
-    data = datasets.Dataset.from_list([{"prompt": "A?", "chosen": " B" * n, "rejected": " CD"} for n in (1, 4, 2)])
-
-    def trainer(kind, implementation):
-        model, tokenizer = models.build("llama", implementation, eos_token_id=1), transformers.ByT5Tokenizer()
-        given = {"train_dataset": data, "processing_class": tokenizer}
-        if kind == "DPO":
-            return trl.DPOTrainer(model, models.build("llama", implementation), trl.DPOConfig(**options), **given)
-        model.config.num_labels = 1
-        return trl.RewardTrainer(
-            transformers.LlamaForSequenceClassification(model.config), trl.RewardConfig(**options), **given
-        )
-
-    for kind in "DPO", "Reward":
-        ours, stock = trainer(kind, "flash_attention_2"), trainer(kind, "eager")
-        with pytest.raises(mm.UnsupportedError, match=f"{kind}Trainer's own .* Leave out parallelize_trainer"):
-            mm.parallelize_trainer(ours)
-        assert ours.train().training_loss == pytest.approx(stock.train().training_loss, 1e-5)
-
-
-@pytest.mark.slow
-def test_the_remedy_for_trls_preference_trainers_works(tmp_path):
-    pytest.importorskip("trl")
-    run_ranks(1, _preferences, tmp_path)
