@@ -54,7 +54,7 @@ def make_state(
     if adopted:
         ulysses_size = _adopted_size(ulysses_group, ulysses_size, "ulysses_size")
         ring_size = _adopted_size(ring_group, ring_size, "ring_size")
-    world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+    world = world_size()
     _check_sizes(world, ulysses_size, ring_size, dp_replicate_size, extra_parallel_sizes)
 
     device = _open_device(device_type or (mesh.device_type if mesh is not None else None))
@@ -101,6 +101,11 @@ def make_state(
     if dist.get_backend() == "gloo":  # A rank that destroyed its groups at once would break a peer's connecting.
         dist.all_reduce(torch.zeros(1, device="cpu"), group=state.world_group)
     return state
+
+
+def world_size() -> int:
+    """The number of ranks, even before the process group has started."""
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
 
 
 def let_gloo_threads_finish() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
@@ -12,12 +13,22 @@ from torch.distributed.device_mesh import DeviceMesh
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.distributed.agreement import of_every_rank
-from mm_fsdp_ops.distributed.meshes import destroy_groups, make_state
+from mm_fsdp_ops.distributed.meshes import destroy_groups, make_state, world_size
 from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.ops.attention.context.mindspeed_ring import load_mindspeed_ring
 from mm_fsdp_ops.patches.transformers.structure import is_stock_tower
 from mm_fsdp_ops.sequence import recent_shards
 from mm_fsdp_ops.training.storage import background
+
+
+class _Omitted:
+    """The default for what may be adopted. None cannot be that, since a trainer gives None for a group not yet set."""
+
+    def __repr__(self) -> str:
+        return "OMITTED"
+
+
+OMITTED: Any = _Omitted()
 
 
 def init_parallel_state(
@@ -27,9 +38,9 @@ def init_parallel_state(
     extra_parallel_sizes: Sequence[int] = (),
     presharded: bool = False,
     *,
-    mesh: DeviceMesh | None = None,
-    ulysses_group: ProcessGroup | None = None,
-    ring_group: ProcessGroup | None = None,
+    mesh: DeviceMesh | None = OMITTED,
+    ulysses_group: ProcessGroup | None = OMITTED,
+    ring_group: ProcessGroup | None = OMITTED,
     ring_engine: str = "native",
     device_type: str | None = None,
     timeout: timedelta | float = 600,
@@ -48,7 +59,8 @@ def init_parallel_state(
             first is for experts.
         presharded: The model's code shards sequences for itself, as MindSpeed-MM's does.
         mesh: A trainer's mesh to adopt, with a dimension named `ulysses` or `sp`, `ring` or `cp`, or one of each.
-        ulysses_group, ring_group: A trainer's groups to adopt. Adopted sizes and rank order are the trainer's.
+        ulysses_group, ring_group: A trainer's groups to adopt. Adopted sizes and rank order are the trainer's. Leave
+            out what you do not have, since None is not taken for a group of one.
         ring_engine: `native`, or `mindspeed` for MindSpeed's ring.
         device_type: `npu`, `cuda` or `cpu`. The default is the first of these that is present.
         timeout: Bounds every collective on the groups made here. A number is seconds. On an NPU it is raised above
@@ -65,7 +77,8 @@ def init_parallel_state(
 
     Raises:
         InputError: If a state exists, the sizes do not divide the world, or the adopted groups form no grid. If
-            `max_fetched_keys` is below 2, differs between ranks, or comes with MindSpeed's ring.
+            `max_fetched_keys` is below 2, differs between ranks, or comes with MindSpeed's ring. If a mesh or group is
+            None on several ranks, and no other argument gives its size.
         UnsupportedError: If the device is absent, or MindSpeed's ring was asked for and cannot be imported.
     """
     if parallel.current is not None and dist.is_initialized():
@@ -76,15 +89,17 @@ def init_parallel_state(
         _check_budget(max_fetched_keys, ring_engine)
     if ring_engine == "mindspeed":
         load_mindspeed_ring()
+    if world_size() > 1:
+        _refuse_missing_groups(mesh, ulysses_group, ring_group, ulysses_size, ring_size)
     parallel.current = make_state(
         ulysses_size,
         ring_size,
         dp_replicate_size,
         extra_parallel_sizes,
         presharded,
-        mesh=mesh,
-        ulysses_group=ulysses_group,
-        ring_group=ring_group,
+        mesh=_or_none(mesh),
+        ulysses_group=_or_none(ulysses_group),
+        ring_group=_or_none(ring_group),
         ring_engine=ring_engine,
         max_fetched_keys=max_fetched_keys,
         device_type=device_type,
@@ -94,6 +109,29 @@ def init_parallel_state(
     if parallel.current.ring_size > 1:
         _require_one_budget(max_fetched_keys)
     return parallel.current
+
+
+def _or_none(argument: Any) -> Any:
+    return None if argument is OMITTED else argument
+
+
+def _refuse_missing_groups(
+    mesh: object, ulysses_group: object, ring_group: object, ulysses_size: int, ring_size: int
+) -> None:
+    if _or_none(mesh) is not None:
+        return
+    has_ulysses = ulysses_size != 1 or _or_none(ulysses_group) is not None
+    has_ring = ring_size != 1 or _or_none(ring_group) is not None
+    for name, argument, is_replaced in (
+        ("ulysses_group", ulysses_group, has_ulysses),
+        ("ring_group", ring_group, has_ring),
+        ("mesh", mesh, has_ulysses or has_ring),
+    ):
+        if argument is None and not is_replaced:
+            raise InputError(
+                f"{name} is None, as a trainer's is until the trainer has set it. Make this call after that, or leave "
+                f"{name} out if its size is 1. verl's engines need no call: the patch follows their groups."
+            )
 
 
 def _check_budget(keys: object, ring_engine: str) -> None:

@@ -68,6 +68,25 @@ def test_a_mesh_with_tensor_or_pipeline_ranks_is_adopted_only_presharded(name):
     run_ranks(2, _adopt_beside, name)
 
 
+def _adopt_none():
+    for name in "ulysses_group", "ring_group", "mesh":
+        with pytest.raises(mm.InputError, match=f"{name} is None"):
+            mm.init_parallel_state(presharded=True, **{name: None})
+    dist.init_process_group("gloo")
+    with pytest.raises(mm.InputError, match="ulysses_group is None"):
+        mm.init_parallel_state(ulysses_group=None, ring_group=dist.group.WORLD)
+    assert mm.init_parallel_state(ulysses_size=2, ulysses_group=None, mesh=None).ulysses_size == 2
+    dist.barrier()
+
+
+def test_a_missing_group_is_not_taken_for_a_group_of_one():
+    run_ranks(2, _adopt_none)
+    try:  # In one process it can be nothing else.
+        assert mm.init_parallel_state(ulysses_group=None, device_type="cpu").cp_size == 1
+    finally:
+        mm.destroy_parallel_state()
+
+
 def _errors():
     mm.apply_transformers_attention_patch()
     mm.init_parallel_state(ring_size=2, timeout=60)
