@@ -8,7 +8,7 @@ from mm_fsdp_ops.core.patching import MANAGER, Editor, Patch, PatchHandle
 from mm_fsdp_ops.exactness import guard
 from mm_fsdp_ops.ops import REGISTRY
 from mm_fsdp_ops.patches import models
-from mm_fsdp_ops.patches.trainers import peers
+from mm_fsdp_ops.patches.trainers import peers, verl_engines
 from mm_fsdp_ops.patches.trainers.trl import generation_size
 from mm_fsdp_ops.patches.transformers import (
     adapters,
@@ -63,6 +63,7 @@ def apply_transformers_attention_patch(
             Patch("transformers.forward", forward.install, ("transformers.loading",)),
             Patch("transformers.hooks", _install_hooks, ("transformers.forward",)),
             Patch("trl.generation_size", generation_size.install),
+            Patch("verl.engines", verl_engines.install, ("transformers.hooks",)),
             *(patch for patch in families if patch.name.partition(".")[0] not in skip_families),
         ]
     )

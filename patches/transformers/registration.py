@@ -40,9 +40,8 @@ def install_functions(editor: Editor) -> None:
     for name in FLASH_NAMES:
         _register(editor, name, flash_attention_forward)
         _register(editor, WITH_SP_NAMES[name], attention_with_sp)
-    for name in VEOMNI_NAMES:  # They are VeOmni's, whether it comes before us or after.
-        if name not in locate(ATTENTION_FUNCTIONS):
-            _register(editor, name, attention_with_sp, watched=False)
+    for name in VEOMNI_NAMES:  # Importing VeOmni overwrites them. They are taken back when a model asks for one.
+        _register(editor, name, attention_with_sp, watched=False)
 
 
 def install_loading(editor: Editor) -> None:
@@ -51,6 +50,8 @@ def install_loading(editor: Editor) -> None:
     def wrap(check: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(check)
         def check_implementation(self: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> Any:
+            if editor.active and attn_implementation in VEOMNI_NAMES and not is_ours(attn_implementation):
+                _register(editor, attn_implementation, attention_with_sp, watched=False)
             if not (editor.active and is_ours(attn_implementation)):
                 return check(self, attn_implementation, *args, **kwargs)
             require_registry_use(type(self))

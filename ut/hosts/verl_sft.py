@@ -3,12 +3,14 @@
 import os
 import random
 import re
+import shlex
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 from ut.ranks import free_port
 
@@ -55,6 +57,7 @@ def write_model_and_data(folder, config=None):
         num_key_value_heads=2,
         head_dim=8,
         initializer_range=0.2,
+        tie_word_embeddings=True,  # Otherwise verl loads on meta, where accelerate 1.11 fails with transformers 5.
     )
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
@@ -69,10 +72,11 @@ def write_model_and_data(folder, config=None):
 
 
 def settings(folder, output):
-    """The overrides that every engine takes: three steps of four chats, logged to the console alone."""
+    """The overrides that every engine takes: three steps of four chats and a validation, logged to the console alone."""
     return [
         f"model.path={folder / 'model'}",
         f"data.train_files={folder / 'chats.parquet'}",
+        f"data.val_files={folder / 'chats.parquet'}",
         "data.train_batch_size=4",
         "data.num_workers=0",
         "trainer.device=cpu",
@@ -81,14 +85,12 @@ def settings(folder, output):
         "trainer.resume_mode=disable",
         f"trainer.default_local_dir={output}",
         "checkpoint.save_contents=[hf_model]",
-        f"hydra.run.dir={output}",
     ]
 
 
 def environment(*external_modules):
     """The variables that put verl on the CPU, offline. verl imports `external_modules` after the platform."""
     return {
-        "PYTHONPATH": str(ROOT),
         "VERL_USE_EXTERNAL_MODULES": ",".join(["ut.hosts.verl_on_cpu", *external_modules]),
         "VERL_PLATFORM": "cpu",
         "VERL_ENGINE_DEVICE": "cuda",  # verl's own engines are registered for cuda and npu only.
@@ -101,12 +103,13 @@ def environment(*external_modules):
     }
 
 
-def launch(ranks, arguments, variables, module="verl.trainer.sft_trainer", timeout=400):
-    """Run `module` under torchrun, and return what it printed. A failure or the timeout fails the test."""
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "-m", module, *arguments]
+def launch(command, arguments, variables, folder, timeout=250):
+    """Run a torchrun command from the manual in `folder`, with further arguments, and return what it printed."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    script = f'torchrun() {{ exec {shlex.join(torchrun)} "$@"; }}\n{command.strip()} {shlex.join(arguments)}'
+    variables = os.environ | variables | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(folder)])}
     process = subprocess.Popen(
-        command, env=os.environ | variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        ["bash", "-c", script], cwd=folder, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
     try:
         printed, _ = process.communicate(timeout=timeout)
@@ -114,7 +117,7 @@ def launch(ranks, arguments, variables, module="verl.trainer.sft_trainer", timeo
         process.send_signal(signal.SIGTERM)  # torchrun ends its ranks on this signal, but not on SIGKILL.
         printed, _ = process.communicate()
     if process.returncode:
-        pytest.fail(f"{module} ended with {process.returncode}:\n{printed[-8000:]}", pytrace=False)
+        pytest.fail(f"torchrun ended with {process.returncode}:\n{printed[-8000:]}", pytrace=False)
     return printed
 
 
@@ -124,6 +127,4 @@ def logged(printed, metric):
 
 
 def saved_weights(output):
-    from safetensors.torch import load_file
-
     return load_file(output / f"global_step_{STEPS}" / "huggingface" / "model.safetensors")

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -64,12 +65,19 @@ def test_a_private_hook_that_moved_is_named(monkeypatch):
     assert dict(ALL_ATTENTION_FUNCTIONS) == before
 
 
-def test_veomni_keeps_the_names_that_it_has_registered(monkeypatch):
-    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "veomni_flash_attention_2_with_sp", print)
-    with mm.apply_transformers_attention_patch():
-        assert ALL_ATTENTION_FUNCTIONS["veomni_flash_attention_2_with_sp"] is print
-        ours = ALL_ATTENTION_FUNCTIONS[mm.resolve_attn_implementation("flash_attention_3")]
-        assert ALL_ATTENTION_FUNCTIONS["veomni_flash_attention_3_with_sp"] is ours
+@pytest.mark.parametrize("veomni_comes_first", [True, False])
+def test_veomnis_names_run_our_attention_until_the_patch_is_undone(veomni_comes_first):
+    name = "veomni_flash_attention_2_with_sp"
+    with mock.patch.dict(ALL_ATTENTION_FUNCTIONS._global_mapping):
+        if veomni_comes_first:
+            ALL_ATTENTION_FUNCTIONS.register(name, print)
+        with mm.apply_transformers_attention_patch():
+            if not veomni_comes_first:
+                ALL_ATTENTION_FUNCTIONS.register(name, print)
+            with mm.record_routes() as routes:
+                models.build("llama", name)(torch.tensor([[5, 6, 7]]))
+            assert routes
+        assert ALL_ATTENTION_FUNCTIONS[name] is print
 
 
 def test_resolve_attn_implementation(caplog):
