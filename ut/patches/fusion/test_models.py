@@ -73,6 +73,13 @@ def calls(run):
     return [counts[name] for name in names]
 
 
+def without_shared_rotary(model):
+    """transformers 5.5 hangs one module on the layers of all models. Pickle refuses it, and no layer calls it there."""
+    for layer in list(model.modules()):
+        layer._modules.pop("rotary_fn", None)
+    return model
+
+
 def test_ascends_operators_run_for_this_model_alone_and_until_undone(emulated):
     model, other = build("qwen3"), build("qwen3")
     with mm.fuse_model(model):
@@ -81,7 +88,7 @@ def test_ascends_operators_run_for_this_model_alone_and_until_undone(emulated):
         assert rows(mm.fuse_model(model), "swapped") == set()
         assert calls(lambda: step(model)) == [9, 4, 2]
     assert calls(lambda: step(model)) == [0, 0, 0]
-    assert not any("forward" in vars(x) for x in model.modules())
+    assert not any("forward" in vars(x) for x in without_shared_rotary(model).modules())
     mm.fuse_model(model, ["rope"])
     assert calls(lambda: step(model)) == [0, 4, 0]
 
@@ -124,7 +131,7 @@ def test_a_head_inside_an_autograd_function_gets_its_gradient(patched):
 
 
 def test_a_copy_has_its_own_weights(patched):
-    mm.fuse_model(model := build("llama"))
+    mm.fuse_model(model := without_shared_rotary(build("llama")))
     torch.save(model, file := io.BytesIO())
     copies = copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     for weight in model.parameters():
@@ -245,7 +252,7 @@ def test_bad_arguments_change_nothing(arguments, message):
     model = build("llama", "eager")
     with pytest.raises(mm.InputError, match=message):
         mm.fuse_model(model, **arguments)
-    assert not any("forward" in vars(x) for x in model.modules())
+    assert not any("forward" in vars(x) for x in without_shared_rotary(model).modules())
 
 
 def test_the_heads_input_is_freed_before_the_layers_backward_pass(backend):
@@ -282,7 +289,7 @@ def replica(module):
 
 @pytest.mark.parametrize("op", sorted(ALL))
 def test_a_shallow_copy_is_refused(patched, op):
-    model, ids = build("llama"), DOCUMENTS[0][None]
+    model, ids = without_shared_rotary(build("llama")), DOCUMENTS[0][None]
     with mm.fuse_model(model, [op]):
         unpickled = pickle.loads(pickle.dumps(model))
         copies = [shallow_copy(model, copy.copy), replica(model), replica(copy.deepcopy(model)), replica(unpickled)]

@@ -135,6 +135,6 @@ def _prompt_tuning_in_a_trainer(folder):
     assert ours.train().training_loss == pytest.approx(stock.train().training_loss, 1e-5)
 
 
-@pytest.mark.skipif(models.VERSION < (5, 0), reason="the stock trainer of transformers 4 counts other labels")
+@pytest.mark.skipif(models.VERSION < (5, 17), reason="the stock trainer of transformers 5.5 counts other labels")
 def test_prompt_tuning_in_a_trainer_matches_the_stock_one(tmp_path):
     run_ranks(1, _prompt_tuning_in_a_trainer, str(tmp_path), fresh=True)

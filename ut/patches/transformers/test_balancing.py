@@ -102,6 +102,10 @@ def test_another_balancing_loss_is_kept_only_for_a_whole_step(monkeypatch):
 @pytest.mark.parametrize("weight", [0.0, 0.001])
 def test_a_subclass_may_keep_the_balancing_loss_but_not_add_to_it(patched, weight):
     class Own(transformers.Qwen3MoeForCausalLM):
+        @classmethod
+        def _can_set_experts_implementation(cls):  # transformers 5.5 would look for the experts in this file.
+            return True
+
         def forward(self, **keywords):
             output = super().forward(**keywords)
             if output.router_logits is not None:
