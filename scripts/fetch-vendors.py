@@ -13,7 +13,7 @@ from pathlib import Path
 
 from pip._internal.commands import create_command
 
-ARCHIVES = "torch_npu==2.14.0 verl==0.9.1 veomni==0.1.12"
+ARCHIVES = "torch_npu==2.14.0"
 """Wheels that the tests open themselves."""
 OLDEST_TORCH_NPU = "torch_npu==2.7.1"
 """It has a folder of its own, so that `wheels` holds one release of each package."""

@@ -31,7 +31,7 @@ class Targets:
         """Stands in for the model's loss function."""
         self._note_call([*args[1:2], kwargs.get("labels"), kwargs.get("shift_labels")])
         loss = function(*args, **kwargs | self.keywords)
-        if function in LOSS_MAPPING.values():
+        if function in LOSS_MAPPING.values() and isinstance(loss, Tensor):  # VeOmni's entries return tuples.
             self._note_result(loss)
         return loss
 

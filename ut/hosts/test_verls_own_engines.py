@@ -1,18 +1,25 @@
-"""verl's FSDP and VeOmni engines under the patch, against the same engine on SDPA in one process with no patch."""
+"""verl's FSDP and VeOmni engines under the patch, against verl on SDPA in one process with no patch.
+
+Importing verl is slower than all the jobs, so each set of ranks starts once.
+"""
 
 import contextlib
 import importlib
 import importlib.util
+import inspect
 import io
 import os
 import re
+import types
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
+from safetensors.torch import load_file
 
 import mm_fsdp_ops as mm
+from mm_fsdp_ops.distributed import state as parallel
 from ut import models
 from ut.hosts import verl_sft
 from ut.ranks import run_ranks
@@ -24,71 +31,146 @@ pytestmark = [
 
 MANUAL = (verl_sft.ROOT / "docs/other-trainers.md").read_text(encoding="utf-8")
 PATCH_FILE, FSDP_COMMAND, VEOMNI_COMMAND, VEOMNI_ALONE = re.findall(r"(?ms)^```\w+\n(.*?)^```", MANUAL)
-IN_FP32 = "ut.hosts.veomni_in_fp32"
+ENVIRONMENT = verl_sft.environment("ut.hosts.veomni_in_fp32")
+DOCUMENTS = models.documents([3, 7, 1])
 
-FSDP = [*verl_sft.FSDP_IN_FP32_WITH_SGD, "optim.weight_decay=0"]
+SGD = ["optim.lr=0.1", "optim.clip_grad=1e9", "optim.weight_decay=0", "engine.use_torch_compile=false"]
+FSDP = [*SGD, "optim.optimizer=SGD", "engine.strategy=fsdp2", "+engine.mixed_precision={param_dtype:fp32}"]
 VEOMNI = [
+    *SGD,
     "engine=veomni",
     "optim=veomni",
-    "engine.moe_implementation=eager",  # The default needs a GPU or an NPU.
-    "engine.use_torch_compile=false",
-    "engine.mixed_precision=true",
-    "optim.lr=0.1",
     "optim.lr_scheduler_type=constant",
-    "optim.clip_grad=1e9",
+    "engine.mixed_precision=true",
+    "engine.moe_implementation=eager",  # The default needs a GPU or an NPU.
 ]
-FUSED = ["model.use_fused_kernels=true"]
-STOCK = {"stock": [*FSDP, *verl_sft.STOCK_SDPA]}  # The VeOmni engine cannot run on one CPU rank.
-ON_ONE_RANK = {"fsdp": FSDP}
-ON_FOUR_RANKS = {  # In this order, since VeOmni keeps its group, and verl's fused kernels stay in the model's class.
-    "fsdp, 2 x 2": [*FSDP, "engine.ulysses_sequence_parallel_size=2"],
-    "fsdp, 4 replicas": FSDP,
-    "fsdp, Ulysses 4, fused kernels": [*FSDP, *FUSED, "engine.ulysses_sequence_parallel_size=4"],
-    "veomni, 2 x 2": [*VEOMNI, "engine.ulysses_parallel_size=2"],
-    "veomni, 2 x 2, fused kernels": [*VEOMNI, *FUSED, "engine.ulysses_parallel_size=2"],
+FUSED = "model.use_fused_kernels=true"
+# VeOmni's engine cannot run on one CPU rank, so both engines are compared with this one.
+STOCK = [*FSDP, "+model.override_config.attn_implementation=sdpa"]
+ON_FOUR_RANKS = {  # verl's fused kernels stay in the model's class, so they come after its other jobs.
+    "fsdp-2x2": [*FSDP, "engine.ulysses_sequence_parallel_size=2"],
+    "fsdp-4x1": FSDP,
+    "fsdp-1x4-fused": [*FSDP, FUSED, "engine.ulysses_sequence_parallel_size=4"],
+    "veomni-2x2": [*VEOMNI, "engine.ulysses_parallel_size=2"],
+    "veomni-2x2-fused": [*VEOMNI, FUSED, "engine.ulysses_parallel_size=2"],
+    "veomni-4x1": VEOMNI,
+    "veomni-4x1-fused": [*VEOMNI, FUSED],
 }
 
 
 def _start_verl():
-    os.environ.update(verl_sft.environment(IN_FP32))
+    os.environ.update(ENVIRONMENT)
     importlib.import_module("verl.trainer.sft_trainer")
     dist.init_process_group("gloo")
 
 
-def _trainer(folder, name, settings):
+def _train(folder, name, settings):
+    """What verl logged, and whether our attention ran."""
     import hydra
+    from veomni.distributed.parallel_state import clear_parallel_state
     from verl.trainer.sft_trainer import SFTTrainer
 
     with hydra.initialize_config_module("verl.trainer.config", version_base=None):
-        config = hydra.compose("sft_trainer_engine", [*verl_sft.settings(folder, folder / _slug(name)), *settings])
-    return SFTTrainer(config)
+        config = hydra.compose("sft_trainer_engine", [*verl_sft.settings(folder, folder / name), *settings])
+    with contextlib.redirect_stdout(io.StringIO()) as printed, mm.record_routes() as routes:
+        SFTTrainer(config).fit()
+    assert parallel.current is None
+    clear_parallel_state()
+    return printed.getvalue(), bool(routes)
 
 
-def _slug(name):
-    return re.sub(r"\W+", "-", name)
+def _refusal(function, *args, **kwargs):
+    try:
+        function(*args, **kwargs)
+    except mm.MMError as error:
+        return str(error)
+    return "no error"
 
 
-def _train(folder, jobs):
-    """For each job, what it logged, and whether our attention ran."""
-    results = {}
-    for name, settings in jobs.items():
-        with contextlib.redirect_stdout(io.StringIO()) as printed, mm.record_routes() as routes:
-            _trainer(folder, name, settings).fit()
-        results[name] = printed.getvalue(), bool(routes)
+def _against_eager(model, logits, group):
+    """`logits` are the whole row's, from a gather that multiplies its gradient by the group's size."""
+    eager = models.build("llama", "eager")
+    expected = torch.cat([eager(document[None]).logits for document in DOCUMENTS], 1)
+    logits.sin().sum().backward()
+    expected.sin().sum().backward()
+    for parameter in model.parameters():
+        dist.all_reduce(parameter.grad.div_(group.size()), group=group)
+    pairs = [(logits, expected)]
+    pairs += [(ours.grad, stock.grad) for ours, stock in zip(model.parameters(), eager.parameters(), strict=True)]
+    return max(((actual - wanted).norm() / wanted.norm()).item() for actual, wanted in pairs)
+
+
+def _verl_with_no_engine():
+    from verl.utils import ulysses
+
+    model, batch, group = models.build("llama"), models.packed(DOCUMENTS), dist.group.WORLD
+    ulysses.set_ulysses_sequence_parallel_group(group)
+    ids, positions, padding = ulysses.ulysses_pad_and_slice_inputs(batch["input_ids"], batch["position_ids"], 4)
+    results = {"verl slices": _refusal(model, ids, position_ids=positions, use_cache=False)}
+
+    mm.init_parallel_state(ulysses_group=ulysses.get_ulysses_sequence_parallel_group(), presharded=True)
+    logits = model(ids, position_ids=positions, use_cache=False).logits
+    results["verl alone"] = _against_eager(model, ulysses.gather_outputs_and_unpad(logits, 1, 1, padding), group)
+
+    ulysses.set_ulysses_sequence_parallel_group(None)
+    results["verl does not slice"] = _refusal(model, ids, position_ids=positions, use_cache=False)
+    mm.destroy_parallel_state()
+    return results
+
+
+def _veomni_with_no_verl():
+    from veomni.data import data_collator
+    from veomni.distributed import parallel_state
+
+    group = parallel_state.init_parallel_state(dp_size=2, ulysses_size=2, device_type="cpu").ulysses_group
+    samples = [{"input_ids": ids, "labels": ids.clone(), "attention_mask": torch.ones_like(ids)} for ids in DOCUMENTS]
+    batch = data_collator.MainCollator()(samples)
+    del batch["labels"]
+    model = models.build("llama", "veomni_flash_attention_2_with_sp")
+    results = {"VeOmni slices": _refusal(model, **batch, use_cache=False)}
+
+    exec(VEOMNI_ALONE, {})
+    logits = data_collator.gather_outputs(model(**batch, use_cache=False).logits, gather_dim=1)
+    results["VeOmni alone"] = _against_eager(model, logits[:, : sum(map(len, DOCUMENTS))], group)
+    mm.destroy_parallel_state()
+    parallel_state.clear_parallel_state()
+    return results
+
+
+def _vision_models():
+    from verl.models.transformers.monkey_patch import apply_monkey_patch
+    from verl.workers.engine.base import BaseEngineCtx
+
+    def enter_mode(model, group):
+        engine = types.SimpleNamespace(module=model, ulysses_parallel_group=group)
+        with BaseEngineCtx(engine, "eval", disable_auto_offload=True):
+            pass
+
+    model = models.build("qwen3_vl")
+    results = {"stock tower": _refusal(enter_mode, model, None)}
+    results["sliced tower"] = _refusal(enter_mode, model, dist.group.WORLD)
+    # VeOmni's own vision models do not import on the transformers that verl takes.
+    with mock.patch.object(inspect.unwrap(type(model).forward), "__module__", "veomni.models"):
+        results["VeOmni's tower"] = _refusal(model, DOCUMENTS[0][None])
+    apply_monkey_patch(model)
+    results["verl's tower"] = _refusal(enter_mode, model, None)
     return results
 
 
 def _on_one_rank(folder):
     _start_verl()
-    results = _train(folder, STOCK)
+    results = {"stock": _train(folder, "stock", STOCK)}
+    with mock.patch("verl.workers.engine.base.BaseEngineCtx", None):
+        results["moved hook"] = _refusal(mm.apply_transformers_attention_patch)
     mm.apply_transformers_attention_patch()
-    return results | _train(folder, ON_ONE_RANK)
+    return results | {"fsdp-1x1": _train(folder, "fsdp-1x1", FSDP)} | _vision_models()
 
 
 def _on_four_ranks(folder):
-    mm.apply_transformers_attention_patch()  # Before verl and VeOmni are imported, as under `mm-fsdp-ops run`.
+    mm.apply_transformers_attention_patch()  # Before verl and VeOmni are imported.
     _start_verl()
-    return _train(folder, ON_FOUR_RANKS)
+    results = {name: _train(folder, name, settings) for name, settings in ON_FOUR_RANKS.items()}
+    return results | _verl_with_no_engine() | _veomni_with_no_verl()
 
 
 @pytest.fixture(scope="module")
@@ -99,47 +181,57 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def one_rank(folder):
-    return run_ranks(1, _on_one_rank, folder, fresh=True)[0]
+def results(folder):
+    return run_ranks(1, _on_one_rank, folder, fresh=True)[0] | run_ranks(4, _on_four_ranks, folder, fresh=True)[0]
 
 
-@pytest.fixture(scope="module")
-def four_ranks(folder):
-    return run_ranks(4, _on_four_ranks, folder, fresh=True)[0]
-
-
-def assert_trained_like_stock(name, printed, folder, one_rank):
-    stock = "stock"
-    stock_printed, stock_ran_ours = one_rank[stock]
+def assert_trained_like_stock(name, printed, folder, results):
+    stock_printed, stock_ran_ours = results["stock"]
     assert not stock_ran_ours
     for metric, count in ("train/loss", verl_sft.STEPS), ("train/grad_norm", verl_sft.STEPS), ("val/loss", 1):
         values = verl_sft.logged(printed, metric)
         assert len(values) == count
-        print("DIFF", name, metric, values, verl_sft.logged(stock_printed, metric))
         assert values == pytest.approx(verl_sft.logged(stock_printed, metric), abs=1e-4)
-    weights, expected = (verl_sft.saved_weights(folder / _slug(job)) for job in (name, stock))
-    print("DIFF", name, max((weights[k] - expected[k]).abs().max() for k in weights), {w.dtype for w in weights.values()})
-    torch.testing.assert_close(weights, expected, atol=1e-4, rtol=0)
-    before = verl_sft.load_file(folder / "model" / "model.safetensors")
+    weights, before = verl_sft.saved_weights(folder / name), load_file(folder / "model/model.safetensors")
+    torch.testing.assert_close(weights, verl_sft.saved_weights(folder / "stock"), atol=1e-4, rtol=0)
     assert max((weights[key] - before[key]).abs().max() for key in before) > 1e-2
 
 
-@pytest.mark.parametrize("name", [*ON_ONE_RANK, *ON_FOUR_RANKS])
-def test_sft(name, folder, one_rank, four_ranks):
-    printed, ran_ours = (one_rank | four_ranks)[name]
+@pytest.mark.parametrize("name", ["fsdp-1x1", *ON_FOUR_RANKS])
+def test_sft(name, folder, results):
+    printed, ran_ours = results[name]
     assert ran_ours
-    assert_trained_like_stock(name, printed, folder, one_rank)
+    assert_trained_like_stock(name, printed, folder, results)
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "veomni"])
+def test_the_command_in_the_manual(engine, folder, results):
+    command, settings = {"fsdp": (FSDP_COMMAND, FSDP), "veomni": (VEOMNI_COMMAND, VEOMNI)}[engine]
+    (folder / "patch_attention.py").write_text(PATCH_FILE)
+    variables = ENVIRONMENT | {"MODEL": f"{folder}/model", "DATA": f"{folder}/chats.parquet"}
+    in_command = {word.partition("=")[0] for word in command.split()}
+    added = [*verl_sft.settings(folder, folder / engine), *settings]
+    added = [setting for setting in added if setting.partition("=")[0] not in in_command]
+    assert_trained_like_stock(engine, verl_sft.launch(command, added, variables, folder), folder, results)
+
+
+@pytest.mark.parametrize("name", ["verl alone", "VeOmni alone"])
+def test_a_group_that_the_caller_gives_us(name, results):
+    assert results[name] < 2e-5
 
 
 @pytest.mark.parametrize(
-    ("name", "command", "settings"),
-    [("fsdp, manual", FSDP_COMMAND, FSDP), ("veomni, manual", VEOMNI_COMMAND, VEOMNI)],
-    ids=["fsdp", "veomni"],
+    ("name", "message"),
+    [
+        ("verl slices", "verl slices sequences over 4 ranks, but .* joins 1"),
+        ("verl does not slice", "verl slices sequences over 1 ranks, but .* joins 4"),
+        ("VeOmni slices", "VeOmni slices sequences over 2 ranks, but .* joins 1"),
+        ("moved hook", "BaseEngineCtx is missing. We have run verl 0.9.1"),
+        ("stock tower", "no error"),
+        ("sliced tower", "takes images or audio"),
+        ("verl's tower", "takes images or audio"),
+        ("VeOmni's tower", "takes images or audio"),
+    ],
 )
-def test_the_commands_in_the_manual(name, command, settings, folder, one_rank):
-    (folder / "patch_attention.py").write_text(PATCH_FILE)
-    variables = verl_sft.environment(IN_FP32) | {"MODEL": f"{folder}/model", "DATA": f"{folder}/chats.parquet"}
-    added = [*verl_sft.settings(folder, folder / _slug(name)), *settings]
-    printed_names = {word.partition("=")[0] for word in command.split()}
-    added = [setting for setting in added if setting.partition("=")[0] not in printed_names]
-    assert_trained_like_stock(name, verl_sft.launch(command, added, variables, folder), folder, one_rank)
+def test_refusals(name, message, results):
+    assert re.search(message, results[name])

@@ -22,19 +22,10 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<assistant> {% endif %}"
 )
 STEPS = 3
-FSDP_IN_FP32_WITH_SGD = [
-    "engine.strategy=fsdp2",
-    "engine.use_torch_compile=false",
-    "+engine.mixed_precision={param_dtype:fp32}",
-    "optim.optimizer=SGD",
-    "optim.lr=0.1",
-    "optim.clip_grad=1e9",
-]
-STOCK_SDPA = ["+model.override_config.attn_implementation=sdpa"]
 
 
-def write_model_and_data(folder, config=None):
-    """Write `folder/model`, a random Qwen3 unless `config` is given, and `folder/chats.parquet`."""
+def write_model_and_data(folder):
+    """Write `folder/model`, a random Qwen3, and `folder/chats.parquet`."""
     import pandas
     import tokenizers
     import torch
@@ -48,7 +39,7 @@ def write_model_and_data(folder, config=None):
     )
     tokenizer.save_pretrained(folder / "model")
 
-    config = config or transformers.Qwen3Config(
+    config = transformers.Qwen3Config(
         vocab_size=64,
         hidden_size=32,
         intermediate_size=64,
@@ -91,6 +82,7 @@ def settings(folder, output):
 def environment(*external_modules):
     """The variables that put verl on the CPU, offline. verl imports `external_modules` after the platform."""
     return {
+        "PYTHONPATH": str(ROOT),
         "VERL_USE_EXTERNAL_MODULES": ",".join(["ut.hosts.verl_on_cpu", *external_modules]),
         "VERL_PLATFORM": "cpu",
         "VERL_ENGINE_DEVICE": "cuda",  # verl's own engines are registered for cuda and npu only.
@@ -105,7 +97,13 @@ def environment(*external_modules):
 
 def launch(command, arguments, variables, folder, timeout=250):
     """Run a torchrun command from the manual in `folder`, with further arguments, and return what it printed."""
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
     script = f'torchrun() {{ exec {shlex.join(torchrun)} "$@"; }}\n{command.strip()} {shlex.join(arguments)}'
     variables = os.environ | variables | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(folder)])}
     process = subprocess.Popen(
