@@ -13,8 +13,8 @@ from pathlib import Path
 
 from pip._internal.commands import create_command
 
-ARCHIVES = "torch_npu==2.14.0"
-"""Wheels that the tests open themselves."""
+TORCH_NPU = "torch_npu==2.14.0"
+"""A wheel that the tests open themselves."""
 OLDEST_TORCH_NPU = "torch_npu==2.7.1"
 """It has a folder of its own, so that `wheels` holds one release of each package."""
 PACKAGES = """
@@ -49,7 +49,7 @@ def source_archive(name: str, version: str) -> tarfile.TarFile:
 
 
 def fetch(folder: Path) -> None:
-    pip("download", "--dest", folder / "wheels", *ARCHIVES.split())
+    pip("download", "--dest", folder / "wheels", TORCH_NPU)
     # It is only read, so it need not suit this Python.
     pip("download", "--dest", folder / "oldest-wheels", "--python-version=3.11", OLDEST_TORCH_NPU)
     pip("install", "--no-compile", "--upgrade", "--target", folder / "packages", *PACKAGES.split())

@@ -63,7 +63,7 @@ def write_model_and_data(folder):
 
 
 def settings(folder, output):
-    """The overrides that every engine takes: three steps of four chats and a validation, logged to the console alone."""
+    """What every engine takes: three steps of four chats and a validation, logged to the console alone."""
     return [
         f"model.path={folder / 'model'}",
         f"data.train_files={folder / 'chats.parquet'}",
