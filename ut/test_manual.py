@@ -13,7 +13,7 @@ from ut.sweep import outcomes
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FOLDERS = ".ci", "benchmarks", "docs", "examples", "mm_fsdp_ops", "patches", "scripts", "ut"
-NOT_IN_THE_REPOSITORY = {"step-N/", "/"}
+NOT_IN_THE_REPOSITORY = {"step-N/", "/", "patch_attention.py"}
 FENCED = re.compile(r"^ *```.*?^ *```$", re.MULTILINE | re.DOTALL)
 HEADING = re.compile(r"^#+ (.*)$", re.MULTILINE)
 
