@@ -29,6 +29,8 @@ def obstacles(trainer: Any) -> Iterator[str]:
         yield f"{name} attention. Apply the patch, then load the model with attn_implementation='flash_attention_2'."
     if isinstance(trainer.model, FSDPModule):
         yield "a model that is sharded already. Leave out parallelize_model, and set fsdp in TrainingArguments."
+    if trainer.model_init is not None:
+        yield "model_init, by which train() would replace the model that has been checked. Pass the model itself."
     if args.n_gpu > 1:
         yield "several devices in one process. Launch one rank for each with torchrun."
     if args.world_size != int(os.environ.get("WORLD_SIZE", args.world_size)):

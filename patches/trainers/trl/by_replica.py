@@ -76,6 +76,10 @@ class ByReplica(replicas.TrainerMixin):
             self.gather_function = self.accelerator.gather_for_metrics
         return self._stock().evaluation_loop(*args, **kwargs)
 
+    def floating_point_ops(self, inputs: Any) -> int:
+        """The trainer adds these up over all ranks."""
+        return self._stock().floating_point_ops(inputs) // self._parallel_state.cp_size
+
     def get_train_dataloader(self) -> Any:
         with self._seeing_replicas():
             return self._stock().get_train_dataloader()
@@ -91,7 +95,7 @@ class ByReplica(replicas.TrainerMixin):
         return self._stock()._prepare_inputs(inputs)
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.model.training:
+        if torch.is_grad_enabled():  # Generation may leave the model in training mode during an evaluation.
             self._require_averaged_gradients(model)
         with self._seeing_replicas():
             return self._stock().compute_loss(self._as_called_by_loss(model), inputs, *args, **kwargs)

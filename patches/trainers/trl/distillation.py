@@ -44,7 +44,7 @@ class Distillation(Rollouts):
         if ranks == 1:
             return loss, *statistics
 
-        totals = [result.detach().clone() for result in (loss, *statistics)]
+        totals = [result.detach().to(torch.float32, copy=True) for result in (loss, *statistics)]
         for total in totals:
             dist.all_reduce(total, group=state.cp_group)
         # The value is the replica's. The gradient is this rank's part, scaled up since the ranks' are averaged.

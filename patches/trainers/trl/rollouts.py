@@ -53,20 +53,21 @@ def _evaluation_obstacles(trainer: Any, replicas: int, ranks_per_replica: int) -
 class Rollouts(ByReplica):
     _tokenizer: Any
     _is_generating = False
+    _own_random_state: Tensor | None = None
 
-    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         state = self._parallel_state
         for obstacle in _evaluation_obstacles(self, state.dp_size, state.cp_size):
             raise UnsupportedError(f"parallelize_trainer cannot serve {obstacle}")
-        return self._stock().get_eval_dataloader(*args, **kwargs)
+        return super().evaluation_loop(*args, **kwargs)
 
     def _prepare_inputs(self, prompts: Any) -> Any:
-        """TRL shuffles the answers into micro-batches, with another seed on each rank. The first rank's order holds."""
-        batch, state = super()._prepare_inputs(prompts), self._parallel_state
-        if state.cp_size == 1 or not self.model.training:
-            return batch
-        own = _moved(batch, torch.device("cpu")) if state.cp_group.rank() == 0 else {}
-        return _moved(of_every_rank(own, state.cp_group)[0], state.device)
+        try:
+            return super()._prepare_inputs(prompts)
+        finally:
+            if self._own_random_state is not None:
+                torch.set_rng_state(self._own_random_state)
+                self._own_random_state = None
 
     def _generate_and_score_completions(self, prompts: list[dict[str, Any]]) -> dict[str, Any]:
         state = self._parallel_state
@@ -79,7 +80,14 @@ class Rollouts(ByReplica):
             answers = self._stock()._generate_and_score_completions(prompts[self._own_rows(len(prompts))])
         finally:
             self._is_generating = False
+        self._borrow_random_state()
         return self._pooled(answers)
+
+    def _borrow_random_state(self) -> None:
+        """TRL next shuffles the answers into micro-batches. Each rank has its own seed, so all use the first one's."""
+        group, own = self._parallel_state.cp_group, torch.get_rng_state()
+        torch.set_rng_state(of_every_rank(own, group)[0])
+        self._own_random_state = own if group.rank() else None
 
     def _get_per_token_logps_and_entropies(
         self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, *args: Any, **kwargs: Any
@@ -113,7 +121,7 @@ class Rollouts(ByReplica):
         parts = of_every_rank(_moved(own, torch.device("cpu")), state.cp_group)
         pooled = {}
         for name in dict.fromkeys(name for part in parts for name in part):
-            if not all(_can_be_pooled(name, part) for part in parts):
+            if not all(_can_be_pooled(name, part, parts[0]) for part in parts):
                 raise UnsupportedError(
                     f"The generated batch has {name}, which is not laid out by rows and completion tokens, so the "
                     "ranks cannot pool it. Images are not served. Leave out parallelize_trainer."
@@ -123,17 +131,19 @@ class Rollouts(ByReplica):
         return _moved(pooled, state.device)
 
 
-def _can_be_pooled(name: str, batch: dict[str, Any]) -> bool:
+def _can_be_pooled(name: str, batch: dict[str, Any], first_batch: dict[str, Any]) -> bool:
     value, (rows, width) = batch.get(name), batch["completion_ids"].shape
     if not isinstance(value, Tensor):
         return isinstance(value, list) and len(value) == rows
-    return value.shape in ((), (rows,)) or value.shape[:2] == (rows, width) or name in ("prompt_ids", "prompt_mask")
+    if value.dim() == 0:  # A count over all ranks.
+        return torch.equal(value, first_batch[name])
+    return value.shape == (rows,) or value.shape[:2] == (rows, width) or name in ("prompt_ids", "prompt_mask")
 
 
 def _joined(values: list[Any], filling: int, pads_left: bool) -> Any:
     if isinstance(values[0], list):
         return [row for rows in values for row in rows]
-    if values[0].dim() == 0:  # A count over all ranks.
+    if values[0].dim() == 0:
         return values[0]
     largest = [max(sizes) for sizes in zip(*(value.shape for value in values), strict=True)]
     joined = values[0].new_full((len(values), *largest), filling)

@@ -33,7 +33,10 @@ _SERVED: dict[str, tuple[type[ByReplica], tuple[str, ...]]] = {
     "RLOOTrainer": (Rollouts, ("_compute_loss", _GENERATING, _SCORING)),
     "DistillationTrainer": (Distillation, ("_compute_loss", _GENERATING, "_get_last_hidden_state")),
 }
-_MUST_BE_TRLS_OWN = "compute_loss", "_compute_loss", "_prepare_inputs", _SCORING, "_get_last_hidden_state"
+_MUST_BE_TRLS_OWN = (
+    *("compute_loss", "_compute_loss", "_prepare_inputs", _SCORING, "_get_last_hidden_state"),
+    *("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader"),
+)
 _PATCH_ALONE = "Leave out parallelize_trainer: the patch alone serves it, with no context parallelism."
 
 
@@ -122,8 +125,18 @@ def _obstacles(trainer: Any, ranks_per_replica: int) -> Iterator[str]:
     columns = getattr(trainer.train_dataset, "column_names", None) or ()
     if getattr(trainer, "_is_vision_dataset", False) or {"image", "images"} & set(columns):
         yield f"a dataset with images in this trainer. {_PATCH_ALONE}"
-    if getattr(getattr(trainer.model, "active_peft_config", None), "is_prompt_learning", False):
-        yield f"prompt tuning, which puts its tokens in front of a row and not of each document. {_PATCH_ALONE}"
+    adapter = getattr(trainer.model, "active_peft_config", None)
+    if getattr(adapter, "is_prompt_learning", False) or getattr(adapter, "alora_invocation_tokens", None):
+        yield f"prompt tuning or aLoRA, which work on rows and not on packed documents. {_PATCH_ALONE}"
+    if trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.fsdp_version == 1:
+        yield "FSDP1 in this trainer. Set fsdp_config={'version': 2}."
+    if any(len(set(getattr(model, "hf_device_map", {}).values())) > 1 for model in models_of(trainer)):
+        yield (
+            "a model that is spread over several devices, as TRL loads it on Ascend. Pass {'device_map': None} as the "
+            "config's model_init_kwargs, or as teacher_model_init_kwargs for a teacher."
+        )
+    if arguments.auto_find_batch_size and arguments.world_size > 1:
+        yield "auto_find_batch_size on several ranks, since only some may run out of memory. Set the batch size."
     if arguments.neftune_noise_alpha:
         yield "NEFTune, whose noise depends on the length of the padded rows. Leave out neftune_noise_alpha."
     if ranks_per_replica == 1:

@@ -171,6 +171,6 @@ def logs_of(trainer):
     logs = {}
     for row in trainer.state.log_history:
         for name, value in row.items():
-            if not any(word in name for word in ("time", "second", "flos", "train_loss")):
+            if not any(word in name for word in ("time", "second", "train_loss")):
                 logs[f"{name} at step {row['step']}"] = value
     return logs
