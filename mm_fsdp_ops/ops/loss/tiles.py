@@ -38,14 +38,21 @@ def cross_entropy(formula: Formula, targets: Tensor, ignored: int, reduction: st
         return -log_probs(formula, targets, ignored)[0]
     rows, words = _chosen(targets, ignored, formula.shape[-1], formula.inputs[0].device)
     at_once = torch.is_grad_enabled() and _can_sum_in_place(formula)
-    total = -_LogProbs.apply(formula, rows, words, False, at_once, *formula.tensors)[0].sum()
+    total = -_LogProbs.apply(formula, rows, words, None, False, at_once, *formula.tensors)[0].sum()
     return total / max(len(rows), 1) if reduction == "mean" else total
 
 
-def log_probs(formula: Formula, targets: Tensor, ignored: int, entropy: bool = False) -> tuple[Tensor, Tensor | None]:
-    """Each token's log-probability of its target and, if asked, its entropy. Both are 0 where it has no target."""
+def log_probs(
+    formula: Formula, targets: Tensor, ignored: int, entropy: bool = False, temperatures: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """Each token's log-probability of its target and, if asked, its entropy. Both are 0 where it has no target.
+
+    `temperatures` is `[tokens, 1]`, divides the logits, and gets no gradient.
+    """
     rows, words = _chosen(targets, ignored, formula.shape[-1], formula.inputs[0].device)
-    chosen, entropies = _LogProbs.apply(formula, rows, words, entropy, False, *formula.tensors)
+    if temperatures is not None:
+        temperatures = temperatures.index_select(0, rows)
+    chosen, entropies = _LogProbs.apply(formula, rows, words, temperatures, entropy, False, *formula.tensors)
     return among_zeros(chosen, rows, len(targets)), among_zeros(entropies, rows, len(targets)) if entropy else None
 
 
@@ -95,8 +102,9 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 class _Tile:
     """The logits of some tokens and words, and the way back from their gradient."""
 
-    def __init__(self, formula: Formula, rows: Tensor, sums: Formula | None) -> None:
+    def __init__(self, formula: Formula, rows: Tensor, sums: Formula | None, temperatures: Tensor | None) -> None:
         """`sums` has the gradients so far, or None for each that is not needed."""
+        self._temperatures = temperatures
         self._formula, self._rows, self._sums = formula.for_tokens(lambda x: x.index_select(0, rows)), rows, sums
         self._leaves = self._formula.products()
         self._is_plain = formula.combine is only_product
@@ -104,16 +112,21 @@ class _Tile:
         with torch.set_grad_enabled(sums is not None and not self._is_plain):
             for x in (*self._leaves, *vectors) if torch.is_grad_enabled() else ():
                 x.requires_grad_(x.is_floating_point())
-            self.logits = formula.combine(self._leaves, vectors)
+            self._combined = formula.combine(self._leaves, vectors)
         self._leaves += vectors
+        self.logits = self._combined.detach()
+        if temperatures is not None:
+            self.logits = self.logits / temperatures
 
     def add_gradients(self, dlogits: Tensor) -> None:
         assert self._sums is not None
-        count, grads = len(self._formula.inputs), [dlogits.to(self.logits.dtype)]
+        if self._temperatures is not None:
+            dlogits = dlogits.div_(self._temperatures)
+        count, grads = len(self._formula.inputs), [dlogits.to(self._combined.dtype)]
         totals = [*self._sums.inputs, *self._sums.vectors]
         wanted = [n for n in range(len(self._leaves)) if n < count or totals[n] is not None]
         if not self._is_plain:
-            grads = list(torch.autograd.grad(self.logits, [self._leaves[n] for n in wanted], grads))
+            grads = list(torch.autograd.grad(self._combined, [self._leaves[n] for n in wanted], grads))
         for n, grad in zip(wanted, grads, strict=True):
             if n >= count:
                 totals[n].add_(grad)
@@ -140,38 +153,46 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, formula: Formula, rows: Tensor, words: Tensor, entropy: bool, at_once: bool, *tensors: Any
+        ctx: Any,
+        formula: Formula,
+        rows: Tensor,
+        words: Tensor,
+        temperatures: Tensor | None,
+        entropy: bool,
+        at_once: bool,
+        *tensors: Any,
     ) -> tuple[Tensor, Tensor]:
-        formula, needed = formula.detached(), ctx.needs_input_grad[5:]
+        formula, needed = formula.detached(), ctx.needs_input_grad[6:]
         ctx.sums = _zeros(formula, needed, lambda _, x: x.dtype) if at_once and any(needed) else None
         dtype = _wide(formula.inputs[0].dtype)
         chosen, entropies, normalizers = (rows.new_zeros(len(rows), dtype=dtype) for _ in range(3))
         tokens = TILE_LOGITS * (1 if rows.is_cpu else 2) // formula.shape[-1]
         with torch.autocast(rows.device.type, enabled=False):
             for part in _parts(len(rows), tokens):
-                tile, index = _Tile(formula, rows[part], ctx.sums), words[part, None]
-                log_p = tile.logits.detach().log_softmax(-1, dtype=dtype)
+                tile = _Tile(formula, rows[part], ctx.sums, None if temperatures is None else temperatures[part])
+                index = words[part, None]
+                log_p = tile.logits.log_softmax(-1, dtype=dtype)
                 chosen[part] = log_p.gather(1, index)[:, 0]
-                normalizers[part] = tile.logits.detach().gather(1, index)[:, 0] - chosen[part]
+                normalizers[part] = tile.logits.gather(1, index)[:, 0] - chosen[part]
                 if entropy:
                     entropies[part] = -log_p.exp().mul_(log_p.clamp_(min=LEAST)).sum(-1)
                 if ctx.sums is not None:
                     tile.add_gradients(log_p.exp_().scatter_(1, index, chosen[part, None].expm1()))
                 del tile, log_p
         ctx.blank, ctx.has_entropy = formula.with_tensors([None] * len(tensors)), entropy
-        ctx.save_for_backward(rows, words, normalizers, entropies, *tensors)
+        ctx.save_for_backward(rows, words, temperatures, normalizers, entropies, *tensors)
         return chosen, entropies
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, dchosen: Tensor, dentropies: Tensor) -> Any:
-        rows, words, normalizers, entropies, *tensors = ctx.saved_tensors
+        rows, words, temperatures, normalizers, entropies, *tensors = ctx.saved_tensors
         sums, ctx.sums = ctx.sums, None  # They are handed over, so a second backward pass computes its own.
         if sums is not None:
             scale = -dchosen[:1].sum(0, keepdim=True)  # With no dimension, it would be rounded to x's dtype.
-            return *[None] * 5, *(None if x is None else x.mul_(scale) for x in sums.tensors)
+            return *[None] * 6, *(None if x is None else x.mul_(scale) for x in sums.tensors)
 
-        formula, needed = ctx.blank.with_tensors(tensors).detached(), ctx.needs_input_grad[5:]
+        formula, needed = ctx.blank.with_tensors(tensors).detached(), ctx.needs_input_grad[6:]
         count = len(formula.inputs)
         sums = _zeros(formula, needed, lambda n, x: _wide(x.dtype) if n < count else x.dtype)
         width = TILE_LOGITS // max(min(len(rows), BACKWARD_TOKENS), 1)
@@ -180,15 +201,15 @@ class _LogProbs(torch.autograd.Function):
                 block, results = formula.for_words(columns), sums.for_words(columns)
                 wide = results.with_tensors([None if x is None else x.to(_wide(x.dtype)) for x in results.tensors])
                 for part in _parts(len(rows), BACKWARD_TOKENS):
-                    tile = _Tile(block, rows[part], wide)
-                    log_p = tile.logits.detach() - normalizers[part, None]
+                    tile = _Tile(block, rows[part], wide, None if temperatures is None else temperatures[part])
+                    log_p = tile.logits - normalizers[part, None]
                     by_entropy = (entropies[part, None], dentropies[part, None]) if ctx.has_entropy else None
                     tile.add_gradients(_dlogits(log_p, words[part, None] - columns.start, dchosen[part], by_entropy))
                     del tile, log_p
                 for result, x in zip(results.tensors, wide.tensors, strict=True):
                     if result is not x:
                         result.copy_(x)
-        return *[None] * 5, *(None if x is None else x.to(y.dtype) for x, y in zip(sums.tensors, tensors, strict=True))
+        return *[None] * 6, *(None if x is None else x.to(y.dtype) for x, y in zip(sums.tensors, tensors, strict=True))
 
 
 def _dlogits(log_p: Tensor, index: Tensor, dchosen: Tensor, by_entropy: tuple[Tensor, Tensor] | None) -> Tensor:

@@ -27,7 +27,11 @@ def preference(log_probs, entropy):
 
 def expected_scores(family, temperature):
     eager = build(family, "eager")
-    parts = [(eager(x[None]).logits[0, :-1].double() / temperature).log_softmax(-1) for x in DOCUMENTS]
+    by_document = torch.as_tensor(temperature).expand(1, 27)[0].split([len(ids) for ids in DOCUMENTS])
+    parts = [
+        (eager(ids[None]).logits[0].double() / divisors[:, None])[:-1].log_softmax(-1)
+        for ids, divisors in zip(DOCUMENTS, by_document, strict=True)
+    ]
     scores = [
         (x.gather(1, ids[1:, None])[:, 0], -(x.exp() * x).sum(-1)) for x, ids in zip(parts, DOCUMENTS, strict=True)
     ]
@@ -38,7 +42,8 @@ def expected_scores(family, temperature):
 
 def scores(model, temperature):
     model.zero_grad()
-    local = mm.shard_batch(models.packed(DOCUMENTS))
+    local = mm.shard_batch(models.packed(DOCUMENTS) | {"temperature": temperature})
+    temperature = local.pop("temperature")
     result = mm.token_log_probs(model, local, temperature=temperature, entropy=True)
     assert all((x.dtype, x.shape) == (torch.float32, local["input_ids"].shape) for x in result)
     gathered = [mm.gather_sequence(x, local) for x in result]
@@ -115,6 +120,8 @@ def test_log_probs_need_no_fuse_model(head, patched):
     if head == "whole":
         model.lm_head.forward = model.lm_head.forward
     assert_same(scores(model, 2), expected_scores("gemma2", 2))
+    for_each_token = torch.linspace(0.5, 2, 27)[None]
+    assert_same(scores(model, for_each_token), expected_scores("gemma2", for_each_token))
     assert "forward" not in vars(model)
     with torch.no_grad():
         result = mm.token_log_probs(model.eval(), local := mm.shard_batch(models.padded(DOCUMENTS, "right")))
@@ -122,7 +129,10 @@ def test_log_probs_need_no_fuse_model(head, patched):
     assert_close(-result.log_probs.sum() / 24, model(**local).loss, 1e-5)
 
 
-@pytest.mark.parametrize("temperature", [0, -1.0, float("nan"), float("inf"), "1"])
+@pytest.mark.parametrize(
+    "temperature",
+    [0, -1.0, float("nan"), float("inf"), "1", torch.zeros(1, 27), torch.ones(3), torch.ones(1, 27).requires_grad_()],
+)
 def test_a_temperature_must_be_positive(temperature, patched):
     with pytest.raises(mm.InputError, match="temperature"):
         mm.token_log_probs(build("llama"), mm.shard_batch(models.packed(DOCUMENTS)), temperature=temperature)
