@@ -1,0 +1,63 @@
+"""From verl's micro-batch of nested tensors to each token's log-probability, entropy or value."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from verl.utils.model import extract_multi_modal_inputs
+from verl.utils.tensordict_utils import get_non_tensor_data
+
+from mm_fsdp_ops.core.errors import UnsupportedError
+from mm_fsdp_ops.patches.transformers.structure import windows_of
+from mm_fsdp_ops.sequence.batch import shard_batch
+from mm_fsdp_ops.sequence.gather import gather_sequence
+from mm_fsdp_ops.training.log_probs import token_log_probs
+
+LEAST_TEMPERATURE = 1e-8
+"""verl raises a lower one to this, such as the 0 of a greedy rollout."""
+_NEED_LOGITS = {
+    "calculate_sum_pi_squared": "Set actor.calculate_sum_pi_squared=false, and choose an estimator without it",
+    "distillation_use_topk": "Choose a distillation loss that needs no top-k, such as k3",
+}
+
+
+def policy_outputs(model: Any, micro_batch: TensorDict) -> dict[str, Tensor]:
+    """Each result is `[tokens]`, for the whole micro-batch. It is 0 at a sample's last token, which has no target."""
+    for flag, remedy in _NEED_LOGITS.items():
+        if get_non_tensor_data(micro_batch, flag, False):
+            raise UnsupportedError(f"{flag} needs logits, which the engine of mm_fsdp_ops never holds. {remedy}.")
+    batch = _packed_row(micro_batch)
+    batch |= {"labels": batch["input_ids"], "temperature": _temperature(micro_batch)}
+    local = shard_batch(batch, windows=windows_of(model.config))
+    temperature = local.pop("temperature")
+    with_entropy = get_non_tensor_data(micro_batch, "calculate_entropy", False)
+    scores = token_log_probs(model, local, temperature=temperature, entropy=with_entropy)
+    return {name: gather_sequence(values, local)[0] for name, values in scores._asdict().items() if values is not None}
+
+
+def critic_outputs(model: Any, micro_batch: TensorDict) -> dict[str, Tensor]:
+    local = shard_batch(_packed_row(micro_batch) | {"use_cache": False}, windows=windows_of(model.config))
+    return {"values": gather_sequence(model(**local).logits, local)[0, :, 0]}
+
+
+def _packed_row(micro_batch: TensorDict) -> dict[str, Any]:
+    input_ids = micro_batch["input_ids"]
+    offsets = input_ids.offsets().to(torch.int32)
+    return {
+        "input_ids": input_ids.values()[None],
+        # A vision-language model has several axes of positions in front.
+        "position_ids": micro_batch["position_ids"].values().unsqueeze(-2),
+        "cu_seq_lens_q": offsets,
+        "cu_seq_lens_k": offsets,
+        **extract_multi_modal_inputs(micro_batch.get("multi_modal_inputs", [])),
+    }
+
+
+def _temperature(micro_batch: TensorDict) -> float | Tensor:
+    """One number, or `[1, tokens]` if each sample has its own."""
+    temperature = micro_batch["temperature"]
+    if not isinstance(temperature, Tensor):
+        return max(float(temperature), LEAST_TEMPERATURE)
+    lengths = micro_batch["input_ids"].offsets().diff()
+    return temperature.float().clamp(min=LEAST_TEMPERATURE).repeat_interleave(lengths)[None]
