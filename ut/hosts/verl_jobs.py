@@ -161,7 +161,7 @@ def refusals(settings, cases):
     def message(call):
         try:
             call()
-        except mm.MMError as error:
+        except (mm.MMError, hydra.errors.InstantiationException) as error:
             return str(error)
 
     def build(setting):
