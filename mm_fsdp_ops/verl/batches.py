@@ -42,6 +42,8 @@ def critic_outputs(model: Any, micro_batch: TensorDict) -> dict[str, Tensor]:
 
 
 def _packed_row(micro_batch: TensorDict) -> dict[str, Any]:
+    if get_non_tensor_data(micro_batch, "pad_mode", "no_padding") != "no_padding":
+        raise UnsupportedError("The engine of mm_fsdp_ops takes no padded samples. Set data.pad_mode=no_padding.")
     input_ids = micro_batch["input_ids"]
     offsets = input_ids.offsets().to(torch.int32)
     return {

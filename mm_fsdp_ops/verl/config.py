@@ -53,7 +53,10 @@ def require_served(engine: EngineConfig, model: Any) -> None:
         (engine.qat.enable, "Quantisation-aware training is not served. Set qat.enable=false"),
         (engine.pad_to_length, "The planner pads no batch. Set pad_to_length=false"),
         (engine.forward_prefetch, "FSDP2's own prefetching is used. Set forward_prefetch=false"),
-        (engine.router_replay.mode != "disabled", "Routes are not replayed. Set router_replay.mode=disabled"),
+        (
+            engine.router_replay.get("mode", "disabled") != "disabled",
+            "Routes are not replayed. Set router_replay.mode=disabled",
+        ),
         (model.use_liger, "The engine fuses the model itself, with Liger if installed. Set model.use_liger=false"),
         (model.mtp.enable, "Multi-token prediction is not served. Set model.mtp.enable=false"),
         (
@@ -61,7 +64,11 @@ def require_served(engine: EngineConfig, model: Any) -> None:
             "Set model.tiled_mlp.enabled=false, and give the engine mlp_tile_tokens in its place",
         ),
         (model.lora.get("rank"), "model.lora.rank is for Megatron. Set it to 0, and use model.lora_rank"),
-        (is_critic and has_lora(model), "A critic's new head must train. Set critic.model.lora_rank=0, and no adapter"),
+        (
+            model.lora_adapter_path is not None and model.lora_rank <= 0,
+            "verl loads no adapter while model.lora_rank is 0. Set that to the adapter's rank",
+        ),
+        (is_critic and model.lora_rank > 0, "A critic's new head must train. Set critic.model.lora_rank=0"),
         (
             model.enable_activation_offload and not model.enable_gradient_checkpointing,
             "enable_activation_offload moves what checkpointing saves. Set model.enable_gradient_checkpointing=true",
@@ -78,7 +85,3 @@ def require_served(engine: EngineConfig, model: Any) -> None:
     reasons = [reason for applies, reason in refusals if applies]
     if reasons:
         raise UnsupportedError(f"The engine of mm_fsdp_ops refuses these settings. {'. '.join(reasons)}.")
-
-
-def has_lora(model: Any) -> bool:
-    return model.lora_rank > 0 or model.lora_adapter_path is not None

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import transformers
 from tensordict import TensorDict
 from torch import Tensor
-from verl.utils.device import get_device_id, get_torch_device
+from verl.utils.device import get_device_id
 from verl.utils.model import get_hf_auto_model_class
 from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.engine import EngineRegistry, FSDPEngine
@@ -28,9 +28,10 @@ from mm_fsdp_ops.training.fuse import fuse_model
 from mm_fsdp_ops.training.startup import apply_transformers_attention_patch
 from mm_fsdp_ops.training.storage.loading import load_model
 from mm_fsdp_ops.verl import batches
-from mm_fsdp_ops.verl.config import STRATEGY, EngineConfig, has_lora, require_served
+from mm_fsdp_ops.verl.config import STRATEGY, EngineConfig, require_served
 from mm_fsdp_ops.verl.groups import groups_for
 from mm_fsdp_ops.verl.hooks import NPU_PATCHES
+from mm_fsdp_ops.verl.offload import wait_for_copies_to_host
 from mm_fsdp_ops.verl.weights import CheckpointManager, RolloutWeights, rollout_weights
 
 DEVICES = ["npu", "cuda", "cpu"]
@@ -107,6 +108,7 @@ class Engine(FSDPEngine):
             offload_activations=model.enable_activation_offload,
             offload_weights=self._uses_fsdp2_cpu_offload_policy,
         )
+        wait_for_copies_to_host(self.module)
         logger.info("%s", fuse_model(self.module, mlp_tile_tokens=engine.mlp_tile_tokens))
         self.optimizer = self.lr_scheduler = None
         if not engine.forward_only:
@@ -114,7 +116,7 @@ class Engine(FSDPEngine):
             self.lr_scheduler = self._build_lr_scheduler(self.optimizer)
 
     def _prepare(self, model: Any) -> Any:
-        if has_lora(self.model_config):
+        if self.model_config.lora_rank > 0:
             model = self._build_lora_module(model)
         if self.engine_config.forward_only:
             model.requires_grad_(False)
@@ -158,8 +160,6 @@ class Engine(FSDPEngine):
 
     def get_per_tensor_param(self, base_sync_done: bool | None = None, **_: Any) -> RolloutWeights:
         """Layers are always gathered one at a time, which is what verl's `layered_summon` asks for."""
-        if self.is_param_offload_enabled:
-            get_torch_device().synchronize()  # verl does not wait for the shards to arrive on the host.
         return rollout_weights(self.module, self.model_config.lora.get("merge", False), base_sync_done)
 
     def get_per_tensor_param_shard(self, **_: Any) -> RolloutWeights:

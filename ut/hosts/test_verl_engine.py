@@ -8,28 +8,32 @@ import shlex
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
+from ut import models
+from ut.hosts import verl_sft
+from ut.hosts.verl_sft import ROOT
+
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.timeout(900),
     pytest.mark.skipif(importlib.util.find_spec("verl") is None, reason="needs verl"),
 ]
 
-ROOT = Path(__file__).parents[2]
 SFT_COMMAND, PPO_SETTINGS = re.findall(
     r"^```bash\n(.*?)^```", (ROOT / "docs/guides/verl.md").read_text(), re.MULTILINE | re.DOTALL
 )
 OURS = "mm_fsdp_ops.verl.engine"
 SFT_RING = ["engine._target_=mm_fsdp_ops.verl.EngineConfig", "+engine.ring_size=2"]
 ACTOR, REFERENCE, POLICY = "actor_rollout_ref.actor", "actor_rollout_ref.ref", "actor_rollout_ref.model"
-WORDS = ["<pad>", "<eos>", "user", "assistant", *(f"w{number}" for number in range(44))]
 REFUSED = {
     f"{ACTOR}.fsdp_config.mixed_precision.param_dtype=fp16": "bf16 or fp32",
+    f"{ACTOR}.fsdp_config.router_replay.mode=R2": "mode=disabled",
     f"{ACTOR}.fsdp_config.qat.enable=true": "qat.enable=false",
     f"{ACTOR}.fsdp_config.forward_prefetch=true": "forward_prefetch=false",
     f"{ACTOR}.fsdp_config.ring_size=3": "must each divide the 2 ranks",
@@ -40,50 +44,39 @@ REFUSED = {
     f"{POLICY}.mtp.enable=true": "mtp.enable=false",
     f"{POLICY}.tiled_mlp.enabled=true": "mlp_tile_tokens",
     f"{POLICY}.lora.rank=2": "use model.lora_rank",
-    f"+{POLICY}.override_config.attn_implementation=sdpa": "attn_implementation out",
+    f"{POLICY}.lora_adapter_path=adapter": "adapter's rank",
+    f"{POLICY}.enable_activation_offload=true {POLICY}.enable_gradient_checkpointing=false": "checkpointing=true",
+    f"{POLICY}.override_config.attn_implementation=sdpa": "attn_implementation out",
     "critic.model.lora_rank=2": "lora_rank=0",
 }
 REFUSED_IN_USE = {
     "calculate_sum_pi_squared": "calculate_sum_pi_squared=false",
     "distillation_use_topk": "no top-k",
+    "pad_mode": "pad_mode=no_padding",
     "unmerged adapter": "lora.merge=true",
     "delta_sharded": "whole weights",
 }
 
 
 def make_inputs(folder):
-    import pandas
-    import peft
-    import tokenizers
-
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, "<pad>"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<eos>")
-    tokenizer.chat_template = (
-        "{% for message in messages %}{{ message.role }} {{ message.content }} <eos> {% endfor %}"
-        "{% if add_generation_prompt %}assistant {% endif %}"
-    )
-    sizes = {"vocab_size": len(WORDS), "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
-    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.1}
-    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-    torch.manual_seed(0)
-    models = {
-        "dense": transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**sizes, tie_word_embeddings=True)),
-        "moe": transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**sizes, **experts)),
-        "critic": transformers.Qwen3ForTokenClassification(transformers.Qwen3Config(**sizes, num_labels=1)),
+    """A folder for each model, all with one tokenizer, and an adapter for the dense one."""
+    verl_sft.write_model_and_data(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "model")
+    dense = models.build("qwen3", "eager", num_attention_heads=4)
+    critic_config = transformers.Qwen3Config(**models.GQA, num_labels=1)
+    by_name = {
+        "dense": dense,
+        "critic": transformers.Qwen3ForTokenClassification(critic_config),
+        "moe": models.build("qwen3_moe", "eager", num_experts=4),
+        "vision": models.build("qwen3_vl", "eager"),
     }
-    for name, model in models.items():
+    for name, model in by_name.items():
         model.save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
-    adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules="all-linear", init_lora_weights=False)
-    peft.get_peft_model(models["dense"], adapter).save_pretrained(folder / "adapter")
-
-    def message(role):
-        numbers = torch.randint(4, len(WORDS), (int(torch.randint(2, 20, ())),))
-        return {"role": role, "content": " ".join(WORDS[number] for number in numbers)}
-
-    chats = [[message("user"), message("assistant")] for _ in range(24)]
-    pandas.DataFrame({"messages": chats}).to_parquet(folder / "chats.parquet")
+    adapter = peft.LoraConfig(
+        task_type="CAUSAL_LM", r=2, lora_alpha=1, target_modules="all-linear", init_lora_weights=False
+    )
+    peft.get_peft_model(dense, adapter).save_pretrained(folder / "adapter", save_embedding_layers=False)
 
 
 def in_fp32_with_sgd(engine, optimizer):
@@ -104,8 +97,7 @@ def on_stock_attention(model):
 def small_sft(folder, name):
     """The token budget gives a step several micro-batches."""
     return [
-        *in_fp32_with_sgd("engine", "optim"),
-        *["data.train_batch_size=8", "data.max_token_len_per_gpu=48", "data.num_workers=0"],
+        *["data.train_batch_size=4", "data.max_token_len_per_gpu=32", "data.num_workers=0"],
         *[f"data.val_files={folder}/chats.parquet", "trainer.total_training_steps=3", "trainer.device=cpu"],
         *[f"trainer.default_local_dir={folder}/{name}", "checkpoint.save_contents=[model,optimizer,extra,hf_model]"],
     ]
@@ -126,64 +118,71 @@ def small_ppo(folder):
 def plan_of(folder):
     """Each world's size, and its jobs by name: a function of verl_jobs.py and its arguments."""
 
-    def sft(name, model, *settings):
+    def sft_in_bf16(name, model, *settings):
         inputs = [f"model.path={folder}/{model}", f"data.train_files={folder}/chats.parquet"]
         return "sft", [*inputs, "trainer.logger=[console]", *small_sft(folder, name), *settings]
 
-    def lora(model):
-        return [f"{model}.lora_rank=2", f"{model}.lora_adapter_path={folder}/adapter"]
+    def sft(name, model, *settings):
+        return sft_in_bf16(name, model, *in_fp32_with_sgd("engine", "optim"), *settings)
 
     stock_sft = ["engine.strategy=fsdp2", *on_stock_attention("model")]
     stock_ppo = [*small_ppo(folder), f"{ACTOR}.strategy=fsdp2", "critic.strategy=fsdp2"]
     stock_ppo += [*on_stock_attention(POLICY), *on_stock_attention("critic.model")]
     our_ppo = [*small_ppo(folder), *PPO_SETTINGS.split()]
-    split_experts = [*SFT_RING, "+engine.expert_parallel_size=2"]
+    new_adapter = ["model.lora_rank=2", "model.lora_alpha=2"]
+    saved_adapter = [f"{POLICY}.lora_rank=2", f"{POLICY}.lora_adapter_path={folder}/adapter"]
+    vision = f"{POLICY}.path={folder}/vision"
+    new_head = [f"critic.model.path={folder}/dense", "critic.checkpoint.save_contents=[hf_model]"]
+    experts = [*SFT_RING, "+engine.expert_parallel_size=2"]
     offloaded = ["engine.param_offload=true", "engine.optimizer_offload=true", "model.enable_activation_offload=true"]
-    other_sizes = [f"{REFERENCE}.fsdp_config.ring_size=1", "critic.fsdp.ulysses_sequence_parallel_size=2"]
+    less_memory = ["engine.offload_policy=true", "+engine.mlp_tile_tokens=8", "+engine.skip_flash_attn_recompute=true"]
     hybrid = ["engine.fsdp_size=2", "engine.use_no_sync_for_gradient_accumulation=true"]
+    hybrid += ["data.use_dynamic_bsz=false", "data.micro_batch_size_per_gpu=1"]
+    other_sizes = [f"{REFERENCE}.fsdp_config.ring_size=1", "critic.fsdp.ring_size=1"]
+    other_sizes += ["critic.fsdp.ulysses_sequence_parallel_size=2"]
     stock = {
         "stock-dense": sft("stock-dense", "dense", *stock_sft),
+        "stock-bf16": sft_in_bf16("stock-bf16", "dense", *stock_sft),
         "stock-moe": sft("stock-moe", "moe", *stock_sft),
-        "stock-lora": sft("stock-lora", "dense", *stock_sft, *lora("model")),
+        "stock-lora": sft("stock-lora", "dense", *stock_sft, *new_adapter),
         "stock-ppo": ("ppo", stock_ppo),
-        "stock-lora-actor": ("lora_actor", [*stock_ppo, *lora(POLICY)]),
-    }
-    two = {
-        "lora": sft("lora", "dense", *SFT_RING, *lora("model"), *offloaded),
-        "offload-policy": sft("offload-policy", "dense", *SFT_RING, "engine.offload_policy=true"),
-        "ppo-ring": ("ppo", our_ppo),
-        "lora-actor": ("lora_actor", [*our_ppo, *lora(POLICY)]),
-        "refusals": ("refusals", our_ppo, list(REFUSED)),
-        "moved-hook": ("moved_hook",),
+        "stock-lora-actor": ("lora_actor", [*stock_ppo, *saved_adapter]),
+        "stock-vision": ("vision_actor", [*stock_ppo, vision]),
     }
     four = {
         "replicas": sft("replicas", "dense", *SFT_RING, *hybrid),
         "merge": ("merge", f"{folder}/replicas/global_step_3", f"{folder}/merged"),
-        "ulysses": sft("ulysses", "dense", *SFT_RING, "engine.ulysses_sequence_parallel_size=2"),
-        "experts": sft("experts", "moe", *split_experts, "trainer.save_freq=2"),
-        "resumed": sft("resumed", "moe", *split_experts, f"trainer.resume_from_path={folder}/experts/global_step_2"),
-        "ppo-replicas": ("ppo", our_ppo),
-        "ppo-other-sizes": ("ppo", [*our_ppo, *other_sizes]),
+        "ulysses": sft("ulysses", "dense", *SFT_RING, "engine.ulysses_sequence_parallel_size=2", *less_memory),
+        "ppo-replicas": ("ppo", [*our_ppo, *other_sizes]),
+        "vision": ("vision_actor", [*our_ppo, vision]),
+        "experts": sft("experts", "moe", *experts, "trainer.save_freq=2"),
     }
-    return [(1, stock), (2, two), (4, four)]
+    again = {"resumed": sft("resumed", "moe", *experts, f"trainer.resume_from_path={folder}/experts/global_step_2")}
+    two = {
+        "bf16": sft_in_bf16("bf16", "dense", *SFT_RING),
+        "lora": sft("lora", "dense", *SFT_RING, *new_adapter, *offloaded),
+        "ppo-ring": ("ppo", our_ppo),
+        "lora-actor": ("lora_actor", [*our_ppo, *saved_adapter]),
+        "new-critic": ("new_critic", [*our_ppo, *new_head], f"{folder}/new-critic"),
+        "refusals": ("refusals", our_ppo, list(REFUSED)),
+        "registered": ("registered",),
+        "moved-hook": ("moved_hook",),
+    }
+    return [(1, stock), (2, two), (4, four), (4, again)]
 
 
 def launch(command, folder):
     """Run a shell command, and leave none of its processes behind."""
-    environment = os.environ | ENVIRONMENT | {"MODEL": f"{folder}/dense", "DATA": f"{folder}/chats.parquet"}
-    environment["PYTHONPATH"] = str(ROOT)
+    environment = os.environ | verl_sft.environment() | {"MODEL": f"{folder}/dense", "DATA": f"{folder}/chats.parquet"}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
     with subprocess.Popen(["bash", "-c", command], cwd=folder, env=environment, **options) as process:
         try:
-            output, errors = process.communicate(timeout=270)
+            output, errors = process.communicate(timeout=840)
         finally:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGTERM)
     assert process.returncode == 0, errors[-6000:]
     return output
-
-
-ENVIRONMENT = {"VERL_PLATFORM": "cpu", "VERL_USE_EXTERNAL_MODULES": "ut.hosts.verl_on_cpu", "VERL_ENGINE_DEVICE": "cuda", "HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
 @pytest.fixture(scope="module")
@@ -202,8 +201,7 @@ def result(folder, name):
 
 def logged(text):
     """Each step's loss and gradient norm, and then the validation loss."""
-    found = re.findall(r"(?:train/loss|train/grad_norm|val/loss):(\S+)", text)
-    return torch.tensor([float(value) for value in found])
+    return torch.tensor(verl_sft.logged(text, "(?:train/loss|train/grad_norm|val/loss)"))
 
 
 def log_of(folder, name):
@@ -211,7 +209,7 @@ def log_of(folder, name):
 
 
 def exported(folder, name):
-    return load_file(folder / name / "global_step_3/huggingface/model.safetensors")
+    return verl_sft.saved_weights(folder / name)
 
 
 def assert_close(actual, expected):
@@ -230,7 +228,8 @@ def assert_trained(weights, source):
 
 def test_the_command_in_the_guide(folder):
     torchrun = f'torchrun() {{ {shlex.quote(sys.executable)} -m torch.distributed.run "$@"; }}'
-    output = launch(f"{torchrun}\n{SFT_COMMAND.strip()} {shlex.join(small_sft(folder, 'guide'))}", folder)
+    settings = [*small_sft(folder, "guide"), *in_fp32_with_sgd("engine", "optim")]
+    output = launch(f"{torchrun}\n{SFT_COMMAND.strip()} {shlex.join(settings)}", folder)
     assert len(logged(output)) == 7
     assert_close(logged(output), log_of(folder, "stock-dense"))
     assert_close(exported(folder, "guide"), exported(folder, "stock-dense"))
@@ -239,7 +238,7 @@ def test_the_command_in_the_guide(folder):
 
 
 @pytest.mark.parametrize(
-    ("name", "model"), [("replicas", "dense"), ("ulysses", "dense"), ("offload-policy", "dense"), ("experts", "moe")]
+    ("name", "model"), [("replicas", "dense"), ("ulysses", "dense"), ("experts", "moe")]
 )
 def test_sft(folder, name, model):
     ours, stock = result(folder, name), result(folder, f"stock-{model}")
@@ -252,7 +251,21 @@ def test_sft(folder, name, model):
     assert_close(ours["rollout"], (without_tied_head(weights) if model == "dense" else weights, None))
 
 
-def test_a_resumed_run_with_split_experts_takes_the_same_last_step(folder):
+def test_the_sizes_take_effect(folder):
+    assert result(folder, "replicas")["attention"] == {"ring"}
+    assert result(folder, "ulysses")["attention"] == {"hybrid"}
+    assert result(folder, "replicas")["meshes"] == {("ddp", "fsdp")}
+    assert result(folder, "experts")["meshes"] == {("fsdp",), ("extra_shard", "extra")}
+
+
+def test_sft_in_verls_default_precision(folder):
+    """bf16 has 8 bits, so the two engines round differently."""
+    assert len(log_of(folder, "bf16")) == 7
+    torch.testing.assert_close(log_of(folder, "bf16"), log_of(folder, "stock-bf16"), atol=0, rtol=1e-2)
+    assert log_of(folder, "bf16")[0] != log_of(folder, "replicas")[0]
+
+
+def test_new_processes_resume_a_run_with_split_experts_and_take_the_same_last_step(folder):
     assert torch.equal(log_of(folder, "resumed"), log_of(folder, "experts")[-3:])
     torch.testing.assert_close(exported(folder, "resumed"), exported(folder, "experts"), atol=0, rtol=0)
 
@@ -279,10 +292,11 @@ def test_sft_with_lora(folder):
     torch.testing.assert_close(in_bf16, without_tied_head(stock["merged"][0]))
 
 
-@pytest.mark.parametrize("name", ["ppo-ring", "ppo-replicas", "ppo-other-sizes"])
-def test_the_actor_the_reference_and_the_critic_with_the_settings_in_the_guide(folder, name):
+@pytest.mark.parametrize(("name", "replicas"), [("ppo-ring", [1, 1, 1]), ("ppo-replicas", [4, 2, 2])])
+def test_the_reference_the_actor_and_the_critic_with_the_settings_in_the_guide(folder, name, replicas):
     ours, stock = result(folder, name), result(folder, "stock-ppo")
     assert ours["engines"] == {OURS} != stock["engines"]
+    assert ours["replicas"] == replicas
     assert set(ours["scores"]["old"]) == {"log_probs", "entropy"}
     assert_close(ours["scores"], stock["scores"])
     for role, source in ("actor", "dense"), ("critic", "critic"):
@@ -296,6 +310,23 @@ def test_an_actor_with_lora_is_its_own_reference(folder):
     ours = result(folder, "lora-actor")
     assert_close(ours, result(folder, "stock-lora-actor"))
     assert (ours["scores"]["reference"]["log_probs"] - ours["scores"]["old"]["log_probs"]).abs().max() > 0.1
+
+
+def test_an_actor_with_images_on_one_replica_of_two(folder):
+    ours = result(folder, "vision")
+    assert_close(ours, result(folder, "stock-vision"))
+    tower = {name: weight for name, weight in ours["actor"]["weights"].items() if ".visual." in name}
+    before = load_file(folder / "vision/model.safetensors")
+    assert max((weight - before[name]).abs().max() for name, weight in tower.items()) > 1e-3
+
+
+def test_a_critic_starts_from_a_language_model_and_is_exported(folder):
+    values, from_export = result(folder, "new-critic")
+    assert_close(values, from_export)
+
+
+def test_the_engine_registers_for_ascend_and_cuda(folder):
+    assert result(folder, "registered") == dict.fromkeys(["npu", "cuda"], ["Engine", "CriticEngine"])
 
 
 @pytest.mark.parametrize(("case", "remedy"), (REFUSED | REFUSED_IN_USE).items())

@@ -4,7 +4,9 @@ Importing verl takes longer than all the jobs, so one process does that, and for
 """
 
 import contextlib
+import copy
 import functools
+import gc
 import json
 import multiprocessing
 import multiprocessing.connection
@@ -12,8 +14,10 @@ import os
 import pickle
 import sys
 from pathlib import Path
+from unittest import mock
 
 import hydra
+import omegaconf
 import torch
 import torch.distributed as dist
 import transformers
@@ -25,12 +29,14 @@ from verl.model_merger.fsdp_model_merger import FSDPModelMerger
 from verl.utils import tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass, validate_config
 from verl.utils.distributed import initialize_global_process_group
+from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp import transformer_impl
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker, TrainingWorkerConfig
 from verl.workers.utils.losses import value_loss
 from verl.workers.utils.padding import left_right_2_no_padding, no_padding_2_padding
 
 import mm_fsdp_ops as mm
+from ut import models
 from ut.ranks import free_port
 
 SAMPLES, PROMPT, RESPONSE, STEPS = 8, 12, 20, 3
@@ -43,14 +49,17 @@ def compose(name, settings):
 
 def rollout_weights(engine, **options):
     weights, adapter = engine.get_per_tensor_param(**options)
-    return {name: weight.clone() for name, weight in weights}, adapter
+    return {name: weight.to("cpu", copy=True) for name, weight in weights}, adapter
 
 
 def sft(settings):
     trainer = verl.trainer.sft_trainer.SFTTrainer(compose("sft_trainer_engine", settings))
-    trainer.fit()
+    with mm.record_routes() as routes:
+        trainer.fit()
     engine = trainer.engine
     result = {"engine": type(engine).__module__, "rollout": rollout_weights(engine, base_sync_done=True)}
+    result["attention"] = {route.parallel for route in routes}
+    result["meshes"] = {weight.device_mesh.mesh_dim_names for weight in engine.module.parameters()}
     if trainer.model_config.lora_rank:
         result["base"] = rollout_weights(engine, base_sync_done=False)
         trainer.model_config.lora["merge"] = True
@@ -64,6 +73,26 @@ def merge(checkpoint, target):
             "merge", "fsdp", target, local_dir=checkpoint, hf_model_config_path=f"{checkpoint}/huggingface"
         )
         FSDPModelMerger(config).merge_and_save()
+
+
+def add_images(tensors):
+    """Only the first samples get one, so that some replicas and micro-batches have none."""
+    image = models.sample("qwen3_vl", (4, 4))
+    start, end = PROMPT - image["input_ids"].shape[1], PROMPT
+    positions = tensors["position_ids"][:, None].repeat(1, 4, 1)  # The text's own, then time, height and width.
+    media = [{} for _ in range(SAMPLES)]
+    for sample in range(3):
+        tensors["input_ids"][sample, start:end] = image["input_ids"][0]
+        tensors["attention_mask"][sample, :end] = 1
+        positions[sample] = torch.arange(PROMPT + RESPONSE)
+        positions[sample, 1:, start + 1 : end - 1] = start + 1 + torch.tensor([[0] * 4, [0, 0, 1, 1], [0, 1, 0, 1]])
+        positions[sample, 1:, end - 1 :] -= 2
+        media[sample] = {
+            "pixel_values": image["pixel_values"] * (sample + 1),
+            "image_grid_thw": image["image_grid_thw"],
+            "images_seqlens": torch.tensor([16]),
+        }
+    tensors |= {"position_ids": positions, "multi_modal_inputs": media}
 
 
 def fixed_rollout(engine, **metadata):
@@ -85,8 +114,11 @@ def fixed_rollout(engine, **metadata):
     }
     for name, mean in {"old_log_probs": -4, "ref_log_prob": -4, "advantages": 0, "values": 0, "returns": 1}.items():
         tensors[name] = mean + 0.3 * torch.randn(SAMPLES, RESPONSE, generator=generator)
-    replicas, replica = engine.get_data_parallel_size(), engine.get_data_parallel_rank()
-    own = {name: tensor.chunk(replicas)[replica] for name, tensor in tensors.items() if name not in metadata}
+    if hasattr(engine.model_config.hf_config, "vision_config"):
+        add_images(tensors)
+    count = SAMPLES // engine.get_data_parallel_size()
+    start = count * engine.get_data_parallel_rank()
+    own = {name: values[start : start + count] for name, values in tensors.items() if name not in metadata}
     batch = left_right_2_no_padding(tensordict_utils.get_tensordict(own))
     tensordict_utils.assign_non_tensor(batch, **metadata)
     return batch
@@ -142,6 +174,7 @@ def ppo(settings):
     }
     return {
         "engines": {type(worker.engine).__module__ for worker in (reference, actor, critic)},
+        "replicas": [worker.engine.get_data_parallel_size() for worker in (reference, actor, critic)],
         "scores": scores,
         "actor": update(actor, calculate_entropy=True),
         "critic": update(critic),
@@ -155,8 +188,28 @@ def lora_actor(settings):
     return {"scores": scores, "actor": update(actor)}
 
 
+def vision_actor(settings):
+    actor = hybrid_worker(compose("ppo_trainer", settings), "actor")
+    return {"scores": infer(actor, calculate_entropy=True), "actor": update(actor)}
+
+
+def new_critic(settings, checkpoint):
+    """The values of a critic that starts from a language model, and those that transformers gets from its export."""
+    critic = critic_worker(compose("ppo_trainer", settings))
+    update(critic)
+    critic.save_checkpoint(checkpoint)
+    batch = fixed_rollout(critic.engine, compute_loss=False)
+    output = critic.infer_batch(batch)
+    if output is None:
+        return None
+    exported = transformers.AutoModelForTokenClassification.from_pretrained(f"{checkpoint}/huggingface")
+    expected = [exported(input_ids[None]).logits[0, :, 0] for input_ids in batch["input_ids"].unbind()]
+    return output["values"].values(), torch.cat(expected)
+
+
 def refusals(settings, cases):
     """Each case's message, or None if it was not refused."""
+    base = compose("ppo_trainer", settings)
 
     def message(call):
         try:
@@ -164,17 +217,30 @@ def refusals(settings, cases):
         except (mm.MMError, hydra.errors.InstantiationException) as error:
             return str(error)
 
-    def build(setting):
-        config = compose("ppo_trainer", [*settings, setting])
-        return critic_worker(config) if setting.startswith("critic") else hybrid_worker(config, "actor")
+    def build(case):
+        config = copy.deepcopy(base)
+        with omegaconf.open_dict(config):
+            config.merge_with_dotlist(case.split())
+        return critic_worker(config) if case.startswith("critic") else hybrid_worker(config, "actor")
 
-    messages = {setting: message(functools.partial(build, setting)) for setting in cases}
+    messages = {case: message(functools.partial(build, case)) for case in cases}
     actor = build("actor_rollout_ref.model.lora_rank=2")
     for flag in "calculate_sum_pi_squared", "distillation_use_topk":
         messages[flag] = message(functools.partial(infer, actor, **{flag: True}))
+    messages["pad_mode"] = message(functools.partial(infer, actor, pad_mode="right"))
     messages["unmerged adapter"] = message(actor.engine.get_per_tensor_param)
     messages["delta_sharded"] = message(actor.engine.prime_delta_snapshots)
     return messages
+
+
+def registered():
+    """The engines that verl would choose on each kind of device."""
+    chosen = {}
+    for device in "npu", "cuda":
+        with mock.patch.dict(os.environ, VERL_ENGINE_DEVICE=device):
+            engines = [EngineRegistry.get_engine_cls(kind, "mm_fsdp_ops") for kind in ("language_model", "value_model")]
+        chosen[device] = [engine.__name__ for engine in engines]
+    return chosen
 
 
 def moved_hook():
@@ -200,6 +266,7 @@ def run_rank(environment, folder, jobs):
     transformer_impl.CPUOffloadPolicy = lambda pin_memory: CPUOffloadPolicy(pin_memory=False)
     initialize_global_process_group(timeout_second=120)
     for name, (function, *arguments) in jobs.items():
+        torch.manual_seed(0)
         log = folder / f"{name}.{dist.get_rank()}.log"
         with log.open("w") as file, contextlib.redirect_stdout(file):
             result = globals()[function](*arguments)
@@ -225,5 +292,8 @@ def run_world(size, folder, jobs):
 
 if __name__ == "__main__":
     plan = Path(sys.argv[1])
+    for name in mm.__all__:  # Each rank would otherwise import these for itself.
+        getattr(mm, name)
+    gc.freeze()  # verl collects garbage often, and would walk all that has been imported.
     for world, jobs_of_world in json.loads(plan.read_text()):
         run_world(world, plan.parent, jobs_of_world)
