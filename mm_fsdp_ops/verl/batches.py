@@ -46,13 +46,15 @@ def _packed_row(micro_batch: TensorDict) -> dict[str, Any]:
         raise UnsupportedError("The engine of mm_fsdp_ops takes no padded samples. Set data.pad_mode=no_padding.")
     input_ids = micro_batch["input_ids"]
     offsets = input_ids.offsets().to(torch.int32)
+    media = extract_multi_modal_inputs(micro_batch.get("multi_modal_inputs", []))
+    media.pop("images_seqlens", None)  # It is for verl's count of FLOPs, and would be taken for an image input.
     return {
         "input_ids": input_ids.values()[None],
         # A vision-language model has several axes of positions in front.
         "position_ids": micro_batch["position_ids"].values().unsqueeze(-2),
         "cu_seq_lens_q": offsets,
         "cu_seq_lens_k": offsets,
-        **extract_multi_modal_inputs(micro_batch.get("multi_modal_inputs", [])),
+        **media,
     }
 
 

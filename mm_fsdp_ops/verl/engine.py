@@ -21,7 +21,6 @@ from verl.workers.engine import EngineRegistry, FSDPEngine
 from mm_fsdp_ops.core import settings
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.log import logger
-from mm_fsdp_ops.core.patching import Editor
 from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.training.clipping import clip_grad_norm
 from mm_fsdp_ops.training.fuse import fuse_model
@@ -30,7 +29,7 @@ from mm_fsdp_ops.training.storage.loading import load_model
 from mm_fsdp_ops.verl import batches
 from mm_fsdp_ops.verl.config import STRATEGY, EngineConfig, require_served
 from mm_fsdp_ops.verl.groups import groups_for
-from mm_fsdp_ops.verl.hooks import NPU_PATCHES
+from mm_fsdp_ops.verl.model_patches import without_verls_model_patches
 from mm_fsdp_ops.verl.offload import wait_for_copies_to_host
 from mm_fsdp_ops.verl.weights import CheckpointManager, RolloutWeights, rollout_weights
 
@@ -50,13 +49,8 @@ class Engine(FSDPEngine):
         require_served(engine_config, model_config)
         if settings.active is None:  # `mm-fsdp-ops run` may have applied it with another backend.
             apply_transformers_attention_patch()
-        # On Ascend, verl would replace the forwards of Qwen's classes, and its own would go round split experts.
-        editor = Editor()
-        editor.wrap(NPU_PATCHES, lambda stock: lambda *args: None)
-        try:
+        with without_verls_model_patches():
             super().__init__(model_config, engine_config, **configs)
-        finally:
-            editor.undo()
 
     def _init_device_mesh(self) -> None:
         self.state, self._data_parallel_group = groups_for(self.engine_config)

@@ -4,7 +4,6 @@ from mm_fsdp_ops.core.errors import PatchError
 from mm_fsdp_ops.core.patching import locate
 
 RELEASES = "0.9.1"
-NPU_PATCHES = "verl.workers.engine.fsdp.utils:apply_npu_fsdp_patches"
 _NAMES_IN = {
     "verl.workers.engine:FSDPEngine": (
         "_build_lora_module _build_lr_scheduler _build_model_optimizer _build_optimizer _init_device_mesh "

@@ -52,6 +52,7 @@ REFUSED = {
 REFUSED_IN_USE = {
     "calculate_sum_pi_squared": "calculate_sum_pi_squared=false",
     "distillation_use_topk": "no top-k",
+    "verl's engine too": "for the actor, the reference and the critic",
     "pad_mode": "pad_mode=no_padding",
     "unmerged adapter": "lora.merge=true",
     "delta_sharded": "whole weights",

@@ -227,6 +227,7 @@ def refusals(settings, cases):
     actor = build("actor_rollout_ref.model.lora_rank=2")
     for flag in "calculate_sum_pi_squared", "distillation_use_topk":
         messages[flag] = message(functools.partial(infer, actor, **{flag: True}))
+    messages["verl's engine too"] = message(lambda: transformer_impl.FSDPEngine(None, None, None, None))
     messages["pad_mode"] = message(functools.partial(infer, actor, pad_mode="right"))
     messages["unmerged adapter"] = message(actor.engine.get_per_tensor_param)
     messages["delta_sharded"] = message(actor.engine.prime_delta_snapshots)
