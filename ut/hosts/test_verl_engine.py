@@ -47,12 +47,14 @@ REFUSED = {
     f"{POLICY}.lora_adapter_path=adapter": "adapter's rank",
     f"{POLICY}.enable_activation_offload=true {POLICY}.enable_gradient_checkpointing=false": "checkpointing=true",
     f"{POLICY}.override_config.attn_implementation=sdpa": "attn_implementation out",
+    "critic.model.path=vision": "no token classifier for qwen3_vl",
     "critic.model.lora_rank=2": "lora_rank=0",
 }
 REFUSED_IN_USE = {
     "calculate_sum_pi_squared": "calculate_sum_pi_squared=false",
     "distillation_use_topk": "no top-k",
     "verl's engine too": "for the actor, the reference and the critic",
+    "no _target_": "Set their _target_",
     "pad_mode": "pad_mode=no_padding",
     "unmerged adapter": "lora.merge=true",
     "delta_sharded": "whole weights",
@@ -166,6 +168,7 @@ def plan_of(folder):
         "lora-actor": ("lora_actor", [*our_ppo, *saved_adapter]),
         "new-critic": ("new_critic", [*our_ppo, *new_head], f"{folder}/new-critic"),
         "refusals": ("refusals", our_ppo, list(REFUSED)),
+        "waits": ("waits_in_an_offload", our_ppo),
         "registered": ("registered",),
         "moved-hook": ("moved_hook",),
     }
@@ -238,9 +241,7 @@ def test_the_command_in_the_guide(folder):
     assert [path.name for path in (folder / "guide/global_step_3").glob("data_*")] == ["data_0.pt"]  # One replica.
 
 
-@pytest.mark.parametrize(
-    ("name", "model"), [("replicas", "dense"), ("ulysses", "dense"), ("experts", "moe")]
-)
+@pytest.mark.parametrize(("name", "model"), [("replicas", "dense"), ("ulysses", "dense"), ("experts", "moe")])
 def test_sft(folder, name, model):
     ours, stock = result(folder, name), result(folder, f"stock-{model}")
     assert ours["engine"] == OURS != stock["engine"]
@@ -324,6 +325,10 @@ def test_an_actor_with_images_on_one_replica_of_two(folder):
 def test_a_critic_starts_from_a_language_model_and_is_exported(folder):
     values, from_export = result(folder, "new-critic")
     assert_close(values, from_export)
+
+
+def test_an_offload_waits_for_each_copy_to_the_host(folder):
+    assert result(folder, "waits") == 1
 
 
 def test_the_engine_registers_for_ascend_and_cuda(folder):

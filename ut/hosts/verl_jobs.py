@@ -28,7 +28,9 @@ from verl.model_merger.base_model_merger import ModelMergerConfig
 from verl.model_merger.fsdp_model_merger import FSDPModelMerger
 from verl.utils import tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass, validate_config
+from verl.utils.device import get_torch_device
 from verl.utils.distributed import initialize_global_process_group
+from verl.workers.config import FSDPEngineConfig
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp import transformer_impl
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker, TrainingWorkerConfig
@@ -156,7 +158,13 @@ def hybrid_worker(config, role):
 def critic_worker(config):
     critic = omega_conf_to_dataclass(config.critic)
     critic.engine.max_token_len_per_gpu = critic.engine.infer_max_token_len_per_gpu = critic.ppo_max_token_len_per_gpu
-    settings = TrainingWorkerConfig(model_type="value_model", model_config=critic.model, engine_config=critic.engine, optimizer_config=critic.optim, checkpoint_config=critic.checkpoint)
+    settings = TrainingWorkerConfig(
+        model_type="value_model",
+        model_config=critic.model,
+        engine_config=critic.engine,
+        optimizer_config=critic.optim,
+        checkpoint_config=critic.checkpoint,
+    )
     worker = TrainingWorker(pickle.loads(pickle.dumps(settings)))  # As Ray would send it.
     worker.reset()
     worker.set_loss_fn(functools.partial(value_loss, config=critic))
@@ -228,10 +236,20 @@ def refusals(settings, cases):
     for flag in "calculate_sum_pi_squared", "distillation_use_topk":
         messages[flag] = message(functools.partial(infer, actor, **{flag: True}))
     messages["verl's engine too"] = message(lambda: transformer_impl.FSDPEngine(None, None, None, None))
+    messages["no _target_"] = message(lambda: type(actor.engine)(None, FSDPEngineConfig()))
     messages["pad_mode"] = message(functools.partial(infer, actor, pad_mode="right"))
     messages["unmerged adapter"] = message(actor.engine.get_per_tensor_param)
     messages["delta_sharded"] = message(actor.engine.prime_delta_snapshots)
     return messages
+
+
+def waits_in_an_offload(settings):
+    """A buffer on the meta device stands in for the one tensor that lies on an accelerator."""
+    model = hybrid_worker(compose("ppo_trainer", settings), "actor").engine.module
+    model.model.layers[0].register_buffer("elsewhere", torch.empty(1, device="meta"))
+    with mock.patch.object(get_torch_device(), "synchronize") as synchronize:
+        model._apply(lambda tensor: torch.zeros(1) if tensor.is_meta else tensor)
+    return synchronize.call_count
 
 
 def registered():
