@@ -10,4 +10,4 @@ source scripts/setup.sh
 python -m pip install -qq --no-deps -r ut/hosts/trainers.txt
 # ms-swift fails on the newest datasets that LLaMA-Factory accepts, so its tests put a later one in front.
 [ -d "$MM_VENV/for-ms-swift" ] || python -m pip install -qq --no-deps --target "$MM_VENV/for-ms-swift" datasets==4.8.4
-exec python -m pytest -n 2 --slow "${@:-ut/hosts}"
+exec python -m pytest -n 2 --dist loadfile --slow "${@:-ut/hosts}"
