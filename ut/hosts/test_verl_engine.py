@@ -332,7 +332,7 @@ def test_an_offload_waits_for_each_copy_to_the_host(folder):
 
 
 def test_the_engine_registers_for_ascend_and_cuda(folder):
-    assert result(folder, "registered") == dict.fromkeys(["npu", "cuda"], ["Engine", "CriticEngine"])
+    assert result(folder, "registered") == {device: ["Engine", "CriticEngine"] for device in ("npu", "cuda")}
 
 
 @pytest.mark.parametrize(("case", "remedy"), (REFUSED | REFUSED_IN_USE).items())
