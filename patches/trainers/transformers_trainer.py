@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,14 +13,19 @@ from torch import Tensor
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.patching import locate
 from mm_fsdp_ops.distributed.state import ParallelState
-from mm_fsdp_ops.patches.trainers import replicas, trainer_packs
-from mm_fsdp_ops.patches.transformers.structure import windows_of
+from mm_fsdp_ops.patches.trainers import llama_factory, ms_swift, own_compute_loss, replicas, trainer_packs
+from mm_fsdp_ops.patches.trainers.own_compute_loss import LossWatch, owner_of_loss, stock_owner_of_loss
+from mm_fsdp_ops.patches.transformers.names import is_ours
+from mm_fsdp_ops.patches.transformers.structure import submodels, windows_of
 from mm_fsdp_ops.sequence.batch import shard_batch
 from mm_fsdp_ops.sequence.counts import count_targets
 from mm_fsdp_ops.sequence.documents import read_documents
+from mm_fsdp_ops.sequence.record import RECORD_KEY
 from mm_fsdp_ops.sequence.sampler import PackingSampler
 
 CAUSAL_LOSSES = ("transformers", "Trainer"), ("trl", "SFTTrainer")
+"""The stock losses. A subclass's own `compute_loss` is tested against them as it runs."""
+_TOOLS = llama_factory, ms_swift
 
 
 def check_trainer(trainer: Any) -> None:
@@ -29,8 +35,18 @@ def check_trainer(trainer: Any) -> None:
     for name in vars(replicas.TrainerMixin) | vars(_Sharding):
         if not name.startswith("_"):
             locate(f"transformers:Trainer.{name}")
-    if obstacle := next(_obstacles(trainer), None):
-        raise UnsupportedError(f"parallelize_trainer cannot serve {obstacle}")
+    _refuse_first(_obstacles(trainer))
+
+
+def require_our_attention(trainer: Any) -> None:
+    """Raise if the trainer's model would run on another attention, and name its tool's setting."""
+    model = getattr(trainer, "model", None)
+    models = list(submodels(model)) if isinstance(model, torch.nn.Module) else []
+    names = [part.config._attn_implementation for part in models]
+    if models and not any(map(is_ours, names)):
+        tool = _tool_of(trainer)
+        remedy = tool.ATTENTION_REMEDY if tool else "Load the model with attn_implementation='flash_attention_2'."
+        raise UnsupportedError(f"{type(trainer).__name__} would run on {names[0]} attention, not on ours. {remedy}")
 
 
 def attach(trainer: Any, state: ParallelState, sampler: PackingSampler | None) -> None:
@@ -38,23 +54,46 @@ def attach(trainer: Any, state: ParallelState, sampler: PackingSampler | None) -
 
     `sampler` has the packs of this rank's replica.
     """
-    replicas.put_in_front(trainer, _Sharding, state)
+    tool, stock_class = _tool_of(trainer), type(trainer)
+    if tool is ms_swift and sampler is not None:
+        raise UnsupportedError("ms-swift builds its own data loader. Leave out sampler, and use its --packing.")
+    mixin = _Sharding if tool is None else type("_Sharding", (tool.Mixin, _Sharding), {})
+    replicas.put_in_front(trainer, mixin, state)
+    trainer._stock_class = stock_class
     trainer._packs = sampler
     trainer._windows = windows_of(trainer.model.config)
     # The patch makes every head take the divisor. See compute_loss for the averaging.
     trainer.model_accepts_loss_kwargs, trainer.args.average_tokens_across_devices = True, False
 
 
-def _obstacles(trainer: Any) -> Iterator[str]:
-    yield from replicas.obstacles(trainer)
+def _tool_of(trainer: Any) -> Any:
+    """The adapter for the tool that has made this trainer, if it needs one."""
+    packages = {parent.__module__.partition(".")[0] for parent in type(trainer).__mro__}
+    return next((tool for tool in _TOOLS if tool.PACKAGE in packages), None)
+
+
+def _refuse_first(obstacles: Iterator[str]) -> None:
+    if obstacle := next(obstacles, None):
+        raise UnsupportedError(f"parallelize_trainer cannot serve {obstacle}")
+
+
+def _replaced_losses(trainer: Any) -> Iterator[str]:
     if trainer.label_smoother is not None or trainer.compute_loss_func is not None:
         yield "label smoothing or a compute_loss_func, which shift labels inside a shard. Leave them out."
-    owner = next(parent for parent in type(trainer).__mro__ if "compute_loss" in vars(parent))
+    if "compute_loss" in vars(trainer):
+        yield "a compute_loss that is set on the trainer itself. Define it in a subclass."
+
+
+def _obstacles(trainer: Any) -> Iterator[str]:
+    if not hasattr(trainer, "label_smoother"):  # As in PPO trainers, which never call Trainer.__init__.
+        yield f"{type(trainer).__name__}, which has a training loop of its own. {own_compute_loss.REMEDY}"
+    if tool := _tool_of(trainer):
+        yield from tool.obstacles(trainer)
+    yield from replicas.obstacles(trainer)
+    yield from _replaced_losses(trainer)
+    owner = stock_owner_of_loss(type(trainer))
     if (owner.__module__.partition(".")[0], owner.__name__) not in CAUSAL_LOSSES:
-        yield (
-            f"{owner.__name__}'s own compute_loss, which may not be a sum over tokens. Leave out parallelize_trainer: "
-            "the patch alone serves it, with no context parallelism. For that, write the loop with shard_batch."
-        )
+        yield f"{owner.__name__}'s own compute_loss, which may not be a sum over tokens. {own_compute_loss.REMEDY}"
     if trainer.model.config.is_encoder_decoder or not trainer.model.can_generate():
         yield f"{type(trainer.model).__name__}, whose loss is not the causal-LM one. Use the patch alone."
 
@@ -64,7 +103,15 @@ class _Sharding(replicas.TrainerMixin):
 
     _windows: list[int | None] | None
     _packs: PackingSampler | None
+    _stock_class: type
+    _repeated_batches = 0
+    """How many batches of an evaluation only fill its last round."""
+    _is_repeated_batch = False
     compute_metrics: Any
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        _refuse_first(_replaced_losses(self))  # A program may have changed its trainer since.
+        return super().train(*args, **kwargs)
 
     def _distribute_by_replica(self, loader: Any, **options: Any) -> Any:
         if self._packs is None:
@@ -89,22 +136,42 @@ class _Sharding(replicas.TrainerMixin):
         """accelerate fills the last round with repeated rows, which would enter a loss. Repeat whole batches."""
         loader = self._stock().get_eval_dataloader(*args, **kwargs)
         dealer: Any = getattr(loader, "batch_sampler", None)
+        self._repeated_batches = 0
         if (
             self.compute_metrics is None
             and hasattr(dealer, "even_batches")
             and not (dealer.split_batches or dealer.drop_last)
         ):
-            batches = list(dealer.batch_sampler)
-            dealer.batch_sampler, dealer.even_batches = (
-                batches + batches[:1] * (-len(batches) % dealer.num_processes),
-                False,
-            )
+            # With persistent workers the loader comes back at each evaluation, and has been filled before.
+            batches = vars(dealer).setdefault("_unfilled_batches", list(dealer.batch_sampler))
+            self._repeated_batches = -len(batches) % dealer.num_processes
+            dealer.batch_sampler, dealer.even_batches = batches + batches[:1] * self._repeated_batches, False
         return loader
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], int]:
         batches, _ = self._stock().get_batch_samples(*args, **kwargs)
-        count = max(int(count_targets(batches)), 1)
+        if self._has_own_loss() and any(batch.get("labels") is None for batch in batches):
+            own_compute_loss.refuse(self._stock_class, "takes batches that have no labels")
+        targets: Any = count_targets(batches)
+        count = max(self._divisor_of(int(targets), targets.first_labels), 1)
         return [_without_divisor(shard_batch(batch, windows=self._windows)) for batch in batches], count
+
+    def _divisor_of(self, targets: int, first_labels: int) -> int:
+        return targets
+
+    def _has_own_loss(self) -> bool:
+        return owner_of_loss(self._stock_class) is not stock_owner_of_loss(self._stock_class)
+
+    def _loss_of_shard(self, model: Any, inputs: Any, return_outputs: bool, count: float) -> Any:
+        scale = self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
+        compute = functools.partial(self._call_compute_loss, model, inputs, return_outputs, count, scale)
+        if not self._has_own_loss():
+            return compute()
+        return LossWatch(self._stock_class, inputs, count, scale).run(model, compute)
+
+    def _call_compute_loss(self, model: Any, inputs: Any, return_outputs: bool, count: float, scale: int) -> Any:
+        """Returns `scale` times the sum over this rank's targets, divided by `count`."""
+        return self._stock().compute_loss(model, inputs, return_outputs=return_outputs, num_items_in_batch=count)
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -114,7 +181,16 @@ class _Sharding(replicas.TrainerMixin):
             self._require_averaged_gradients(model)
         self.args.average_tokens_across_devices = model.training
         try:
-            return self._stock().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+            if RECORD_KEY in inputs and num_items_in_batch is not None:
+                return self._loss_of_shard(model, inputs, return_outputs, num_items_in_batch)
+            if RECORD_KEY in inputs:
+                raise UnsupportedError(
+                    f"{type(self).__name__} calls compute_loss with no num_items_in_batch, so the loss would be each "
+                    "shard's own. Pass it on in training_step."
+                )
+            return self._stock().compute_loss(
+                model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
+            )
         finally:
             self.args.average_tokens_across_devices = False
 
@@ -124,7 +200,7 @@ class _Sharding(replicas.TrainerMixin):
         try:
             return self._predict(*args, **kwargs)
         finally:
-            self.current_gradient_accumulation_steps = steps
+            self.current_gradient_accumulation_steps, self._is_repeated_batch = steps, False
 
     def _predict(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
         """Evaluation deals a batch to every rank. For a loss alone, a group shards its ranks' batches in turn."""
@@ -137,10 +213,14 @@ class _Sharding(replicas.TrainerMixin):
         losses = torch.zeros(state.cp_size, device=state.device)
         with torch.no_grad(), self._stock().compute_loss_context_manager():
             for number, batch in enumerate(batches):
+                later_batches = self.args.world_size - 1 - (state.dp_rank * state.cp_size + number)
+                is_last_round = self.accelerator.gradient_state.end_of_dataloader
+                self._is_repeated_batch = is_last_round and later_batches < self._repeated_batches
                 local = self._stock()._prepare_inputs(_without_divisor(shard_batch(batch)))
+                documents = read_documents(batch)
                 # The ranks' mean is the loss, also with a term that each of them adds whole, as TRL's balancing loss.
-                count = max(read_documents(batch).target_count, 1) / state.cp_size
-                losses[number] = self._stock().compute_loss(model, local, num_items_in_batch=count)
+                count = max(self._divisor_of(documents.target_count, documents.first_labels), 1) / state.cp_size
+                losses[number] = self._loss_of_shard(model, local, False, count)
         dist.all_reduce(losses, group=state.cp_group)
         return losses[state.cp_group.rank()] / state.cp_size, None, None
 

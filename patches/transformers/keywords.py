@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from mm_fsdp_ops.patches.transformers.heads import is_classifier
@@ -16,6 +17,7 @@ from mm_fsdp_ops.sequence.scope import Scope
 
 _KNOWN = {"attention_mask", "position_ids", "num_items_in_batch", RECORD_KEY, *OFFSET_KEYS, *CACHE_KEYS}
 _PLACES_IN_THE_ROW = "logits_to_keep", "num_logits_to_keep", "cache_position"
+_CUT_TO_KEPT_LOGITS = "logits_to_keep", "labels", "shift_labels"
 
 
 def without_plain_cache_position(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -38,6 +40,8 @@ def unproven(model: Any, scope: Scope, arguments: dict[str, Any]) -> Iterator[tu
             continue
         if isinstance(value, Tensor) and (value.shape[:2] == scope.shape or not value.dim()):
             continue
+        if name in _CUT_TO_KEPT_LOGITS and _has_labels_of_kept_logits(scope, arguments):
+            continue
         if name in _PLACES_IN_THE_ROW:
             if scope.boundaries.shard is not None and not (isinstance(value, int) and value == 0):
                 yield f"was given {name}, which would count places in each shard", "Slice after gather_sequence."
@@ -48,3 +52,17 @@ def unproven(model: Any, scope: Scope, arguments: dict[str, Any]) -> Iterator[tu
                 f"was given {name}, which has no value for each token and so may count rows or places in a row",
                 "Leave it out, or pass a tensor shaped [rows, tokens, ...].",
             )
+
+
+def _has_labels_of_kept_logits(scope: Scope, arguments: dict[str, Any]) -> bool:
+    """Whether the caller has chosen the tokens that get logits, and has cut the labels to match, as ms-swift does.
+
+    A shard needs a mask over its own tokens, and `shift_labels`, because its labels cannot be shifted any more.
+    """
+    kept, labels = arguments.get("logits_to_keep"), arguments.get("labels")
+    if not isinstance(labels, Tensor) or labels.dim() != 2 or scope.shape is None:
+        return False
+    is_mask = isinstance(kept, Tensor) and kept.dtype == torch.bool and kept.shape == scope.shape[1:]
+    if scope.boundaries.shard is None:
+        return is_mask or (isinstance(kept, int) and kept == labels.shape[1])
+    return is_mask and arguments.get("shift_labels") is not None

@@ -190,11 +190,11 @@ def test_a_stream_of_uneven_files_keeps_the_replicas_in_step_and_loses_nothing(t
 def _refusals(folder):
     mm.apply_transformers_attention_patch()
     own_loss = _trainer("packed", folder, stock=False)
-    own_loss.__class__ = type("OwnLoss", (transformers.Trainer,), {"compute_loss": lambda *_, **__: 0})
+    own_loss.compute_loss = lambda *_, **__: 0
     for trainer, message in [
         (_trainer("packed", folder, stock=True), "eager attention"),
         (_trainer("packed", folder, stock=False, label_smoothing_factor=0.1), "label smoothing"),
-        (own_loss, "OwnLoss's own compute_loss"),
+        (own_loss, "set on the trainer itself"),
         (object(), "Pass a transformers Trainer"),
     ]:
         with pytest.raises(mm.MMError, match=message):

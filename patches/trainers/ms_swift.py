@@ -1,0 +1,108 @@
+"""What ms-swift's trainer needs besides: it builds its own data loaders, and reads the labels itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from mm_fsdp_ops.core.errors import PatchError
+from mm_fsdp_ops.core.patching import locate
+from mm_fsdp_ops.patches.trainers import replicas
+from mm_fsdp_ops.sequence.documents import IGNORED
+from mm_fsdp_ops.sequence.record import RECORD_KEY
+
+PACKAGE = "swift"
+ATTENTION_REMEDY = "Add --attn_impl flash_attn to ms-swift's arguments."
+_RELEASES = "4.6.0"
+_HOOKS = (
+    "swift.trainers.mixin:SwiftMixin.prepare_logits_to_keep",
+    "swift.trainers.mixin:SwiftMixin._compute_acc",
+    "swift.trainers.mixin:DataLoaderMixin.get_train_dataloader",
+    "swift.dataloader:BatchSamplerShard",
+    "swift.dataloader:DataLoaderDispatcher",
+)
+
+
+def obstacles(trainer: Any) -> Iterator[str]:
+    try:
+        for hook in _HOOKS:
+            locate(hook)
+    except PatchError as error:
+        raise _moved(hook) from error
+    args, without_ring = trainer.args, "or leave out --ring and --ulysses."
+    if trainer.template.sequence_parallel_size > 1:
+        yield f"ms-swift's own sequence parallelism. Leave out --sequence_parallel_size, {without_ring}"
+    if trainer.model_meta.is_multimodal:
+        yield "a multimodal model in ms-swift, which embeds a batch as a whole. Leave out --ring and --ulysses."
+    for option in "enable_dft_loss", "enable_channel_loss":
+        if getattr(args, option, False):
+            yield f"ms-swift's --{option}, which shifts labels inside a shard. Leave it out, {without_ring}"
+    if trainer.model_info.is_moe_model and args.router_aux_loss_coef:
+        yield f"ms-swift's own weighting of the balancing loss. Set --router_aux_loss_coef 0, {without_ring}"
+
+
+def _moved(hook: str) -> PatchError:
+    return PatchError(f"This release of ms-swift has changed {hook}. Install one that has been run: {_RELEASES}.")
+
+
+class Mixin(replicas.TrainerMixin):
+    """It goes in front of the methods for the causal-LM loss."""
+
+    custom_metrics: Any
+    _is_repeated_batch: bool
+    _targets: torch.Tensor | None = None
+    """Of the batch whose loss is being computed, if that came from `shard_batch`."""
+
+    def get_train_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        loader, state = self._stock().get_train_dataloader(*args, **kwargs), self._parallel_state
+        if isinstance(loader, locate("swift.dataloader:DataLoaderDispatcher")):
+            loader.base_dataloader = _ForEachRank(loader.base_dataloader, state.cp_size)
+            return loader
+        sampler = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)  # Resuming wraps it.
+        # ms-swift gives the same batches to each run of tp_size ranks, which is how a replica's ranks lie too.
+        sampler.tp_size = state.cp_size
+        if (getattr(sampler, "rank", None), getattr(sampler, "world_size", None)) != (state.dp_rank, state.dp_size):
+            raise _moved("swift.dataloader:BatchSamplerShard")
+        sampler.total_samples = len(loader.dataset) // state.dp_size
+        self._seed_workers_by_replica(loader)
+        return loader
+
+    def prepare_logits_to_keep(self, inputs: dict[str, Any]) -> None:
+        """Keep the tokens that have a target. In a shard, the next token's label does not tell which those are."""
+        if RECORD_KEY not in inputs:
+            self._stock().prepare_logits_to_keep(inputs)
+            return
+        kept = (inputs["shift_labels"] != IGNORED).any(0)
+        kept[-1] = True  # A rank with no targets still needs a loss to take the gradient of.
+        inputs.update(logits_to_keep=kept, labels=inputs["labels"][:, kept], shift_labels=inputs["shift_labels"][:, kept])
+
+    def _call_compute_loss(self, model: Any, inputs: Any, return_outputs: bool, count: float, scale: int) -> Any:
+        """Given a count, ms-swift would weight the model's mean by the labels that it sees. So the model divides."""
+        self._targets = inputs["shift_labels"]
+        try:
+            return self._stock().compute_loss(model, inputs | {"num_items_in_batch": count / scale}, return_outputs)
+        finally:
+            self._targets = None
+
+    def _compute_acc(self, outputs: Any, *args: Any, **kwargs: Any) -> None:
+        """ms-swift adds up the ranks' hits and counts. No rank sees a whole sequence, so `seq_acc` is left out."""
+        if self._targets is None:
+            self._stock()._compute_acc(outputs, *args, **kwargs)
+        elif self.args.acc_strategy == "token" and not self._is_repeated_batch:
+            hits = outputs.logits.argmax(-1) == self._targets
+            metrics = self.custom_metrics["train" if self.model.training else "eval"]
+            metrics["token_acc"].update(hits[self._targets != IGNORED])
+
+
+class _ForEachRank:
+    """For a stream, ms-swift's rank 0 sends each rank the next batch. This repeats a batch for a replica's ranks."""
+
+    def __init__(self, loader: Any, ranks: int) -> None:
+        self._loader, self._ranks = loader, ranks
+        self.dataset = loader.dataset
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in self._loader:
+            yield from [batch] * self._ranks
