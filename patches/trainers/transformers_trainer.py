@@ -146,6 +146,8 @@ class _Sharding(replicas.TrainerMixin):
             batches = vars(dealer).setdefault("_unfilled_batches", list(dealer.batch_sampler))
             self._repeated_batches = -len(batches) % dealer.num_processes
             dealer.batch_sampler, dealer.even_batches = batches + batches[:1] * self._repeated_batches, False
+            # Seq2SeqTrainer has just chosen a gather that would keep the repeated batches' losses.
+            self.gather_function = self.accelerator.gather_for_metrics
         return loader
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], int]:
