@@ -6,6 +6,7 @@ work. Model code asks before it imports the flash-attn package, which the patch 
 
 from __future__ import annotations
 
+import dis
 import functools
 import linecache
 import re
@@ -62,8 +63,9 @@ def _is_model_code(module_name: str) -> bool:
 def _needs_the_package(caller: FrameType) -> bool:
     if _is_model_code(caller.f_globals.get("__name__", "")):
         return True
-    # Code from `python -c` or `exec` has no source file, but its imports are among its names.
-    if any(name.partition(".")[0] in ("flash_attn", "flash_attn_interface") for name in caller.f_code.co_names):
+    # Code from `python -c` or `exec` has no source file, but its imports are among its instructions.
+    imports = (step.argval for step in dis.get_instructions(caller.f_code) if step.opname == "IMPORT_NAME")
+    if any(name.partition(".")[0] in ("flash_attn", "flash_attn_interface") for name in imports):
         return True
     source = "".join(linecache.getlines(caller.f_code.co_filename, caller.f_globals))
     return NEEDS_THE_PACKAGE.search(source) is not None

@@ -13,7 +13,9 @@ pytestmark = pytest.mark.skipif(bool(importlib.util.find_spec("flash_attn")), re
 ASKS = """
 from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 
-def ask():
+def ask(options=None):
+    if options:
+        return options.flash_attn  # As in LLaMA-Factory, where it is a setting and no package.
     return is_flash_attn_2_available(), is_flash_attn_3_available()
 """
 IMPORTS = """
