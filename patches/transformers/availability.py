@@ -52,8 +52,8 @@ def _answer_for(attention_name: str, stock: Callable[..., bool]) -> Callable[...
 
 
 def _globals_of(module: object) -> dict[str, Any]:
-    """`vars(module)` would make a lazily imported module load."""
-    return object.__getattribute__(module, "__dict__") if isinstance(module, ModuleType) else {}
+    """`vars(module)` would make a lazily imported module load, and cffi's libraries only pretend to be modules."""
+    return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
 
 
 def _is_model_code(module_name: str) -> bool:

@@ -61,3 +61,10 @@ def test_code_that_would_import_the_package_is_told_no(load):
         assert load("transformers_modules.remote", ASKS).ask() == (False, False)
         exec(ASKS + IMPORTS, {})
         assert not transformers.modeling_flash_attention_utils.is_flash_attn_available()
+
+
+def test_an_object_that_pretends_to_be_a_module_is_passed_over(load, monkeypatch):
+    library = type("Lib", (), {"__slots__": (), "__class__": type(sys)})()  # As cffi's libraries do.
+    monkeypatch.setitem(sys.modules, "a_library", library)
+    with mm.apply_transformers_attention_patch():
+        assert load("tool", ASKS).ask() == (True, True)
