@@ -15,7 +15,7 @@ import click
 
 from mm_fsdp_ops.cli import output, run_setup
 from mm_fsdp_ops.cli.run_setup import Event, RunOptions
-from mm_fsdp_ops.core.errors import InputError, UnsupportedError
+from mm_fsdp_ops.core.errors import InputError
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -44,7 +44,9 @@ def run(
     attn_implementation="flash_attention_2" (or _3, _4).
     """
     if run_setup.VARIABLE in os.environ:
-        raise InputError("This process is below another mm-fsdp-ops run, which reaches it already. Keep one of the two.")
+        raise InputError(
+            "This process is below another mm-fsdp-ops run, which reaches it already. Keep one of the two."
+        )
     program = _module(script) if module else _script(script)
     with tempfile.TemporaryDirectory(prefix="mm-run-") as events_folder:
         options = RunOptions(backend, strict, fuse, ulysses, ring, events_folder)
@@ -92,16 +94,8 @@ def _command(name: str) -> str:
 
 
 def _report_unused(options: RunOptions) -> None:
-    if options.is_parallel and not options.has_seen(Event.PARALLELIZED):
-        raise UnsupportedError(
-            "--ring and --ulysses had no effect, because the script made no transformers Trainer. Leave them out. A "
-            "loop of your own gets context parallelism from init_parallel_state and shard_batch."
-        )
+    run_setup.require_a_trainer_if_parallel(options)
     if options.fuse and not options.has_seen(Event.FUSED):
         output.say("note: nothing was fused. Load the model with from_pretrained or from_config.", err=True)
     if not options.has_seen(Event.ATTENDED):
-        output.say(
-            "note: no attention call of this run went through mm_fsdp_ops. Load the model with "
-            'attn_implementation="flash_attention_2", and let child processes inherit the environment.',
-            err=True,
-        )
+        output.say(f"note: {run_setup.NO_ATTENTION}", err=True)

@@ -7,64 +7,60 @@ from typing import Any
 
 import torch
 
-from mm_fsdp_ops.core.errors import PatchError
+from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.patching import locate
 from mm_fsdp_ops.patches.trainers import replicas
+from mm_fsdp_ops.patches.trainers.tool import WITHOUT_RING, Tool
 from mm_fsdp_ops.sequence.documents import IGNORED
 from mm_fsdp_ops.sequence.record import RECORD_KEY
 
-PACKAGE = "swift"
-ATTENTION_REMEDY = "Add --attn_impl flash_attn to ms-swift's arguments."
-_RELEASES = "4.6.0"
-_HOOKS = (
-    "swift.trainers.mixin:SwiftMixin.prepare_logits_to_keep",
-    "swift.trainers.mixin:SwiftMixin._compute_acc",
-    "swift.trainers.mixin:DataLoaderMixin.get_train_dataloader",
-    "swift.dataloader:BatchSamplerShard",
-    "swift.dataloader:DataLoaderDispatcher",
-)
+_SAMPLER = "swift.dataloader:BatchSamplerShard"
+_DISPATCHER = "swift.dataloader:DataLoaderDispatcher"
+_SFT_TRAINER = "swift.trainers:Seq2SeqTrainer"
 
 
-def obstacles(trainer: Any) -> Iterator[str]:
-    try:
-        for hook in _HOOKS:
-            locate(hook)
-    except PatchError as error:
-        raise _moved(hook) from error
-    args, without_ring = trainer.args, "or leave out --ring and --ulysses."
-    if trainer.template.sequence_parallel_size > 1:
-        yield f"ms-swift's own sequence parallelism. Leave out --sequence_parallel_size, {without_ring}"
-    if trainer.model_meta.is_multimodal:
-        yield "a multimodal model in ms-swift, which embeds a batch as a whole. Leave out --ring and --ulysses."
-    for option in "enable_dft_loss", "enable_channel_loss":
-        if getattr(args, option, False):
-            yield f"ms-swift's --{option}, which shifts labels inside a shard. Leave it out, {without_ring}"
+def _obstacles_to_sharding(trainer: Any) -> Iterator[str]:
+    args, template = trainer.args, trainer.template
+    if not isinstance(trainer, locate(_SFT_TRAINER)):
+        yield (
+            f"ms-swift's {type(trainer).__name__}, whose loss is no sum over tokens. Use swift sft or swift pt on a "
+            f"causal LM, {WITHOUT_RING}"
+        )
+    if template.sequence_parallel_size > 1:
+        yield f"ms-swift's own sequence parallelism. Set --sequence_parallel_size 1, {WITHOUT_RING}"
+    if trainer.model_meta.is_multimodal or not trainer.model_accepts_loss_kwargs:
+        yield f"a multimodal model in ms-swift, which embeds a batch as a whole. Use a text model, {WITHOUT_RING}"
+    for option in "enable_dft_loss", "enable_channel_loss", "loss_type":
+        if getattr(args, option):
+            yield f"ms-swift's --{option}, which shifts labels inside a shard. Leave it out, {WITHOUT_RING}"
+    is_binary = template.is_binary_loss_scale
+    if not (template.loss_scale.is_binary_loss_scale if is_binary is None else is_binary):
+        yield f"a --loss_scale with weights other than 0 and 1 in ms-swift. Set --loss_scale default, {WITHOUT_RING}"
     if trainer.model_info.is_moe_model and args.router_aux_loss_coef:
-        yield f"ms-swift's own weighting of the balancing loss. Set --router_aux_loss_coef 0, {without_ring}"
+        yield f"ms-swift's own weighting of the balancing loss. Set --router_aux_loss_coef 0, {WITHOUT_RING}"
+    if args.tuner_type == "adalora" or args.optimizer == "galore":
+        yield f"AdaLoRA or GaLore in ms-swift, which count each rank as a replica. Use LoRA, {WITHOUT_RING}"
 
 
-def _moved(hook: str) -> PatchError:
-    return PatchError(f"This release of ms-swift has changed {hook}. Install one that has been run: {_RELEASES}.")
-
-
-class Mixin(replicas.TrainerMixin):
-    """It goes in front of the methods for the causal-LM loss."""
-
+class _Mixin(replicas.TrainerMixin):
     custom_metrics: Any
     _is_repeated_batch: bool
+    _packs: Any
     _targets: torch.Tensor | None = None
     """Of the batch whose loss is being computed, if that came from `shard_batch`."""
 
     def get_train_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        if self._packs is not None:
+            raise UnsupportedError("ms-swift builds its own data loader. Leave out sampler, and use its --packing.")
         loader, state = self._stock().get_train_dataloader(*args, **kwargs), self._parallel_state
-        if isinstance(loader, locate("swift.dataloader:DataLoaderDispatcher")):
+        if isinstance(loader, locate(_DISPATCHER)):
             loader.base_dataloader = _ForEachRank(loader.base_dataloader, state.cp_size)
             return loader
         sampler = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)  # Resuming wraps it.
         # ms-swift gives the same batches to each run of tp_size ranks, which is how a replica's ranks lie too.
         sampler.tp_size = state.cp_size
         if (getattr(sampler, "rank", None), getattr(sampler, "world_size", None)) != (state.dp_rank, state.dp_size):
-            raise _moved("swift.dataloader:BatchSamplerShard")
+            raise TOOL.has_changed(_SAMPLER)
         sampler.total_samples = len(loader.dataset) // state.dp_size
         self._seed_workers_by_replica(loader)
         return loader
@@ -76,7 +72,9 @@ class Mixin(replicas.TrainerMixin):
             return
         kept = (inputs["shift_labels"] != IGNORED).any(0)
         kept[-1] = True  # A rank with no targets still needs a loss to take the gradient of.
-        inputs.update(logits_to_keep=kept, labels=inputs["labels"][:, kept], shift_labels=inputs["shift_labels"][:, kept])
+        inputs.update(
+            logits_to_keep=kept, labels=inputs["labels"][:, kept], shift_labels=inputs["shift_labels"][:, kept]
+        )
 
     def _call_compute_loss(self, model: Any, inputs: Any, return_outputs: bool, count: float, scale: int) -> Any:
         """Given a count, ms-swift would weight the model's mean by the labels that it sees. So the model divides."""
@@ -106,3 +104,21 @@ class _ForEachRank:
     def __iter__(self) -> Iterator[Any]:
         for batch in self._loader:
             yield from [batch] * self._ranks
+
+
+TOOL = Tool(
+    name="ms-swift",
+    package="swift",
+    release="4.6.0",
+    hooks=(
+        f"{_SFT_TRAINER}.prepare_logits_to_keep",
+        f"{_SFT_TRAINER}._compute_acc",
+        "swift.trainers.mixin:DataLoaderMixin.get_train_dataloader",
+        "swift.loss_scale:LossScale.is_binary_loss_scale",
+        _SAMPLER,
+        _DISPATCHER,
+    ),
+    attention_remedy="Add --attn_impl flash_attn to ms-swift's arguments.",
+    obstacles_to_sharding=_obstacles_to_sharding,
+    mixin=_Mixin,
+)

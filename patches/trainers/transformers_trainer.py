@@ -13,10 +13,9 @@ from torch import Tensor
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.patching import locate
 from mm_fsdp_ops.distributed.state import ParallelState
-from mm_fsdp_ops.patches.trainers import llama_factory, ms_swift, own_compute_loss, replicas, trainer_packs
+from mm_fsdp_ops.patches.trainers import own_compute_loss, replicas, tools, trainer_packs
 from mm_fsdp_ops.patches.trainers.own_compute_loss import LossWatch, owner_of_loss, stock_owner_of_loss
-from mm_fsdp_ops.patches.transformers.names import is_ours
-from mm_fsdp_ops.patches.transformers.structure import submodels, windows_of
+from mm_fsdp_ops.patches.transformers.structure import windows_of
 from mm_fsdp_ops.sequence.batch import shard_batch
 from mm_fsdp_ops.sequence.counts import count_targets
 from mm_fsdp_ops.sequence.documents import read_documents
@@ -25,7 +24,6 @@ from mm_fsdp_ops.sequence.sampler import PackingSampler
 
 CAUSAL_LOSSES = ("transformers", "Trainer"), ("trl", "SFTTrainer")
 """The stock losses. A subclass's own `compute_loss` is tested against them as it runs."""
-_TOOLS = llama_factory, ms_swift
 
 
 def check_trainer(trainer: Any) -> None:
@@ -38,38 +36,19 @@ def check_trainer(trainer: Any) -> None:
     _refuse_first(_obstacles(trainer))
 
 
-def require_our_attention(trainer: Any) -> None:
-    """Raise if the trainer's model would run on another attention, and name its tool's setting."""
-    model = getattr(trainer, "model", None)
-    models = list(submodels(model)) if isinstance(model, torch.nn.Module) else []
-    names = [part.config._attn_implementation for part in models]
-    if models and not any(map(is_ours, names)):
-        tool = _tool_of(trainer)
-        remedy = tool.ATTENTION_REMEDY if tool else "Load the model with attn_implementation='flash_attention_2'."
-        raise UnsupportedError(f"{type(trainer).__name__} would run on {names[0]} attention, not on ours. {remedy}")
-
-
 def attach(trainer: Any, state: ParallelState, sampler: PackingSampler | None) -> None:
     """Make the trainer distribute its batches by replica, and shard each one over the replica's ranks.
 
     `sampler` has the packs of this rank's replica.
     """
-    tool, stock_class = _tool_of(trainer), type(trainer)
-    if tool is ms_swift and sampler is not None:
-        raise UnsupportedError("ms-swift builds its own data loader. Leave out sampler, and use its --packing.")
-    mixin = _Sharding if tool is None else type("_Sharding", (tool.Mixin, _Sharding), {})
+    tool, stock_class = tools.tool_of(trainer), type(trainer)
+    mixin = _Sharding if tool is None else type("_Sharding", (tool.mixin, _Sharding), {})
     replicas.put_in_front(trainer, mixin, state)
     trainer._stock_class = stock_class
     trainer._packs = sampler
     trainer._windows = windows_of(trainer.model.config)
     # The patch makes every head take the divisor. See compute_loss for the averaging.
     trainer.model_accepts_loss_kwargs, trainer.args.average_tokens_across_devices = True, False
-
-
-def _tool_of(trainer: Any) -> Any:
-    """The adapter for the tool that has made this trainer, if it needs one."""
-    packages = {parent.__module__.partition(".")[0] for parent in type(trainer).__mro__}
-    return next((tool for tool in _TOOLS if tool.PACKAGE in packages), None)
 
 
 def _refuse_first(obstacles: Iterator[str]) -> None:
@@ -85,10 +64,12 @@ def _replaced_losses(trainer: Any) -> Iterator[str]:
 
 
 def _obstacles(trainer: Any) -> Iterator[str]:
+    if tool := tools.tool_of(trainer):
+        tool.require_hooks()
+        yield from tool.obstacles_to_sharding(trainer)
+        yield from tool.obstacles_to_the_patch(trainer)
     if not hasattr(trainer, "label_smoother"):  # As in PPO trainers, which never call Trainer.__init__.
         yield f"{type(trainer).__name__}, which has a training loop of its own. {own_compute_loss.REMEDY}"
-    if tool := _tool_of(trainer):
-        yield from tool.obstacles(trainer)
     yield from replicas.obstacles(trainer)
     yield from _replaced_losses(trainer)
     owner = stock_owner_of_loss(type(trainer))
@@ -104,10 +85,10 @@ class _Sharding(replicas.TrainerMixin):
     _windows: list[int | None] | None
     _packs: PackingSampler | None
     _stock_class: type
-    _repeated_batches = 0
-    """How many batches of an evaluation only fill its last round."""
     _is_repeated_batch = False
+    """Whether the batch being evaluated only fills the last round."""
     compute_metrics: Any
+    gather_function: Any
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         _refuse_first(_replaced_losses(self))  # A program may have changed its trainer since.
@@ -136,7 +117,9 @@ class _Sharding(replicas.TrainerMixin):
         """accelerate fills the last round with repeated rows, which would enter a loss. Repeat whole batches."""
         loader = self._stock().get_eval_dataloader(*args, **kwargs)
         dealer: Any = getattr(loader, "batch_sampler", None)
-        self._repeated_batches = 0
+        generates = getattr(self.args, "predict_with_generate", False)
+        if self.gather_function == self.accelerator.gather and not generates:
+            self.gather_function = self.accelerator.gather_for_metrics  # Seq2SeqTrainer's choice keeps the repeats.
         if (
             self.compute_metrics is None
             and hasattr(dealer, "even_batches")
@@ -144,10 +127,8 @@ class _Sharding(replicas.TrainerMixin):
         ):
             # With persistent workers the loader comes back at each evaluation, and has been filled before.
             batches = vars(dealer).setdefault("_unfilled_batches", list(dealer.batch_sampler))
-            self._repeated_batches = -len(batches) % dealer.num_processes
-            dealer.batch_sampler, dealer.even_batches = batches + batches[:1] * self._repeated_batches, False
-            # Seq2SeqTrainer has just chosen a gather that would keep the repeated batches' losses.
-            self.gather_function = self.accelerator.gather_for_metrics
+            repeats = batches[:1] * (-len(batches) % dealer.num_processes)
+            dealer.batch_sampler, dealer.even_batches = batches + repeats, False
         return loader
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], int]:
@@ -215,9 +196,7 @@ class _Sharding(replicas.TrainerMixin):
         losses = torch.zeros(state.cp_size, device=state.device)
         with torch.no_grad(), self._stock().compute_loss_context_manager():
             for number, batch in enumerate(batches):
-                later_batches = self.args.world_size - 1 - (state.dp_rank * state.cp_size + number)
-                is_last_round = self.accelerator.gradient_state.end_of_dataloader
-                self._is_repeated_batch = is_last_round and later_batches < self._repeated_batches
+                self._is_repeated_batch = self._only_fills_last_round(state.dp_rank * state.cp_size + number)
                 local = self._stock()._prepare_inputs(_without_divisor(shard_batch(batch)))
                 documents = read_documents(batch)
                 # The ranks' mean is the loss, also with a term that each of them adds whole, as TRL's balancing loss.
@@ -225,6 +204,10 @@ class _Sharding(replicas.TrainerMixin):
                 losses[number] = self._loss_of_shard(model, local, False, count)
         dist.all_reduce(losses, group=state.cp_group)
         return losses[state.cp_group.rank()] / state.cp_size, None, None
+
+    def _only_fills_last_round(self, rank: int) -> bool:
+        progress = self.accelerator.gradient_state
+        return progress.end_of_dataloader and 0 < progress.remainder <= rank * self.args.eval_batch_size
 
 
 def _without_divisor(local: Mapping[str, Any]) -> dict[str, Any]:

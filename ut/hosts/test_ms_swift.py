@@ -56,4 +56,6 @@ def job(name, settings="", run_options=None, ranks=1):
 
 
 def run(folder, jobs, command="sft"):
-    return run_jobs(folder, PACKAGES, f"swift.cli.{command}", ["swift.pipelines.train.sft", "swift.trainers.seq2seq_trainer"], jobs)
+    return run_jobs(
+        folder, PACKAGES, f"swift.cli.{command}", ["swift.pipelines.train.sft", "swift.trainers.seq2seq_trainer"], jobs
+    )
