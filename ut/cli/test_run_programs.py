@@ -102,3 +102,31 @@ def test_a_trainer_is_served_after_its_outermost_constructor_or_is_refused(tmp_p
     assert outcome.status == 0
     assert "Tool runs on" in outcome.err
     assert_refused(command("run", "train.py", "sdpa", folder=tmp_path), "Tool would run on sdpa")
+
+
+LOOP = """
+import sys, torch
+from ut import models
+
+model = models.build("llama", sys.argv[1])
+optimizer = torch.optim.SGD(model.parameters(), lr=0)
+optimizer.step()  # As torch does to load a checkpoint.
+optimizer.param_groups[0]["lr"] = 0.1
+tokens = torch.arange(8)[None]
+model(tokens, labels=tokens).loss.backward()
+optimizer.step()
+print("updated")
+"""
+
+
+@pytest.mark.slow
+def test_a_loop_is_stopped_before_it_learns_without_what_was_asked_for(tmp_path):
+    (tmp_path / "train.py").write_text(LOOP)
+    assert command("run", "train.py", "flash_attention_2", folder=tmp_path)[:2] == (0, "updated\n")
+    for arguments, cause in [
+        (["train.py", "sdpa"], "about to update its weights"),
+        (["--ring", 2, "train.py", "flash_attention_2"], "made no transformers Trainer"),
+    ]:
+        outcome = command("run", *arguments, folder=tmp_path)
+        assert_refused(outcome, cause)
+        assert outcome.out == ""

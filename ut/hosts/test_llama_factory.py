@@ -6,7 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from ut.hosts.tool_jobs import Job, assert_same_run, make_model_and_data, run_jobs, run_recipe
+from ut.hosts.tool_jobs import (
+    Job,
+    assert_refused,
+    assert_same_run,
+    assert_trained,
+    make_model_and_data,
+    run_jobs,
+    run_recipe,
+)
 
 pytestmark = [
     pytest.mark.slow,
@@ -29,7 +37,7 @@ output_dir: recipe
 per_device_train_batch_size: 2
 per_device_eval_batch_size: 1
 gradient_accumulation_steps: 2
-max_steps: 3
+num_train_epochs: 1
 optim: sgd
 learning_rate: 0.2
 lr_scheduler_type: constant
@@ -54,8 +62,49 @@ def write_config(folder):
 
 def job(name, settings="", run_options=None, ranks=1):
     attention = [] if run_options is None else ["flash_attn=fa2"]
-    return Job(name, ["train", "sft.yaml", f"output_dir={name}", *attention, *settings.split()], run_options, ranks)
+    return Job(name, ("train", "sft.yaml", f"output_dir={name}", *attention, *settings.split()), run_options, ranks)
 
 
 def run(folder, jobs):
     return run_jobs(folder, PACKAGES, "llamafactory.cli", ["llamafactory.train.tuner"], jobs)
+
+
+PAIRS = "dataset=pairs eval_dataset=pairs"
+PACKS = "neat_packing=true cutoff_len=128 per_device_train_batch_size=1 max_steps=3"
+VARIANTS = {
+    "packs": (f"{PACKS} finetuning_type=lora", "--fuse --ring 2", 2),
+    "pt": ("stage=pt cutoff_len=32 max_steps=3", "--ulysses 2", 2),
+    "dpo": (f"stage=dpo {PAIRS}", "--fuse", 1),
+}
+"""The settings, and the options and ranks with which they must match the stock tool."""
+REFUSED = {
+    job("default", "flash_attn=auto", ""): "would run on sdpa attention.*flash_attn=fa2",
+    job("leaky-packs", "packing=true", ""): "packing without neat_packing",
+    job("value-head", f"stage=rm {PAIRS}", "--fuse"): "Leave out --fuse",
+    job("dpo-ring", f"stage=dpo {PAIRS}", "--ring 2"): "stage dpo.*leave out --ring",
+    job("dft", "use_dft_loss=true", "--ring 2"): "use_dft_loss=false",
+    job("prompts", f"{PACKS} train_on_prompt=true", "--ring 2", 2): "neat_packing and train_on_prompt",
+}
+
+
+def test_its_config_trains_as_stock_does_or_is_refused(tmp_path):
+    make_model_and_data(tmp_path)
+    write_config(tmp_path)
+    jobs = [
+        job("stock"),
+        job("alone", "", "--fuse"),
+        job("replicas", "per_device_train_batch_size=1", "--fuse --ring 2", 4),
+    ]
+    for name, (settings, options, ranks) in VARIANTS.items():
+        jobs += [job(f"{name}-stock", settings), job(name, settings, options, ranks)]
+    results = run(tmp_path, [*jobs, *REFUSED])
+    printed = run_recipe(tmp_path, PACKAGES, "llamafactory-cli")
+
+    assert_trained({each.name: results[each.name] for each in jobs})
+    assert "runs on a ring of 2" in printed
+    assert "swapped" in printed
+    for name in "alone", "replicas", "recipe":
+        assert_same_run(tmp_path / name, tmp_path / "stock")
+    for name in VARIANTS:
+        assert_same_run(tmp_path / name, tmp_path / f"{name}-stock")
+    assert_refused(tmp_path, results, {each.name: cause for each, cause in REFUSED.items()})

@@ -1,12 +1,24 @@
 """ms-swift's own command and config under `run`, against the stock tool on SDPA in one process."""
 
+import dataclasses
 import importlib.util
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
-from ut.hosts.tool_jobs import Job, assert_same_run, logged, make_model_and_data, run_jobs, run_recipe
+import mm_fsdp_ops as mm
+from mm_fsdp_ops.patches.trainers.ms_swift import TOOL
+from ut.hosts.tool_jobs import (
+    Job,
+    assert_refused,
+    assert_same_run,
+    assert_trained,
+    make_model_and_data,
+    run_jobs,
+    run_recipe,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(importlib.util.find_spec("swift") is None, reason="needs ms-swift")]
 
@@ -27,7 +39,7 @@ CONFIG = {
     "add_version": False,
     "per_device_train_batch_size": 2,
     "gradient_accumulation_steps": 2,
-    "max_steps": 3,
+    "num_train_epochs": 1,
     "optim": "sgd",
     "learning_rate": 0.2,
     "lr_scheduler_type": "constant",
@@ -52,10 +64,50 @@ def job(name, settings="", run_options=None, ranks=1):
     if ranks == 1:
         del config["ddp_backend"]
     arguments = [text for option, value in config.items() for text in (f"--{option}", str(value))]
-    return Job(name, [*arguments, *settings.split()], run_options, ranks)
+    return Job(name, (*arguments, *settings.split()), run_options, ranks)
 
 
 def run(folder, jobs, command="sft"):
     return run_jobs(
         folder, PACKAGES, f"swift.cli.{command}", ["swift.pipelines.train.sft", "swift.trainers.seq2seq_trainer"], jobs
     )
+
+
+STREAM = "--streaming true --max_steps 3 --tuner_type lora --use_logits_to_keep false"
+LOSSES = "loss", "grad_norm", "eval_loss"
+REFUSED = {
+    job("default", "--attn_impl sdpa", ""): "would run on sdpa attention.*--attn_impl flash_attn",
+    job("classifier", "--task_type seq_cls --num_labels 2", "--ring 2"): "ms-swift's Trainer.*leave out --ring",
+    job("dft", "--enable_dft_loss true", "--ring 2"): "--enable_dft_loss",
+    job("weights", "--loss_scale hermes", "--ring 2"): "--loss_scale default",
+}
+
+
+def test_its_config_trains_as_stock_does_or_is_refused(tmp_path):
+    make_model_and_data(tmp_path)
+    write_config(tmp_path)
+    jobs = [
+        job("stock"),
+        job("alone", "--padding_free true", "--fuse"),
+        job("replicas", "--padding_free true --per_device_train_batch_size 1", "--ring 2", 4),
+        job("resumed", "--resume_from_checkpoint stock/checkpoint-1", "--ring 2", 2),
+        job("stream-stock", STREAM),
+        job("stream", STREAM, "--ulysses 2", 2),
+    ]
+    results = run(tmp_path, [*jobs, *REFUSED])
+    printed = run_recipe(tmp_path, PACKAGES, "swift sft")
+
+    assert_trained({each.name: results[each.name] for each in jobs})
+    assert "runs on a ring of 2" in printed
+    assert "swapped" in printed
+    for name in "alone", "recipe":
+        assert_same_run(tmp_path / name, tmp_path / "stock", (*LOSSES, "eval_token_acc"))
+    for name, stock in ("replicas", "stock"), ("resumed", "stock"), ("stream", "stream-stock"):
+        assert_same_run(tmp_path / name, tmp_path / stock, (*LOSSES, "token_acc", "eval_token_acc"))
+    assert_refused(tmp_path, results, {each.name: cause for each, cause in REFUSED.items()})
+
+
+def test_a_moved_hook_names_the_release_that_has_run():
+    hook = "swift.gone:BatchSamplerShard"
+    with pytest.raises(mm.PatchError, match=rf"ms-swift has changed {hook}. Install {version('ms-swift')}"):
+        dataclasses.replace(TOOL, hooks=(hook,)).require_hooks()

@@ -23,13 +23,13 @@ from ut.ranks import free_port
 
 ROOT = Path(__file__).parents[2]
 GUIDE = ROOT / "docs/guides/llama-factory-and-ms-swift.md"
-TOLERANCE = 1e-4
+TOLERANCE = 1e-5
 CHAT = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
 
 
 class Job(NamedTuple):
     name: str
-    arguments: list[str]
+    arguments: tuple[str, ...]
     """The tool's own."""
     run_options: str | None = None
     """Of `mm-fsdp-ops run`. None runs the stock tool."""
@@ -62,7 +62,7 @@ def make_model_and_data(folder):
     def text():
         return " ".join(generator.choices("abcd", k=generator.randint(2, 20)))
 
-    for name, count in ("train", 16), ("eval", 5):  # No number of ranks divides the evaluation's batches.
+    for name, count in ("train", 12), ("eval", 5):  # No number of ranks divides the evaluation's batches.
         rows = [{"instruction": text(), "input": "", "output": text()} for _ in range(count)]
         (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
 
@@ -73,7 +73,7 @@ def _environment(packages):
     caches = {"HF_HOME": "cache", "MODELSCOPE_CACHE": "cache"}
     paths = {
         "PYTHONPATH": os.pathsep.join([str(ROOT), str(packages)]),
-        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),
+        "PATH": os.pathsep.join(["bin", sysconfig.get_path("scripts"), os.environ["PATH"]]),
     }
     return os.environ | offline | local | caches | paths | {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
@@ -95,6 +95,10 @@ def run_recipe(folder, packages, word):
     """Run the guide's command that has this word, as it is printed."""
     blocks = re.findall(r"^```bash\n(.*?)^```", GUIDE.read_text(), re.MULTILINE | re.DOTALL)
     (recipe,) = (block for block in blocks if word in block)
+    # LLaMA-Factory starts torchrun, which a venv lacks if it borrows its torch from another.
+    (folder / "bin").mkdir(exist_ok=True)
+    (folder / "bin/torchrun").write_text(f"#!{sys.executable}\nfrom torch.distributed.run import main\nmain()\n")
+    (folder / "bin/torchrun").chmod(0o755)
     return _call(["bash", "-ec", recipe], folder, packages)
 
 
@@ -103,6 +107,21 @@ def run_jobs(folder, packages, module, preloaded, jobs):
     (folder / "jobs.json").write_text(json.dumps(jobs))
     statuses = _call([sys.executable, "-m", __name__, module, *preloaded], folder, packages).splitlines()[-1]
     return {name: (status, (folder / f"{name}.log").read_text()) for name, status in json.loads(statuses).items()}
+
+
+def assert_trained(results):
+    for name, (status, printed) in results.items():
+        assert status == 0, (name, printed[-4000:])
+        assert "no attention call" not in printed, name
+
+
+def assert_refused(folder, results, causes):
+    """`causes` has a part of the error for each job's name."""
+    for name, cause in causes.items():
+        status, printed = results[name]
+        assert status != 0, name
+        assert re.search(f"error: .*{cause}", printed), (name, printed[-4000:])
+        assert not list(folder.glob(f"{name}/checkpoint-*")), name
 
 
 def assert_same_run(actual, expected, metrics=("loss", "grad_norm", "eval_loss")):
