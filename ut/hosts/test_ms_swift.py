@@ -73,7 +73,8 @@ def run(folder, jobs, command="sft"):
     )
 
 
-STREAM = "--streaming true --max_steps 3 --tuner_type lora --use_logits_to_keep false"
+# On several ranks, accelerate repeats samples of a streamed evaluation set, unless the ranks divide it.
+STREAM = "--streaming true --max_steps 3 --tuner_type lora --use_logits_to_keep false --val_dataset train.jsonl"
 LOSSES = "loss", "grad_norm", "eval_loss"
 REFUSED = {
     job("default", "--attn_impl sdpa", ""): "would run on sdpa attention.*--attn_impl flash_attn",
@@ -102,8 +103,9 @@ def test_its_config_trains_as_stock_does_or_is_refused(tmp_path):
     assert "swapped" in printed
     for name in "alone", "recipe":
         assert_same_run(tmp_path / name, tmp_path / "stock", (*LOSSES, "eval_token_acc"))
-    for name, stock in ("replicas", "stock"), ("resumed", "stock"), ("stream", "stream-stock"):
-        assert_same_run(tmp_path / name, tmp_path / stock, (*LOSSES, "token_acc", "eval_token_acc"))
+    for name in "replicas", "resumed":
+        assert_same_run(tmp_path / name, tmp_path / "stock", (*LOSSES, "token_acc", "eval_token_acc"))
+    assert_same_run(tmp_path / "stream", tmp_path / "stream-stock", (*LOSSES, "token_acc", "eval_token_acc"))
     assert_refused(tmp_path, results, {each.name: cause for each, cause in REFUSED.items()})
 
 
