@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -46,6 +47,15 @@ def refuse(trainer_class: type, finding: str) -> NoReturn:
     )
 
 
+class _StockLoss(NamedTuple):
+    """A loss that came back to the subclass, which may then change the tensor in place."""
+
+    value: Tensor
+    node: Any
+    factor: float
+    """What the subclass must multiply it by."""
+
+
 class LossWatch:
     """Watches one call. `count` is the number of targets to divide by, and `scale` the factor on the quotient."""
 
@@ -54,8 +64,7 @@ class LossWatch:
         self._inputs = {name: value.clone() if isinstance(value, Tensor) else value for name, value in inputs.items()}
         self._in_stock_method = False
         self._divisor = count
-        # The value and the autograd node of each loss that came back. The subclass may change the tensor in place.
-        self._stock_losses: list[tuple[Tensor, Any]] = []
+        self._stock_losses: list[_StockLoss] = []
 
     def run(self, model: nn.Module, compute_loss: Callable[[], Any]) -> Any:
         """Return what `compute_loss` returns, or raise on every rank."""
@@ -96,7 +105,7 @@ class LossWatch:
             self._note_loss(loss, factor=self._scale)
 
     def _note_loss(self, loss: Tensor, factor: int) -> None:
-        self._stock_losses.append((loss.detach() * (factor * self._divisor / self._count), loss.grad_fn))
+        self._stock_losses.append(_StockLoss(loss.detach().clone(), loss.grad_fn, factor * self._divisor / self._count))
 
     def _require_same_batch(self, passed: Mapping[str, Any], divisor: Any) -> None:
         """It may take out keys of its own, and add switches. A tensor that it has made might depend on the shard."""
@@ -115,23 +124,34 @@ class LossWatch:
     def _require_stock_loss(self, result: Any) -> None:
         if len(self._stock_losses) != 1:
             refuse(self._trainer_class, f"takes a loss from the model {len(self._stock_losses)} times, and not once")
-        loss, (expected, source) = _loss_in(result), self._stock_losses[0]
-        if not isinstance(loss, Tensor) or not _depends_only_on(loss, source):
+        loss, stock = _loss_in(result), self._stock_losses[0]
+        derivative = _derivative(loss, stock.node) if isinstance(loss, Tensor) else None
+        if derivative is None:
             refuse(self._trainer_class, "has a term that does not come from the model's loss")
+        expected = stock.value * stock.factor
         if not torch.allclose(loss.detach().float(), expected.float(), rtol=_ROUNDING, atol=0, equal_nan=True):
             refuse(self._trainer_class, f"returns {loss.item():.7g} where the stock loss is {expected.item():.7g}")
+        if stock.node is not None and not math.isclose(derivative.item(), stock.factor, rel_tol=_ROUNDING):
+            refuse(self._trainer_class, f"has {derivative.item() / stock.factor:.7g} times the stock loss's gradient")
 
 
 def _loss_in(result: Any) -> Any:
     return result[0] if isinstance(result, tuple) else result
 
 
-def _depends_only_on(loss: Tensor, source: Any) -> bool:
-    """Whether all of the gradient passes through the node `source`. A term with a weight of zero shows here."""
-    node = loss.grad_fn
-    while node is not None and node is not source:
-        inputs = [function for function, _ in node.next_functions if function is not None]
-        if len(inputs) != 1:
-            return False
-        node = inputs[0]
-    return node is source
+@torch.no_grad()
+def _derivative(loss: Tensor, source: Any) -> Tensor | None:
+    """Of `loss` by the output of the node `source`, or None if any gradient goes elsewhere, even with a weight of zero.
+
+    The nodes are called one by one, because `torch.autograd.grad` would set off FSDP's hooks on the model's output.
+    """
+    node: Any = loss.grad_fn
+    gradient = torch.ones_like(loss)
+    while node is not source:
+        inputs = [] if node is None else [place for place, (function, _) in enumerate(node.next_functions) if function]
+        if len(inputs) != 1 or not callable(node):
+            return None
+        gradients = node(gradient)
+        gradient = gradients[inputs[0]] if isinstance(gradients, tuple) else gradients
+        node = node.next_functions[inputs[0]][0]
+    return gradient

@@ -154,7 +154,8 @@ class _Sharding(replicas.TrainerMixin):
 
     def _call_compute_loss(self, model: Any, inputs: Any, return_outputs: bool, count: float, scale: int) -> Any:
         """Returns `scale` times the sum over this rank's targets, divided by `count`."""
-        return self._stock().compute_loss(model, inputs, return_outputs=return_outputs, num_items_in_batch=count)
+        options = {"return_outputs": True} if return_outputs else {}  # As the Trainer calls it.
+        return self._stock().compute_loss(model, inputs, num_items_in_batch=count, **options)
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None

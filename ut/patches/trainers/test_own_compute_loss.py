@@ -26,6 +26,11 @@ def _warms_a_term_up(self, model, inputs, num_items_in_batch):
     return loss + self.state.global_step * outputs.logits.square().mean()
 
 
+def _scales_the_gradient_alone(self, model, inputs, **options):
+    loss = Trainer.compute_loss(self, model, inputs, **options)
+    return 2 * loss - loss.detach()
+
+
 def _drops_the_divisor(self, model, inputs, **options):
     return Trainer.compute_loss(self, model, inputs)
 
@@ -51,6 +56,7 @@ def _reads_another_key(self, model, inputs, **options):
 REFUSED = {
     _scales_in_place: "where the stock loss is",
     _warms_a_term_up: "has a term",
+    _scales_the_gradient_alone: "has 2 times",
     _drops_the_divisor: "does not pass num_items_in_batch",
     _forgets_the_other_ranks: "where the stock loss is",
     _takes_the_labels: "does not pass labels",
