@@ -38,6 +38,11 @@ def _obstacles_to_sharding(trainer: Any) -> Iterator[str]:
     for option in _OWN_LOSSES:
         if getattr(settings, option):
             yield f"LLaMA-Factory's {option}, which shifts labels inside a shard. Add {option}=false, {WITHOUT_RING}"
+    if getattr(trainer.model.config, "output_router_logits", False):
+        yield (
+            "a balancing loss in LLaMA-Factory, which adds it whole for each micro-batch. Leave out moe_aux_loss_coef, "
+            f"and set output_router_logits to false in the model's config, {WITHOUT_RING}"
+        )
     if not trainer.model_accepts_loss_kwargs:
         yield (
             "a model for which LLaMA-Factory averages the micro-batches' own means, as it does for multimodal ones. "

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -83,6 +84,7 @@ REFUSED = {
     job("value-head", f"stage=rm {PAIRS}", "--fuse"): "Leave out --fuse",
     job("dpo-ring", f"stage=dpo {PAIRS}", "--ring 2"): "stage dpo.*leave out --ring",
     job("dft", "use_dft_loss=true", "--ring 2"): "use_dft_loss=false",
+    job("balancing", "model_name_or_path=routed", "--ring 2"): "Leave out moe_aux_loss_coef",
     job("prompts", f"{PACKS} train_on_prompt=true", "--ring 2", 2): "neat_packing and train_on_prompt",
 }
 
@@ -90,6 +92,8 @@ REFUSED = {
 def test_its_config_trains_as_stock_does_or_is_refused(tmp_path):
     make_model_and_data(tmp_path)
     write_config(tmp_path)
+    config = shutil.copytree(tmp_path / "model", tmp_path / "routed") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"output_router_logits": True}))
     jobs = [
         job("stock"),
         job("alone", "", "--fuse"),
