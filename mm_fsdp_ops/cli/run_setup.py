@@ -1,5 +1,6 @@
 """What `run` sets up in its own process and in each Python child, and how it learns what they have done."""
 
+import atexit
 import json
 import os
 from collections import deque
@@ -74,6 +75,7 @@ def set_up(options: RunOptions) -> None:
     from mm_fsdp_ops.training.fuse import fusing_loaded_models
 
     mm.apply_transformers_attention_patch(options.backend, options.strict)
+    atexit.register(_until_exit.close)  # Left to the garbage collector, they would close after their modules are gone.
     register_optimizer_step_pre_hook(partial(_before_optimizer_step, options))
     _until_exit.enter_context(recording(_RouteWatcher(options)))
     if options.fuse:

@@ -99,7 +99,9 @@ def run_recipe(folder, packages, word):
     (folder / "bin").mkdir(exist_ok=True)
     (folder / "bin/torchrun").write_text(f"#!{sys.executable}\nfrom torch.distributed.run import main\nmain()\n")
     (folder / "bin/torchrun").chmod(0o755)
-    return _call(["bash", "-ec", recipe], folder, packages)
+    printed = _call(["bash", "-ec", recipe], folder, packages)
+    assert not re.search(r'File ".*mm_fsdp_ops', printed), printed[-4000:]  # Errors at exit leave the status at 0.
+    return printed
 
 
 def run_jobs(folder, packages, module, preloaded, jobs):
