@@ -10,6 +10,7 @@ from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.exactness import guard
+from mm_fsdp_ops.patches.trainers.tools import tool_of
 from mm_fsdp_ops.patches.trainers.trainer_packs import check_sampler
 from mm_fsdp_ops.patches.trainers.transformers_trainer import attach, check_trainer
 from mm_fsdp_ops.patches.trainers.trl import trainers as trl_trainers
@@ -54,7 +55,7 @@ def parallelize_trainer(
             the sampler does not fit the dataset.
         UnsupportedError: If its model, its loss or one of its settings would not be exact. The message names it.
     """
-    if trl_trainers.served_class(trainer) is not None:
+    if trl_trainers.served_class(trainer) is not None and tool_of(trainer) is None:
         _parallelize_trl(trainer, ulysses_size, ring_size, check, sampler)
         return trainer
     check_trainer(trainer)
