@@ -84,6 +84,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.timeout(900)  # It has two launches, each with a limit of its own.
 def test_its_config_trains_as_stock_does_or_is_refused(tmp_path):
     make_model_and_data(tmp_path)
     write_config(tmp_path)

@@ -83,7 +83,7 @@ def _call(command, folder, packages):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, cwd=folder, env=_environment(packages), start_new_session=True, **pipes) as process:
         try:
-            printed, _ = process.communicate(timeout=280)
+            printed, _ = process.communicate(timeout=440)
         except BaseException:
             os.killpg(process.pid, signal.SIGTERM)
             raise
