@@ -26,7 +26,11 @@ def obstacles(trainer: Any) -> Iterator[str]:
     """What stands in the way whatever the loss is. Each item ends a sentence, and then gives the remedy."""
     args, config = trainer.args, getattr(trainer.accelerator, "parallelism_config", None)
     if not is_ours(name := trainer.model.config._attn_implementation):
-        yield f"{name} attention. Apply the patch, then load the model with attn_implementation='flash_attention_2'."
+        yield (
+            f"{name} attention. Apply the patch, then load the model with attn_implementation='flash_attention_2', "
+            "which for a model that TRL loads goes in model_init_kwargs. If the model is refused under that name, "
+            "leave out parallelize_trainer."
+        )
     if isinstance(trainer.model, FSDPModule):
         yield "a model that is sharded already. Leave out parallelize_model, and set fsdp in TrainingArguments."
     if trainer.model_init is not None:

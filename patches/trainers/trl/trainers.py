@@ -135,6 +135,12 @@ def _obstacles(trainer: Any, ranks_per_replica: int) -> Iterator[str]:
             "a model that is spread over several devices, as TRL loads it on Ascend. Pass {'device_map': None} as the "
             "config's model_init_kwargs, or as teacher_model_init_kwargs for a teacher."
         )
+    is_ddp = arguments.world_size > 1 and not trainer.is_fsdp_enabled
+    if arguments.torch_compile and is_ddp and issubclass(_mixin_of(trainer), Rollouts):
+        yield (
+            "torch_compile under DDP in a trainer that generates. TRL unwraps the compiled model in place, after which "
+            "each rank would learn by itself, in a stock run too. Leave out torch_compile, or use FSDP2."
+        )
     if arguments.auto_find_batch_size and arguments.world_size > 1:
         yield "auto_find_batch_size on several ranks, since only some may run out of memory. Set the batch size."
     if arguments.neftune_noise_alpha:

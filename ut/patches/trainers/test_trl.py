@@ -192,6 +192,8 @@ def _refuses(folder, made_before_the_patch):
     with_images.train_dataset = with_images.train_dataset.add_column("images", [[]] * 24)
     spread = made(dpo)
     spread.ref_model.hf_device_map = {"model": 0, "lm_head": 1}
+    compiled = made(grpo)
+    compiled.args.torch_compile = True
     old_config = made(grpo)
     old_config.args = made_before_the_patch
     for trainer, message in [
@@ -200,6 +202,7 @@ def _refuses(folder, made_before_the_patch):
         (with_images, "a dataset with images"),
         (spread, "'device_map': None"),
         (made(dpo, auto_find_batch_size=True), "auto_find_batch_size"),
+        (compiled, "torch_compile under DDP"),
         (old_config, "made before the patch"),
         (made(dpo, neftune_noise_alpha=5), "NEFTune"),
         (made(dpo, eval_use_gather_object=True), "eval_use_gather_object"),
