@@ -20,7 +20,8 @@ from ut.test_manual_loops import blocks
 
 pytest.importorskip("trl.trainer.distillation_trainer")
 pytestmark = pytest.mark.slow
-run_ranks = functools.partial(ranks.run_ranks, fresh=True)  # accelerate keeps its state for the life of a process.
+# accelerate keeps its state for the life of a process.
+run_ranks = functools.partial(ranks.run_ranks, fresh=True, timeout=280)
 
 GROUPS = {"num_generations": 2, "beta": 0.1}
 ACCUMULATED = {"gradient_accumulation_steps": 2}
@@ -48,7 +49,7 @@ ON_ONE_REPLICA = {
 }
 
 
-def _alone():
+def alone():
     if os.environ["WORLD_SIZE"] == "1":
         del os.environ["WORLD_SIZE"], os.environ["RANK"], os.environ["LOCAL_RANK"]
 
@@ -68,7 +69,7 @@ def _counting_whole_passes():
 
 
 def _run_all(jobs, folder, sizes=None, fsdp=False):
-    _alone()
+    alone()
     if sizes:
         mm.apply_transformers_attention_patch()
     wrapping = _let_accelerate_use_fsdp_on_cpus() if fsdp else {}

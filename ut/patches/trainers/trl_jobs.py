@@ -164,7 +164,7 @@ def run(job, folder, sizes=None, resume=None, **changes):
 
 def weights_of(model):
     whole = [weight.full_tensor() if isinstance(weight, DTensor) else weight for weight in model.parameters()]
-    return torch.cat([weight.detach().flatten() for weight in whole]).numpy()
+    return torch.cat([weight.detach().cpu().flatten() for weight in whole]).numpy()
 
 
 def logs_of(trainer):
