@@ -45,6 +45,8 @@ def require_served(engine: EngineConfig, model: Any) -> None:
     """Raise for the settings that the engine would otherwise ignore. `model` is verl's `HFModelConfig`."""
     attention = model.hf_config._attn_implementation
     is_critic = model.model_type == "value_model"
+    remote_classes = getattr(model.hf_config, "auto_map", None) or ()
+    has_remote_code = any(name.startswith(("AutoConfig", "AutoModel")) for name in remote_classes)
     refusals = [
         (
             engine.dtype != "bfloat16" or engine.precision("param_dtype", "bf16") == torch.float16,
@@ -78,7 +80,7 @@ def require_served(engine: EngineConfig, model: Any) -> None:
             f"The engine has its own attention, not {attention}. Leave model.override_config.attn_implementation out",
         ),
         (
-            type(model.hf_config).__module__.startswith("transformers_modules."),
+            model.trust_remote_code and has_remote_code,
             "Remote code is not loaded. Set model.trust_remote_code=false if transformers has this model",
         ),
     ]

@@ -18,7 +18,7 @@ _NAMES_IN = {
     "verl.utils.torch_dtypes:": "PrecisionType",
     "verl.workers.config:": "FSDPEngineConfig",
     "verl.workers.engine:": "EngineRegistry",
-    "verl.workers.engine.fsdp.utils:": "apply_npu_fsdp_patches",
+    "verl.workers.engine.fsdp.utils:": "apply_npu_fsdp_patches unfuse_moe_params",
 }
 
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from verl.utils.checkpoint.fsdp_checkpoint_manager import FSDPCheckpointManager
 from verl.utils.fsdp_utils import replace_lora_wrapper
+from verl.workers.engine.fsdp.utils import unfuse_moe_params
 
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.patches.transformers.saved import is_peft
@@ -24,7 +25,7 @@ RolloutWeights = tuple[Iterator[tuple[str, Tensor]], dict[str, Any] | None]
 def rollout_weights(model: Any, merge: bool, base_sync_done: bool | None) -> RolloutWeights:
     """A rollout that keeps the adapter apart asks once for the base model, and from then on for the adapter."""
     if merge or not is_peft(model):
-        return named_weights(model), None
+        return _model_weights(model), None
     if base_sync_done is None:
         raise UnsupportedError(
             "This checkpoint engine sends no adapter, so the rollout would never see what was learnt. Set "
@@ -32,10 +33,17 @@ def rollout_weights(model: Any, merge: bool, base_sync_done: bool | None) -> Rol
         )
     config = model.peft_config["default"]
     if base_sync_done:
-        return named_weights(model, merge_adapters=False), config.to_dict()
+        # Gather the adapter now. With SGLang, only the first rank of each tensor-parallel group iterates it.
+        adapter = list(named_weights(model, merge_adapters=False))
+        return iter(adapter), config.to_dict()
     with model.disable_adapter():  # named_weights decides what to merge in this call, and not as it yields.
-        base = named_weights(model)
+        base = _model_weights(model)
     return ((_name_in_rollout(name, config), weight) for name, weight in base), config.to_dict()
+
+
+def _model_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
+    """Experts go one by one, as from verl's own engine. A rollout would transpose Qwen3-VL-MoE's stacked ones."""
+    return unfuse_moe_params(named_weights(model), model.config.model_type)
 
 
 def _name_in_rollout(name: str, config: Any) -> str:

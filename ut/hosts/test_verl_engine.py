@@ -47,6 +47,7 @@ REFUSED = {
     f"{POLICY}.lora_adapter_path=adapter": "adapter's rank",
     f"{POLICY}.enable_activation_offload=true {POLICY}.enable_gradient_checkpointing=false": "checkpointing=true",
     f"{POLICY}.override_config.attn_implementation=sdpa": "attn_implementation out",
+    f"{POLICY}.path=remote {POLICY}.trust_remote_code=true": "trust_remote_code=false",
     "critic.model.path=vision": "no token classifier for qwen3_vl",
     "critic.model.lora_rank=2": "lora_rank=0",
 }
@@ -72,6 +73,8 @@ def make_inputs(folder):
         "critic": transformers.Qwen3ForTokenClassification(critic_config),
         "moe": models.build("qwen3_moe", "eager", num_experts=4),
         "vision": models.build("qwen3_vl", "eager"),
+        "vision-moe": models.build("qwen3_vl_moe", "eager"),
+        "remote": models.build("qwen3", "eager", auto_map={"AutoModelForCausalLM": "own.Qwen3ForCausalLM"}),
     }
     for name, model in by_name.items():
         model.save_pretrained(folder / name)
@@ -135,6 +138,8 @@ def plan_of(folder):
     new_adapter = ["model.lora_rank=2", "model.lora_alpha=2"]
     saved_adapter = [f"{POLICY}.lora_rank=2", f"{POLICY}.lora_adapter_path={folder}/adapter"]
     vision = f"{POLICY}.path={folder}/vision"
+    vision_moe = f"{POLICY}.path={folder}/vision-moe"
+    only_our_actor = [f"{ACTOR}.fsdp_config._target_=mm_fsdp_ops.verl.EngineConfig"]
     new_head = [f"critic.model.path={folder}/dense", "critic.checkpoint.save_contents=[hf_model]"]
     experts = [*SFT_RING, "+engine.expert_parallel_size=2"]
     offloaded = ["engine.param_offload=true", "engine.optimizer_offload=true", "model.enable_activation_offload=true"]
@@ -151,6 +156,7 @@ def plan_of(folder):
         "stock-ppo": ("ppo", stock_ppo),
         "stock-lora-actor": ("lora_actor", [*stock_ppo, *saved_adapter]),
         "stock-vision": ("vision_actor", [*stock_ppo, vision]),
+        "stock-vision-moe": ("first_weights", [*stock_ppo, vision_moe]),
     }
     four = {
         "replicas": sft("replicas", "dense", *SFT_RING, *hybrid),
@@ -161,18 +167,20 @@ def plan_of(folder):
         "experts": sft("experts", "moe", *experts, "trainer.save_freq=2"),
     }
     again = {"resumed": sft("resumed", "moe", *experts, f"trainer.resume_from_path={folder}/experts/global_step_2")}
+    mixed = {"mixed": ("after_verls_reference", [*stock_ppo, *only_our_actor])}
     two = {
         "bf16": sft_in_bf16("bf16", "dense", *SFT_RING),
         "lora": sft("lora", "dense", *SFT_RING, *new_adapter, *offloaded),
         "ppo-ring": ("ppo", our_ppo),
         "lora-actor": ("lora_actor", [*our_ppo, *saved_adapter]),
+        "vision-moe": ("first_weights", [*our_ppo, vision_moe, f"+{ACTOR}.fsdp_config.expert_parallel_size=2"]),
         "new-critic": ("new_critic", [*our_ppo, *new_head], f"{folder}/new-critic"),
         "refusals": ("refusals", our_ppo, list(REFUSED)),
         "waits": ("waits_in_an_offload", our_ppo),
         "registered": ("registered",),
         "moved-hook": ("moved_hook",),
     }
-    return [(1, stock), (2, two), (4, four), (4, again)]
+    return [(1, stock), (1, mixed), (2, two), (4, four), (4, again)]
 
 
 def launch(command, folder):
@@ -322,6 +330,12 @@ def test_an_actor_with_images_on_one_replica_of_two(folder):
     assert max((weight - before[name]).abs().max() for name, weight in tower.items()) > 1e-3
 
 
+def test_the_rollout_gets_experts_one_by_one_where_a_checkpoint_stacks_them(folder):
+    ours = result(folder, "vision-moe")
+    assert "model.language_model.layers.0.mlp.experts.7.up_proj.weight" in ours
+    torch.testing.assert_close(ours, result(folder, "stock-vision-moe"), atol=0, rtol=0)
+
+
 def test_a_critic_starts_from_a_language_model_and_is_exported(folder):
     values, from_export = result(folder, "new-critic")
     assert_close(values, from_export)
@@ -338,6 +352,10 @@ def test_the_engine_registers_for_ascend_and_cuda(folder):
 @pytest.mark.parametrize(("case", "remedy"), (REFUSED | REFUSED_IN_USE).items())
 def test_refusals(folder, case, remedy):
     assert remedy in result(folder, "refusals")[case]
+
+
+def test_verls_own_reference_is_refused_although_it_is_built_first(folder):
+    assert "for the actor, the reference and the critic" in result(folder, "mixed")
 
 
 def test_a_moved_hook_names_the_releases_that_have_run(folder):

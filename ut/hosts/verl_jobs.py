@@ -193,7 +193,25 @@ def lora_actor(settings):
     """With LoRA, the reference is the actor without its adapter."""
     actor = hybrid_worker(compose("ppo_trainer", settings), "actor")
     scores = {"reference": infer(actor, no_lora_adapter=True), "old": infer(actor)}
-    return {"scores": scores, "actor": update(actor)}
+    trained = update(actor)
+    weights, _ = actor.engine.get_per_tensor_param(base_sync_done=True)
+    adapter = dict(weights) if dist.get_rank() == 0 else None  # verl's SGLang rollout reads it on some ranks only.
+    return {"scores": scores, "actor": trained, "adapter": adapter}
+
+
+def first_weights(settings):
+    actor = hybrid_worker(compose("ppo_trainer", settings), "actor")
+    return rollout_weights(actor.engine, base_sync_done=True)[0]
+
+
+def after_verls_reference(settings):
+    """The message for an actor on our engine. verl builds the reference first."""
+    worker = ActorRolloutRefWorker(compose("ppo_trainer", settings).actor_rollout_ref, "actor_rollout_ref")
+    try:
+        with mock.patch("mm_fsdp_ops.verl.engine.require_served"):  # It would refuse the SDPA that verl's needs here.
+            worker.init_model()
+    except mm.UnsupportedError as error:
+        return str(error)
 
 
 def vision_actor(settings):
