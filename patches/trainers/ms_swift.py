@@ -19,6 +19,19 @@ _DISPATCHER = "swift.dataloader:DataLoaderDispatcher"
 _SFT_TRAINER = "swift.trainers:Seq2SeqTrainer"
 
 
+def _obstacles_to_the_patch(trainer: Any) -> Iterator[str]:
+    if trainer.template.sequence_parallel_size > 1:
+        yield (
+            "ms-swift's own sequence parallelism, which replaces the attention function. Set --sequence_parallel_size "
+            "1, and give run --ring or --ulysses instead."
+        )
+    if trainer.args.optimizer == "muonclip":
+        yield (
+            "ms-swift's MuonClip, which clips by the scores that it sees in SDPA or flash-attn, and would miss ours. "
+            "Choose another --optimizer."
+        )
+
+
 def _obstacles_to_sharding(trainer: Any) -> Iterator[str]:
     args, template = trainer.args, trainer.template
     if not isinstance(trainer, locate(_SFT_TRAINER)):
@@ -26,8 +39,11 @@ def _obstacles_to_sharding(trainer: Any) -> Iterator[str]:
             f"ms-swift's {type(trainer).__name__}, whose loss is no sum over tokens. Use swift sft or swift pt on a "
             f"causal LM, {WITHOUT_RING}"
         )
-    if template.sequence_parallel_size > 1:
-        yield f"ms-swift's own sequence parallelism. Set --sequence_parallel_size 1, {WITHOUT_RING}"
+    if len(set(getattr(trainer.model, "hf_device_map", {}).values())) > 1:
+        yield (
+            "a model that ms-swift has spread over several devices, as it does if it sees two or more for each rank. "
+            f"Set NPROC_PER_NODE to the number of visible devices and give no --device_map, {WITHOUT_RING}"
+        )
     if trainer.model_meta.is_multimodal or not trainer.model_accepts_loss_kwargs:
         yield f"a multimodal model in ms-swift, which embeds a batch as a whole. Use a text model, {WITHOUT_RING}"
     for option in "enable_dft_loss", "enable_channel_loss", "loss_type":
@@ -119,6 +135,7 @@ TOOL = Tool(
         _DISPATCHER,
     ),
     attention_remedy="Add --attn_impl flash_attn to ms-swift's arguments.",
+    obstacles_to_the_patch=_obstacles_to_the_patch,
     obstacles_to_sharding=_obstacles_to_sharding,
     mixin=_Mixin,
 )

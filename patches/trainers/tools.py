@@ -23,10 +23,11 @@ def tool_of(trainer: Any) -> Tool | None:
 def require_exact_under_patch(trainer: Any) -> None:
     """Raise if the trainer would run on another attention, or would not compute on ours what it does on SDPA."""
     tool, model = tool_of(trainer), getattr(trainer, "model", None)
+    # These come first, because one may be the reason why the attention is not ours.
+    for obstacle in tool.obstacles_to_the_patch(trainer) if tool else ():
+        raise UnsupportedError(f"mm-fsdp-ops run cannot serve {obstacle}")
     models = submodels(model) if isinstance(model, nn.Module) else ()
     names = [part.config._attn_implementation for part in models]
     if names and not any(map(is_ours, names)):
         remedy = tool.attention_remedy if tool else _ATTENTION_REMEDY
         raise UnsupportedError(f"{type(trainer).__name__} would run on {names[0]} attention, not on ours. {remedy}")
-    for obstacle in tool.obstacles_to_the_patch(trainer) if tool else ():
-        raise UnsupportedError(f"mm-fsdp-ops run cannot serve {obstacle}")

@@ -81,6 +81,10 @@ VARIANTS = {
 REFUSED = {
     job("default", "flash_attn=auto", ""): "would run on sdpa attention.*flash_attn=fa2",
     job("leaky-packs", "packing=true", ""): "packing without neat_packing",
+    job("leaky-evaluation", "packing=true do_train=false dataset=null", ""): "packing without neat_packing",
+    job("padding", "ignore_pad_token_for_loss=false", "--ring 2"): "ignore_pad_token_for_loss=true",
+    job("asft-fused", "use_asft_loss=true", "--fuse"): "use_asft_loss on a fused model",
+    job("asft-packs", f"{PACKS} use_asft_loss=true", ""): "use_asft_loss with neat_packing",
     job("value-head", f"stage=rm {PAIRS}", "--fuse"): "Leave out --fuse",
     job("dpo-ring", f"stage=dpo {PAIRS}", "--ring 2"): "stage dpo.*leave out --ring",
     job("dft", "use_dft_loss=true", "--ring 2"): "use_dft_loss=false",

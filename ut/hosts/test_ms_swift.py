@@ -5,11 +5,14 @@ import importlib.util
 import sys
 from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.patches.trainers.ms_swift import TOOL
+from mm_fsdp_ops.patches.trainers.tools import require_exact_under_patch
+from ut import models
 from ut.hosts.tool_jobs import (
     Job,
     assert_refused,
@@ -78,6 +81,7 @@ STREAM = "--streaming true --max_steps 3 --tuner_type lora --use_logits_to_keep 
 LOSSES = "loss", "grad_norm", "eval_loss"
 REFUSED = {
     job("default", "--attn_impl sdpa", ""): "would run on sdpa attention.*--attn_impl flash_attn",
+    job("muonclip", "--optimizer muonclip", ""): "MuonClip.*another --optimizer",
     job("classifier", "--task_type seq_cls --num_labels 2", "--ring 2"): "ms-swift's Trainer.*leave out --ring",
     job("dft", "--enable_dft_loss true", "--ring 2"): "--enable_dft_loss",
     job("weights", "--loss_scale hermes", "--ring 2"): "--loss_scale default",
@@ -108,6 +112,21 @@ def test_its_config_trains_as_stock_does_or_is_refused(tmp_path):
         assert_same_run(tmp_path / name, tmp_path / "stock", (*LOSSES, "token_acc", "eval_token_acc"))
     assert_same_run(tmp_path / "stream", tmp_path / "stream-stock", (*LOSSES, "token_acc", "eval_token_acc"))
     assert_refused(tmp_path, results, {each.name: cause for each, cause in REFUSED.items()})
+
+
+def test_its_own_sequence_parallelism_is_named_as_the_cause_of_another_attention():
+    trainer = type("Trainer", (), {"__module__": "swift.trainers"})()
+    trainer.model, trainer.template = models.build("llama", "sdpa"), SimpleNamespace(sequence_parallel_size=2)
+    with pytest.raises(mm.UnsupportedError, match="--sequence_parallel_size 1"):
+        require_exact_under_patch(trainer)
+
+
+def test_a_model_on_several_devices_is_not_sharded(monkeypatch):
+    """CPU ranks have one device, so a stand-in has the map that ms-swift would make."""
+    monkeypatch.setattr("mm_fsdp_ops.patches.trainers.ms_swift.locate", lambda path: SimpleNamespace)
+    model = SimpleNamespace(hf_device_map={"model": 0, "lm_head": 2})
+    obstacles = TOOL.obstacles_to_sharding(SimpleNamespace(model=model, args=None, template=None))
+    assert "NPROC_PER_NODE" in next(obstacles)
 
 
 def test_a_moved_hook_names_the_release_that_has_run():
