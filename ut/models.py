@@ -79,7 +79,10 @@ FAMILIES = {
     ),
     "bart": ("BartForConditionalGeneration", SEQ2SEQ),
     "whisper": ("WhisperForConditionalGeneration", SEQ2SEQ | {"num_mel_bins": 8, "max_source_positions": 7}),
-    "lfm2": ("Lfm2ForCausalLM", GQA | {"layer_types": ["conv", "full_attention"]}),
+    "minimax": (
+        "MiniMaxForCausalLM",
+        GQA | {"layer_types": ["linear_attention", "full_attention"], "num_local_experts": 2, "head_dim": 8},
+    ),
     "qwen3_5": ("Qwen3_5ForCausalLM", DELTA_NET),
     "qwen3_next": ("Qwen3NextForCausalLM", DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 16}),
 }

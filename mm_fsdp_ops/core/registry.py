@@ -89,7 +89,7 @@ class Registry:
             devices = operator.devices_of(backend)
             for device_type in ["cpu"] if "cpu" in devices else devices:
                 operator.kernels_for(backend, device_type)
-                if device_type == "cuda" and not torch.cuda.is_available():
+                if devices == ["cuda"] and not torch.cuda.is_available():
                     raise UnsupportedError(
                         f"backend={backend!r} needs a CUDA GPU, and torch finds none. Use backend='auto'."
                     )

@@ -4,9 +4,15 @@ Importing this package does not import torch.
 """
 
 from mm_fsdp_ops.core.registry import Registry
-from mm_fsdp_ops.ops import attention, experts, loss, rms_norm, rope, swiglu
+from mm_fsdp_ops.ops import attention, experts, loss, recurrence, rms_norm, rope, swiglu
 
 REGISTRY = Registry(
-    attention.OPERATOR, rms_norm.OPERATOR, rope.OPERATOR, swiglu.OPERATOR, experts.OPERATOR, loss.OPERATOR
+    attention.OPERATOR,
+    rms_norm.OPERATOR,
+    rope.OPERATOR,
+    swiglu.OPERATOR,
+    experts.OPERATOR,
+    loss.OPERATOR,
+    recurrence.OPERATOR,
 )
 """Attention stays first: `doctor` takes the effective backend from the first operator."""

@@ -1,10 +1,12 @@
 """The one call at startup."""
 
+import functools
+import pkgutil
 from collections.abc import Collection
 
 from mm_fsdp_ops.core import settings
 from mm_fsdp_ops.core.errors import InputError
-from mm_fsdp_ops.core.patching import MANAGER, Editor, Patch, PatchHandle
+from mm_fsdp_ops.core.patching import MANAGER, Editor, Patch, PatchHandle, locate
 from mm_fsdp_ops.exactness import guard
 from mm_fsdp_ops.ops import REGISTRY
 from mm_fsdp_ops.patches import models
@@ -17,6 +19,7 @@ from mm_fsdp_ops.patches.transformers import (
     forward,
     heads,
     loss,
+    mixers,
     neftune,
     refusals,
     registration,
@@ -35,7 +38,8 @@ def apply_transformers_attention_patch(
     Call it once at startup, before loading a model.
 
     Args:
-        backend: `auto`, `npu`, `flash-attn`, `liger`, `torch` or `npu-emulated`. `auto` goes by the tensors' device.
+        backend: `auto`, `npu`, `flash-attn`, `liger`, `fla`, `torch` or `npu-emulated`. `auto` goes by the tensors'
+            device.
         strict: A call that no fused kernel can run raises, and does not take the fallback.
         skip_families: Model families, such as `qwen3_5`, whose hooks to leave out because a new transformers has
             broken them.
@@ -52,9 +56,10 @@ def apply_transformers_attention_patch(
     REGISTRY.require_backend(backend)
     chosen = settings.Settings(backend, bool(strict))
     families = [patch for module in models.MODULES for patch in module.patches()]
-    known = sorted({family.name for module in models.MODULES for family in module.FAMILIES})
-    if not set(skip_families) <= set(known):
-        raise InputError(f"skip_families is {skip_families!r}. Pass a list out of {', '.join(known)}.")
+    known = {family.name for module in models.MODULES for family in module.FAMILIES}
+    if skip_families and not set(skip_families) <= known | _families_of_transformers():
+        raise InputError(f"skip_families is {skip_families!r}. Pass a list of folders in transformers.models.")
+    install_mixers = functools.partial(mixers.install, skipped_families=skip_families)
     return MANAGER.apply(
         [
             Patch("settings", lambda editor: editor.set(settings, "active", chosen), settings=chosen),
@@ -62,11 +67,16 @@ def apply_transformers_attention_patch(
             Patch("transformers.loading", registration.install_loading, ("transformers.functions",)),
             Patch("transformers.forward", forward.install, ("transformers.loading",)),
             Patch("transformers.hooks", _install_hooks, ("transformers.forward",)),
+            Patch("transformers.mixers", install_mixers, ("transformers.hooks",)),
             Patch("trl.generation_size", generation_size.install),
             Patch("verl.engines", verl_engines.install, ("transformers.hooks",)),
             *(patch for patch in families if patch.name.partition(".")[0] not in skip_families),
         ]
     )
+
+
+def _families_of_transformers() -> set[str]:
+    return {module.name for module in pkgutil.iter_modules(locate("transformers.models:__path__"))}
 
 
 def _install_hooks(editor: Editor) -> None:

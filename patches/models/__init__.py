@@ -1,6 +1,6 @@
 """The model families that need hooks of their own, a file for each kind of layer."""
 
-from mm_fsdp_ops.patches.models import qwen_delta_net, qwen_vl
+from mm_fsdp_ops.patches.models import qwen_vl
 
-MODULES = (qwen_vl, qwen_delta_net)
+MODULES = (qwen_vl,)
 """Each has `FAMILIES`, and `patches()` for those that the installed transformers has."""

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -17,8 +16,8 @@ from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.distributed.meshes import make_state
 from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.patches.trainers.peers import VERL_RELEASE, refuse_rewritten_media
+from mm_fsdp_ops.patches.transformers.hooks import on_model_classes
 from mm_fsdp_ops.patches.transformers.names import is_ours
-from mm_fsdp_ops.patches.transformers.registration import LOAD_CHECK
 from mm_fsdp_ops.patches.transformers.structure import is_stock_tower, submodels
 
 ENGINES = "verl.workers.engine.base"
@@ -29,22 +28,14 @@ def install(editor: Editor) -> None:
     """verl may be imported after the patch is applied, but not after an engine has built its model."""
     attached = False
 
-    def attach_if_imported() -> None:
+    def attach_if_imported(model_class: type | None = None) -> None:
         nonlocal attached
         if editor.active and not attached and ENGINES in sys.modules:
             _wrap_modes(editor)
             attached = True
 
-    def wrap(check: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(check)
-        def check_implementation(*args: Any, **kwargs: Any) -> Any:
-            attach_if_imported()
-            return check(*args, **kwargs)
-
-        return check_implementation
-
     attach_if_imported()
-    editor.wrap(LOAD_CHECK, wrap)  # Every model's constructor calls it.
+    on_model_classes(editor, attach_if_imported)
 
 
 def _wrap_modes(editor: Editor) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,9 +13,8 @@ from torch import Tensor
 
 from mm_fsdp_ops.core.patching import Editor, locate
 from mm_fsdp_ops.patches.transformers import balancing, checkpointing, keywords, loss, refusals
-from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, hooks_of, scope_of
+from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, hooks_of, on_model_classes, scope_of
 from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
-from mm_fsdp_ops.patches.transformers.registration import LOAD_CHECK
 from mm_fsdp_ops.sequence.boundaries import OFFSET_KEYS, mark_length_dynamic
 from mm_fsdp_ops.sequence.cpu_copies import one_forward_pass
 from mm_fsdp_ops.sequence.documents import read_documents, tokens_of
@@ -42,24 +41,7 @@ def install(editor: Editor) -> None:
             editor.set(owner, "forward", wrapper, watched=False)
             balancing.replace_function_of(editor, forward)
 
-    def wrapping_new_classes(check: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(check)
-        def check_implementation(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if editor.active:
-                wrap_forward(type(self))
-            return check(self, *args, **kwargs)
-
-        return check_implementation
-
-    for model_class in _subclasses(base):
-        wrap_forward(model_class)
-    editor.wrap(LOAD_CHECK, wrapping_new_classes)  # Every model's constructor calls it.
-
-
-def _subclasses(parent: Any) -> Iterator[type]:
-    for child in parent.__subclasses__():
-        yield child
-        yield from _subclasses(child)
+    on_model_classes(editor, wrap_forward)
 
 
 def _scoped(forward: Callable[..., Any], editor: Editor, base: type) -> Callable[..., Any]:

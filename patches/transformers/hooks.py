@@ -5,6 +5,7 @@ docs/adding-a-family.md walks through it.
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import inspect
 from collections.abc import Callable, Iterator
@@ -32,6 +33,8 @@ HOOKS: dict[tuple[type, str], Hook] = {}
 """By model class and the hook's name. A class may have several, and they run in the order in which they were added."""
 VISION, RECURRENCE = "vision", "recurrence"
 """A model with a hook of such a name may be packed and sharded although it has a tower, or recurrent layers."""
+LOAD_CHECK = "transformers.modeling_utils:PreTrainedModel._check_and_adjust_attn_implementation"
+"""Every model's constructor calls it."""
 CACHE_KEYS = ("past_key_values", "cache")
 
 
@@ -49,6 +52,29 @@ def add_step(editor: Editor, name: str, step: Callable[[Any, Scope, dict[str, An
         return nullcontext()
 
     add_hook(editor, name, hook)
+
+
+def on_model_classes(editor: Editor, action: Callable[[type], None]) -> None:
+    """Call `action` on each model class that exists, and again on a model's class whenever one is built."""
+
+    def wrap(check: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(check)
+        def check_implementation(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if editor.active:
+                action(type(self))
+            return check(self, *args, **kwargs)
+
+        return check_implementation
+
+    for model_class in _subclasses(locate("transformers.modeling_utils:PreTrainedModel")):
+        action(model_class)
+    editor.wrap(LOAD_CHECK, wrap)
+
+
+def _subclasses(parent: Any) -> Iterator[type]:
+    for child in parent.__subclasses__():
+        yield child
+        yield from _subclasses(child)
 
 
 def hooks_of(model: object) -> dict[str, Hook]:

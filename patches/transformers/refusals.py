@@ -5,27 +5,28 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.patching import Editor
 from mm_fsdp_ops.distributed import state as parallel
-from mm_fsdp_ops.patches.transformers import keywords, stock_attention
+from mm_fsdp_ops.patches.transformers import keywords, mixers, stock_attention
 from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, RECURRENCE, VISION, add_step, hooks_of
 from mm_fsdp_ops.patches.transformers.names import is_ours
-from mm_fsdp_ops.patches.transformers.structure import balances, is_stock, media_in, submodels
+from mm_fsdp_ops.patches.transformers.structure import balances, is_stock, media_in, own_modules, submodels
 from mm_fsdp_ops.sequence import recent_shards
 from mm_fsdp_ops.sequence.cpu_copies import cpu_copies, values_of, values_on_cpu
 from mm_fsdp_ops.sequence.documents import has_boundaries, tokens_of
 from mm_fsdp_ops.sequence.record import RECORD_KEY, record_of, shard_in
 from mm_fsdp_ops.sequence.scope import Scope
 
-_MIXER_NAMES = re.compile("Mamba|Recurrent|Rglru|DeltaNet|Lightning|LinearAttention|Conv1d|ShortConv|Indexer|N[Gg]ram")
+_BESIDE_MIXERS = re.compile("Rglru|DeltaNet|Lightning|Conv1d|ShortConv|Indexer|N[Gg]ram")
+"""What is still refused in a model whose mixers are hooked. Its other classes may be named after those mixers."""
+_MIXER_NAMES = re.compile(f"Mamba|Recurrent|LinearAttention|{_BESIDE_MIXERS.pattern}")
 _READ_PADDING = ("recurrent_gemma",)
 _CROSS_ATTENTION = "cross attention, which cannot tell whose encoder states are whose"
 _CROSS_INPUTS = "encoder_hidden_states", "cross_attention_states"
@@ -83,7 +84,8 @@ def _check_batch(model: Any, scope: Scope, arguments: dict[str, Any]) -> None:
     # A subclass may hand its keywords on unnamed. The model that it calls gets a check of its own.
     takes_any_keyword = any(item.kind is item.VAR_KEYWORD for item in parameters.values())
     hands_on = takes_any_keyword and not is_stock(type(model).forward)
-    takes_positions = "position_ids" in parameters or (hands_on and len(list(submodels(model))) > 1)
+    needs_none = mixers.has_no_attention(type(model))
+    takes_positions = "position_ids" in parameters or needs_none or (hands_on and len(list(submodels(model))) > 1)
     if scope.is_sharded:
         if obstacle:
             refuse(scope, f"has {obstacle}")
@@ -92,7 +94,7 @@ def _check_batch(model: Any, scope: Scope, arguments: dict[str, Any]) -> None:
         for problem, remedy in _sharding_problems(model, scope, arguments, takes_positions):
             refuse(scope, problem, remedy)
     else:
-        if "position_ids" not in parameters and len(list(submodels(model))) == 1:
+        if not takes_positions and len(list(submodels(model))) == 1:
             obstacle = obstacle or "no position_ids argument, and counts positions from the start of the row"
         if obstacle and scope.is_packed(len(tokens)):
             refuse(scope, f"has {obstacle}")
@@ -215,22 +217,21 @@ def length_dependent_ropes(config: Any) -> Iterator[tuple[str, int]]:
 
 
 def _unhandled_mixer(model: nn.Module) -> str | None:
-    return None if RECURRENCE in hooks_of(model) else _token_mixer(model)
+    if RECURRENCE not in hooks_of(model):
+        return _token_mixer(model)
+    return _token_mixer(model, _BESIDE_MIXERS, skipping=mixers.is_mixer)
 
 
-def _token_mixer(model: nn.Module) -> str | None:
+def _token_mixer(
+    model: nn.Module, names: re.Pattern[str] = _MIXER_NAMES, skipping: Callable[[nn.Module], bool] | None = None
+) -> str | None:
     """The first layer that is known by its class to mix tokens. This runs in every call, so it is one loop."""
     mixes_tokens: dict[type, bool] = {}
-    pending = list(reversed(model._modules.values()))
-    while pending:
-        module = pending.pop()
-        if module is None or isinstance(module, PreTrainedModel):  # It gets its own check, and a tower may convolve.
-            continue
+    for module in own_modules(model, skipping):
         kind = type(module)
         if kind not in mixes_tokens:
-            mixes_tokens[kind] = bool(_MIXER_NAMES.search(kind.__name__)) or issubclass(kind, nn.RNNBase | nn.Conv1d)
+            mixes_tokens[kind] = bool(names.search(kind.__name__)) or issubclass(kind, nn.RNNBase | nn.Conv1d)
         if mixes_tokens[kind]:
             name = next(name for name, each in model.named_modules() if each is module)
             return f"a layer that mixes tokens outside attention: {name} ({kind.__name__})"
-        pending.extend(reversed(module._modules.values()))
     return None

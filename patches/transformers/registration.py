@@ -11,7 +11,8 @@ from typing import Any
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.patching import Editor, locate, names_used_by
 from mm_fsdp_ops.ops.attention.entry import flash_attention_forward
-from mm_fsdp_ops.patches.transformers import availability, pretrained
+from mm_fsdp_ops.patches.transformers import availability, mixers, pretrained
+from mm_fsdp_ops.patches.transformers.hooks import LOAD_CHECK
 from mm_fsdp_ops.patches.transformers.masks import layer_mask
 from mm_fsdp_ops.patches.transformers.names import (
     ATTENTION_FUNCTIONS,
@@ -23,7 +24,6 @@ from mm_fsdp_ops.patches.transformers.names import (
 )
 
 MASK_FUNCTIONS = "transformers.masking_utils:ALL_MASK_ATTENTION_FUNCTIONS"
-LOAD_CHECK = "transformers.modeling_utils:PreTrainedModel._check_and_adjust_attn_implementation"
 
 
 def _register(editor: Editor, name: str, attention: Callable[..., Any], watched: bool = True) -> None:
@@ -65,6 +65,8 @@ def install_loading(editor: Editor) -> None:
 
 
 def require_registry_use(model: type) -> None:
+    if mixers.has_no_attention(model):
+        return
     remedy = "Load it by from_pretrained, with attn_implementation='sdpa' or 'eager'."
     if not (getattr(model, "_supports_flash_attn", False) or getattr(model, "_supports_flash_attn_2", False)):
         raise UnsupportedError(f"{model.__name__} does not support flash attention in this transformers. {remedy}")

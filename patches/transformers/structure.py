@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -40,6 +40,19 @@ def submodels(model: nn.Module) -> Iterator[Any]:
     from transformers import PreTrainedModel
 
     return (module for module in model.modules() if isinstance(module, PreTrainedModel))
+
+
+def own_modules(model: nn.Module, skipping: Callable[[nn.Module], bool] | None = None) -> Iterator[nn.Module]:
+    """The modules of a model, less the models inside it, which get their own hooks, and less what is skipped."""
+    from transformers import PreTrainedModel
+
+    pending = list(reversed(model._modules.values()))
+    while pending:
+        module = pending.pop()
+        if module is None or isinstance(module, PreTrainedModel) or (skipping and skipping(module)):
+            continue
+        yield module
+        pending.extend(reversed(module._modules.values()))
 
 
 def windows_of(config: Any) -> list[int | None] | None:

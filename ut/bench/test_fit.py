@@ -114,9 +114,9 @@ def test_a_job_that_cannot_fit(tmp_path):
     [
         (CONFIG, ["--ring", 3], "must divide the 2 ranks"),
         (transformers.BartConfig(architectures=["BartForConditionalGeneration"]), [], "no decoder"),
-        (transformers.Lfm2Config(layer_types=["conv", "full_attention"], num_hidden_layers=2), [], "recurrent layers"),
+        (transformers.MiniMaxConfig(num_hidden_layers=2), [], "mixes tokens outside attention"),
     ],
-    ids=["sizes", "bart", "lfm2"],
+    ids=["sizes", "bart", "minimax"],
 )
 def test_bad_input(tmp_path, config, arguments, cause):
     config.save_pretrained(tmp_path)

@@ -86,13 +86,13 @@ def _refusals():
         mm.shard_batch(good | {"attention_mask": torch.ones(1, 1, 8, 8)})
     with pytest.raises(mm.InputError, match="sharded already"):
         mm.shard_batch(mm.shard_batch(good), check=False)
-    with pytest.raises(mm.UnsupportedError, match=r"layers\.0\.conv"):
-        mm.parallelize_model(models.build("lfm2"))
+    with pytest.raises(mm.UnsupportedError, match=r"layers\.0\.self_attn"):
+        mm.parallelize_model(models.build("minimax"))
 
     local = mm.shard_batch(good)
     dynamic = {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
     for model, message in [
-        (models.build("lfm2"), "mixes tokens"),
+        (models.build("minimax"), "mixes tokens"),
         (models.build("llama", "sdpa"), "runs sdpa attention"),
         (models.build("bart"), "derives positions"),
         (models.build("llama", max_position_embeddings=4, **dynamic), "dynamic RoPE"),

@@ -1,6 +1,6 @@
-"""Packed Qwen3.5 on flash-linear-attention's Triton kernels, which Triton's interpreter runs on the CPU.
+"""Recurrences on flash-linear-attention's Triton kernels, which Triton's interpreter runs on the CPU.
 
-Triton and transformers choose their kernels when they are imported, so each rank runs this file in a new interpreter.
+Triton chooses its interpreter when it is imported, so each rank runs this file in a new interpreter.
 """
 
 import os
@@ -12,6 +12,9 @@ from unittest import mock
 import torch
 
 import mm_fsdp_ops as mm
+from mm_fsdp_ops.ops.recurrence import OPERATOR, fla
+from mm_fsdp_ops.ops.recurrence.cases import FORMS, check_scan
+from mm_fsdp_ops.ops.tokenwise.suite import Draw
 from ut import models
 from ut.ranks import run_ranks
 from ut.training.test_fsdp import assert_matches, step
@@ -30,8 +33,7 @@ class Counter(int):
 
 
 def interpret_kernels():
-    """Make transformers call the Triton kernels for CPU tensors, and return a spy on their entry."""
-    from transformers.integrations import hub_kernels
+    """Make the operator call the Triton kernels for CPU tensors, and return spies on the scan and the convolution."""
     from triton.runtime.autotuner import Autotuner
 
     def with_one_configuration(self, kernel, names, configurations, *args, **kwargs):
@@ -39,14 +41,14 @@ def interpret_kernels():
         construct(self, kernel, names, configurations[:1], *args, **kwargs)
 
     construct, Autotuner.__init__ = Autotuner.__init__, with_one_configuration
-    getattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES", {}).pop("fla", None)
 
     from fla.ops.common import chunk_delta_h
-    from fla.ops.gated_delta_rule.chunk import ChunkGatedDeltaRuleFunction as Rule
 
     chunk_delta_h.range = lambda *bounds: map(Counter, range(*bounds))
-    Rule.apply = mock.Mock(wraps=Rule.apply)
-    return Rule.apply
+    (kernel,) = fla.load()
+    spied = kernel._replace(scan=mock.Mock(wraps=kernel.scan), convolve=mock.Mock(wraps=kernel.convolve))
+    OPERATOR._loaded["auto", "cpu"] = (spied,)
+    return spied
 
 
 def build(implementation):
@@ -57,12 +59,17 @@ def build(implementation):
 
 
 def train(expected):
-    rule = interpret_kernels()
+    kernel = interpret_kernels()
     mm.apply_transformers_attention_patch()
-    mm.init_parallel_state(ring_size=2, timeout=120)
+    state = mm.init_parallel_state(ring_size=2, timeout=120)
     actual = step(mm.parallelize_model(build("flash_attention_2"), check=False), [models.packed(DOCS)])
-    assert [call.args[0].shape[1] for call in rule.call_args_list] == [2, sum(map(len, DOCS))]  # A probe, then the row.
+    assert kernel.convolve.called
+    assert any(call.args[3] is not None for call in kernel.scan.call_args_list)  # A run had an initial state.
     assert_matches(actual, expected)
+    for name in "KDA", "Mamba 2":
+        kernel.scan.reset_mock()
+        check_scan(FORMS[name], [12], Draw(torch.float32, state.device), "auto", state)
+        assert kernel.scan.called
     mm.destroy_parallel_state()
 
 

@@ -5,7 +5,7 @@ Floating-point tensors are fake: they have a shape and no values. Integers stay 
 
 import itertools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -22,40 +22,41 @@ from mm_fsdp_ops.bench.fit.memory import Memory
 from mm_fsdp_ops.ops.attention.kernels.interface import Gradients, Partial
 from mm_fsdp_ops.ops.attention.kernels.torch_cpu import CpuFlash
 from mm_fsdp_ops.ops.loss import tiles
-from mm_fsdp_ops.patches.models import qwen_delta_net
+from mm_fsdp_ops.ops.recurrence import tiles as recurrence_tiles
+from mm_fsdp_ops.ops.recurrence.interface import Tokens
 from mm_fsdp_ops.training.startup import apply_transformers_attention_patch
 
 aten = torch.ops.aten
 _FACTORIES = {f"aten::{name}" for name in ("empty", "empty_strided", "zeros", "ones", "full", "rand", "randn")}
 
 
-class _DeltaRule(torch.autograd.Function):
-    """It holds what a fused kernel does. transformers' own loop would hold far more, and take minutes."""
+class _Scan(torch.autograd.Function):
+    """It holds what a recurrence's kernel does between its passes. The real loop would take minutes on fake tensors."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
-        ctx.save_for_backward(*inputs)
-        return torch.empty_like(inputs[2])
+    def forward(ctx: Any, runs: int, initial: Tensor | None, *inputs: Any) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(initial, *inputs)
+        tokens = Tokens(*inputs)
+        return torch.empty_like(tokens.v), tokens.v.new_empty(runs, *tokens.state_shape, dtype=torch.float32)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return tuple(map(torch.empty_like, ctx.saved_tensors))
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        return None, *(None if saved is None else torch.empty_like(saved) for saved in ctx.saved_tensors)
 
 
 @contextmanager
 def patched() -> Iterator[None]:
-    """Apply our patch, over a stand-in for the recurrence of the Qwen families."""
+    """Apply our patch, over a stand-in for the kernel of recurrent layers."""
+    kernel = recurrence_tiles.KERNEL
 
-    def rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **_: Any) -> tuple[Tensor, None]:
-        return _DeltaRule.apply(q, k, v, g, beta), None
+    def scan(tokens: Tokens, options: Any, lengths: Any, initial: Tensor | None, wants_final: bool) -> Any:
+        if type(tokens.v) is Tensor:  # Real tensors, with which the patch tries a family's functions.
+            return kernel.scan(tokens, options, lengths, initial, wants_final)
+        return _Scan.apply(len(lengths) if wants_final else 0, initial, *tokens)
 
-    with ExitStack() as stack:
-        for family in qwen_delta_net.FAMILIES:
-            with suppress(ImportError, AttributeError):  # Not every release has each.
-                stack.enter_context(mock.patch(f"{family.module}.{qwen_delta_net.RULE}", rule))
-        stack.enter_context(mock.patch.object(qwen_delta_net, "_restarts_at_offsets", return_value=True))
-        with apply_transformers_attention_patch("torch"):
-            yield
+    stand_in = mock.patch.object(recurrence_tiles, "KERNEL", kernel._replace(scan=scan))
+    with stand_in, apply_transformers_attention_patch("torch"):
+        yield
 
 
 @contextmanager

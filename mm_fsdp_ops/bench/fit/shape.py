@@ -13,7 +13,7 @@ from torch import nn
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.ops.workloads import Heads
 from mm_fsdp_ops.patches.fusion import experts
-from mm_fsdp_ops.patches.models import qwen_delta_net
+from mm_fsdp_ops.patches.transformers.refusals import check_shardable
 
 LIMITS = {
     r"(^|_)(n|num)_(\w+_)?(layers?|blocks)$|coder_layers$|^depth$": 2**9,
@@ -50,12 +50,7 @@ class Shape(NamedTuple):
         hidden, query = setting("hidden_size"), setting("num_attention_heads")
         if not (modules and hidden and query) or config.is_encoder_decoder or not model.can_generate():
             raise UnsupportedError(f"{type(model).__name__} is no decoder with attention layers. Pass a causal LM.")
-        is_known = config.model_type.removesuffix("_text") in (family.name for family in qwen_delta_net.FAMILIES)
-        is_recurrent = 0 in layer_windows(config, len(modules))
-        if not is_known and (is_recurrent or any(isinstance(x, nn.Conv1d) for x in modules.modules())):
-            raise UnsupportedError(
-                f"The memory of {type(model).__name__} depends on kernels for its recurrent layers. Try a real step."
-            )
+        check_shardable(model)  # The memory of a recurrent layer that we do not run would depend on its own kernels.
         layers = [
             Layer(count_weights(layer), _expert_weights(layer), window)
             for layer, window in zip(modules, layer_windows(config, len(modules)), strict=False)

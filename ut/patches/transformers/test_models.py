@@ -145,9 +145,9 @@ def test_models_out_of_reach_are_refused_by_name(patched, family, cause):
 
 
 @pytest.mark.parametrize("form", [models.packed, models.with_offsets])
-def test_packed_input_to_a_convolution_is_refused_and_unpacked_input_is_not(patched, form):
-    ours, eager = pair("lfm2")
-    with pytest.raises(mm.UnsupportedError, match=r"layers\.0\.conv \(Lfm2ShortConv\)"):
+def test_packed_input_to_an_unknown_mixer_is_refused_and_unpacked_input_is_not(patched, form):
+    ours, eager = pair("minimax")
+    with pytest.raises(mm.UnsupportedError, match=r"layers\.0\.self_attn \(MiniMaxLightningAttention\)"):
         ours(**form(models.documents([3, 5])))
     assert_same_step(ours, eager, models.packed(models.documents([8])))
 

@@ -124,7 +124,7 @@ def test_stock_attention_takes_a_packed_batch_only_where_it_finds_the_documents(
         with pytest.raises(mm.UnsupportedError, match="did not keep the packed documents apart"):
             model(**mm.shard_batch(unsound))
     with pytest.raises(mm.UnsupportedError, match="mixes tokens"):
-        models.build("lfm2", implementation)(**mm.shard_batch(batch))
+        models.build("minimax", implementation)(**mm.shard_batch(batch))
 
 
 def test_without_the_patch_a_mask_of_ones_is_dropped():

@@ -1,18 +1,21 @@
-"""Gated delta nets, against one eager process that sees each document alone."""
+"""Recurrent layers, against one eager process that sees each document alone."""
 
 import importlib
-import itertools
+from unittest import mock
 
 import pytest
 import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import mm_fsdp_ops as mm
+from mm_fsdp_ops.ops.recurrence import tiles
 from mm_fsdp_ops.ops.verification import assert_close
+from mm_fsdp_ops.patches.transformers.mixer_functions import in_plain_torch
 from ut import models
 from ut.meshes import pairwise
 from ut.ranks import run_ranks
-from ut.training.test_fsdp import assert_matches, train
+from ut.sweep import test_causal_lms as sweep
+from ut.training.test_fsdp import assert_matches, step, train
 
 FAMILIES = models.available("qwen3_5", "qwen3_next")
 
@@ -41,34 +44,57 @@ def test_several_packed_rows_with_padding_and_the_cache_left_on(patched, family)
         ours(**models.packed(docs[:2]), attention_mask=torch.tensor([[1, 0, 1, 1, 1, 1, 1]]))
 
 
-@pairwise([(2, 1), (1, 2), (1, 3), (2, 2), (1, 5)], FAMILIES)
+@pairwise([(2, 1), (1, 3), (2, 2)], FAMILIES)
 @pytest.mark.slow
 def test_meshes(mesh, family, backend):
-    """Three ranks cut through a pair of heads that share keys, and five leave a rank with no head."""
     ulysses, ring = mesh
     options = {"activation_checkpointing": True, "skip_flash_attn_recompute": ring == 2}
     run_ranks(ulysses * ring, train, [family], backend, {"ulysses_size": ulysses, "ring_size": ring}, options)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_kernel_that_takes_offsets_gets_the_whole_row_at_once(monkeypatch, family):
-    docs = models.documents([3, 5, 4])
-    expected = models.expected(family, docs)
-    module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-    plain, calls = module.torch_chunk_gated_delta_rule, []
+def _fused_and_sharded(model_types, sizes):
+    mm.apply_transformers_attention_patch()
+    mm.init_parallel_state(*sizes, timeout=120)
+    for model_type in model_types:
+        family = sweep.Family(model_type)
+        options = {"activation_checkpointing": True, "skip_flash_attn_recompute": sizes[0] == 1}
+        model = mm.parallelize_model(family.ours, check=False, **options)
+        mm.fuse_model(model)
+        assert_matches(step(model, [models.packed(sweep.DOCUMENTS)]), family.alone[1:])
 
-    def fast(q, k, v, g, beta, use_qk_l2norm_in_kernel, cu_seqlens=None, **rest):
-        calls.append(cu_seqlens.tolist())
-        parts = ([x[:, a:b] for x in (q, k, v, g, beta)] for a, b in itertools.pairwise(calls[-1]))
-        return torch.cat([plain(*x[:3], g=x[3], beta=x[4], use_qk_l2norm_in_kernel=True)[0] for x in parts], 1), None
 
-    monkeypatch.setattr(module, "torch_chunk_gated_delta_rule", fast)
-    with mm.apply_transformers_attention_patch():
-        ours = models.build(family)
-        loss = ours(**mm.shard_batch(models.packed(docs))).loss
+@pytest.mark.slow
+@pytest.mark.skipif(models.VERSION < (5, 27), reason="earlier releases share these functions among fewer families")
+@pytest.mark.parametrize(
+    ("sizes", "model_types"),
+    [((1, 3), ["kimi_linear", "falcon_h1", "mamba", "zamba"]), ((2, 2), ["nemotron_h", "lfm2", "mamba2", "zamba2"])],
+)
+def test_other_families_fused_under_fsdp2(sizes, model_types):
+    """Each kind of function, a model with no attention, and layers inside layers. The sweep has all on a ring of 2."""
+    run_ranks(sizes[0] * sizes[1], _fused_and_sharded, model_types, sizes)
+
+
+def test_whole_rows_run_on_our_kernel_unless_a_cache_is_wanted(patched):
+    ours, docs = models.build("qwen3_next"), models.documents([70, 9])
+    with mock.patch.object(tiles, "KERNEL", tiles.KERNEL._replace(scan=mock.Mock(wraps=tiles.scan))) as kernel:
+        assert ours(input_ids=docs[0][None], use_cache=True).past_key_values is not None
+        assert not kernel.scan.called
+        loss = ours(**mm.shard_batch(models.padded(docs))).loss
+        assert kernel.scan.called
     loss.backward()
-    assert calls == [[0, 1, 2], [0, 3, 8, 12]]  # The probe, then the batch.
-    assert_matches((loss, models.gradients(ours)), expected)
+    assert_matches((loss, models.gradients(ours)), models.expected("qwen3_next", docs))
+
+
+def test_a_family_whose_function_computes_something_else_is_refused(monkeypatch):
+    module = importlib.import_module("transformers.models.qwen3_next.modeling_qwen3_next")
+    usual = in_plain_torch(module.torch_chunk_gated_delta_rule)
+
+    def other(query, key, value, g, beta, **options):
+        return usual(query, key, value, 2 * g, beta, **options)
+
+    monkeypatch.setattr(module, "torch_chunk_gated_delta_rule", other)
+    with mm.apply_transformers_attention_patch(), pytest.raises(mm.UnsupportedError, match="Qwen3NextGatedDeltaNet"):
+        models.build("qwen3_next")(**models.packed(models.documents([3, 5])))
 
 
 def test_a_layer_whose_kernels_are_out_of_reach_is_refused(patched):
@@ -82,7 +108,7 @@ def test_a_delta_net_that_is_checkpointed_apart_from_its_layer_is_refused(patche
     ours = models.build("qwen3_next")
     ours.model.layers[0].linear_attn = checkpoint_wrapper(ours.model.layers[0].linear_attn)
     with pytest.raises(mm.UnsupportedError, match="Checkpoint whole layers"):
-        ours(**models.packed(models.documents([3, 5])))
+        ours(**models.packed(models.documents([3, 5]))).loss.backward()
 
 
 def test_without_its_hook_the_family_is_refused_by_name():

@@ -1,0 +1,107 @@
+"""The recurrence on chunks of tokens: matrix products inside each chunk, and one step of the state between chunks.
+
+Tensors are `[chunks, heads, tokens of a chunk, width]`, in fp32. The chunks come step by step: first one of each run,
+then the next of each run that has one, and so on. Runs are sorted with the longest first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mm_fsdp_ops.ops.recurrence.interface import Tokens
+
+
+def scan_chunks(
+    chunks: Tokens, state: Tensor | None, runs_by_step: Sequence[int], carried_by_step: Sequence[int]
+) -> tuple[Tensor, Tensor | None]:
+    """The outputs, and the state after the last step.
+
+    After a step, only the first `carried_by_step` runs keep a state. If that is more than the runs in the step, the
+    others have ended earlier, and keep their final state. A `state` of None is zero.
+    """
+    q, k, v, log_decay, beta = chunks
+    decayed = log_decay.cumsum(-2)  # From the chunk's start up to each token.
+    pair_decay = _decay_between_tokens(decayed)
+    scores = _pairs(q, k, pair_decay)
+    erasing = None
+    if beta is not None:
+        # Each token writes its value less what the earlier ones of its chunk have stored. That is a triangular system.
+        solver = _InverseOfUnitLower.apply(_pairs(k, k, pair_decay) * beta) * beta.mT
+        v = solver @ v
+    if state is None and not any(carried_by_step):
+        return scores @ v, None
+
+    since_start, until_end = decayed.exp(), (decayed[..., -1:, :] - decayed).exp()
+    if beta is not None:
+        erasing = solver @ (k * since_start)
+    parts = [q * since_start, (k * until_end).mT, v, since_start[..., -1:, :].mT, scores, erasing]
+    by_step = ([None] * len(runs_by_step) if part is None else part.split(list(runs_by_step)) for part in parts)
+
+    outputs = []
+    for step, carried in zip(zip(*by_step, strict=True), carried_by_step, strict=True):
+        out, state = _step(state, carried, *step)
+        outputs.append(out)
+    return torch.cat(outputs), state
+
+
+def _step(state: Tensor | None, carried: int, *parts: Any) -> tuple[Tensor, Tensor | None]:
+    q, k_transposed, v, chunk_decay, scores, erasing = parts
+    runs = len(q)
+    if state is None:
+        return scores @ v, _first(k_transposed, carried) @ _first(v, carried) if carried else None
+    entering = _first(state, runs)
+    if erasing is not None:
+        v = v - erasing @ entering
+    out = q @ entering + scores @ v
+    if not carried:
+        return out, None
+    written = _first(k_transposed, carried) @ _first(v, carried)
+    leaving = torch.addcmul(written, _first(chunk_decay, carried), _first(entering, carried))
+    return out, leaving if carried <= runs else torch.cat([leaving, state[runs:]])
+
+
+def _first(rows: Tensor, count: int) -> Tensor:
+    """Even a slice of all rows would cost a copy in the backward pass."""
+    return rows if len(rows) <= count else rows[:count]
+
+
+def _decay_between_tokens(decayed: Tensor) -> Tensor:
+    """`[..., reader, writer, 1 or K]`, and 0 for a writer after its reader. No exponent is positive."""
+    size = decayed.shape[-2]
+    is_later = torch.ones(size, size, dtype=torch.bool, device=decayed.device).triu(1)
+    return (decayed.unsqueeze(-2) - decayed.unsqueeze(-3)).masked_fill(is_later[..., None], -torch.inf).exp()
+
+
+def _pairs(readers: Tensor, writers: Tensor, decay: Tensor) -> Tensor:
+    if decay.shape[-1] == 1:
+        return readers @ writers.mT * decay.squeeze(-1)
+    return (readers.unsqueeze(-2) * writers.unsqueeze(-3) * decay).sum(-1)
+
+
+class _InverseOfUnitLower(torch.autograd.Function):
+    """The inverse of the identity plus the part of a matrix below its diagonal.
+
+    It joins the inverses of diagonal blocks in pairs, by matrix products alone, which every accelerator runs fast.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor) -> Tensor:
+        size = matrix.shape[-1]
+        tokens = torch.arange(size, device=matrix.device)
+        inverse, block = torch.eye(size, dtype=matrix.dtype, device=matrix.device), 1
+        while block < size:
+            blocks = tokens // block
+            joining = matrix * ((blocks[:, None] == blocks + 1) & (blocks % 2 == 0))
+            inverse = inverse - (joining if block == 1 else inverse @ joining @ inverse)
+            block *= 2
+        ctx.save_for_backward(inverse)
+        return inverse
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (inverse,) = ctx.saved_tensors
+        return -(inverse.mT @ grad @ inverse.mT).tril(-1)

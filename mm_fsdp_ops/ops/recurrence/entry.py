@@ -1,0 +1,115 @@
+"""Recurrences and causal convolutions that restart at each document, on one rank or across many."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from mm_fsdp_ops.core import settings
+from mm_fsdp_ops.core.devices import avoid_compiled_convolutions, sent_to
+from mm_fsdp_ops.core.log import warn_once
+from mm_fsdp_ops.core.registry import TORCH
+from mm_fsdp_ops.ops.attention.engine import Tape
+from mm_fsdp_ops.ops.attention.selective_checkpoint import KEEPER
+from mm_fsdp_ops.ops.recurrence import OPERATOR, tiles
+from mm_fsdp_ops.ops.recurrence.halos import Halos
+from mm_fsdp_ops.ops.recurrence.interface import Kernel, Options, Tokens
+from mm_fsdp_ops.ops.recurrence.passing import Passing
+from mm_fsdp_ops.sequence.runs import Runs
+from mm_fsdp_ops.sequence.selection import among_zeros
+from mm_fsdp_ops.sequence.shard import Shard
+
+_FUSED_ACTIVATIONS = None, "silu", "swish"
+
+
+def kernel_for(backend: str, tokens: Tokens) -> tuple[Kernel, str | None]:
+    """The best kernel, and why that is the one in plain torch, if it is."""
+    reason = "install flash-linear-attention"
+    for kernel in OPERATOR.kernels_for(backend, tokens.v.device.type):
+        gap = kernel.gap(tokens)
+        if gap is None:
+            return kernel, None
+        reason = gap
+    return tiles.KERNEL, reason
+
+
+class Recurrence:
+    """The indices and exchanges for one batch. This is a plain class, since it passes through FSDP2 as a keyword.
+
+    Its methods take and return this rank's `[rows * columns, ...]`, with any padding. They give zeros on padding.
+    """
+
+    def __init__(self, shard: Shard, device: torch.device, backend: str | None = None) -> None:
+        avoid_compiled_convolutions(device)
+        self._shard, self._device = shard, device
+        self._backend = backend or (settings.active or settings.DEFAULTS).backend
+        self._runs = runs = Runs.of(shard)
+        self._lengths = runs.length[runs.held_by(shard.rank)].tolist()
+        self._places = sent_to(device, shard.places)
+        self._halos: dict[int, Halos] = {}
+        self._passing = None
+        if shard.group is not None and runs.has_parent.any():
+            self._passing = Passing(runs, shard.group, device)
+
+    def convolve(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        activation: str | None,
+        dilation: int,
+        stock: Callable[[Tensor], Tensor],
+    ) -> Tensor:
+        """`weight` is `[channels, width]`. `stock` is the same convolution of `[tokens, channels]`, for any device."""
+        reach = (weight.shape[-1] - 1) * dilation
+        if reach not in self._halos:
+            self._halos[reach] = Halos(self._shard, self._runs, reach, self._device)
+
+        def convolution(spaced: Tensor) -> Tensor:
+            for kernel in OPERATOR.kernels_for(self._backend, self._device.type):
+                if kernel.convolve and dilation == 1 and activation in _FUSED_ACTIVATIONS:
+                    return kernel.convolve(spaced, weight, bias, activation)
+            return stock(spaced)
+
+        return self._with_padding(self._halos[reach].convolve(self._without_padding(hidden), convolution), hidden)
+
+    def scan(self, tokens: Tokens, options: Options) -> Tensor:
+        kernel, reason = kernel_for(self._backend, tokens)
+        if reason and self._device.type != "cpu" and self._backend != TORCH:
+            warn_once(f"Recurrent layers run in plain torch, which is exact but slower: {reason}.")
+
+        def run() -> Tensor:
+            real = tokens.map(self._without_padding)
+            if self._passing is not None:
+                with torch.autocast(self._device.type, enabled=False):
+                    return self._passing.scan(kernel.scan, real, options)
+            if not self._lengths:  # Every weight of a rank without tokens still needs its gradient, of zero.
+                return real.v + sum(tensor.sum() for tensor in real if tensor is not None).to(real.v)  # type: ignore[union-attr]
+            return kernel.scan(real, options, self._lengths, None, False)[0]
+
+        needs_gradient = any(tensor is not None and tensor.requires_grad for tensor in tokens)
+        return self._with_padding(_once_if_asked(run, needs_gradient), tokens.v)
+
+    def _without_padding(self, tensor: Tensor) -> Tensor:
+        return tensor if len(tensor) == len(self._places) else tensor.index_select(0, self._places)
+
+    def _with_padding(self, real: Tensor, like: Tensor) -> Tensor:
+        return real if len(real) == len(like) else among_zeros(real, self._places, len(like))
+
+
+def _once_if_asked(run: Callable[[], Tensor], needs_gradient: bool) -> Tensor:
+    """Under `keep_attention`, a checkpoint keeps the result, and the kernel keeps what its backward pass reads."""
+    keeper = KEEPER.get()
+    if keeper is None:
+        return run()
+
+    def past_the_checkpoint() -> tuple[Tensor, Tape]:
+        with saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+            return run(), Tape([], [])
+
+    out, _ = keeper(past_the_checkpoint)
+    # The rest of a recomputation must save the same tensors as the first pass did.
+    return out if out.requires_grad else out.requires_grad_(needs_gradient and torch.is_grad_enabled())
