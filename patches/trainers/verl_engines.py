@@ -10,7 +10,7 @@ import sys
 from contextlib import ExitStack
 from typing import Any
 
-from mm_fsdp_ops.core.errors import PatchError
+from mm_fsdp_ops.core.errors import PatchError, UnsupportedError
 from mm_fsdp_ops.core.patching import Editor
 from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.distributed.meshes import make_state
@@ -21,6 +21,7 @@ from mm_fsdp_ops.patches.transformers.names import is_ours
 from mm_fsdp_ops.patches.transformers.structure import is_stock_tower, submodels
 
 ENGINES = "verl.workers.engine.base"
+_CHANGE_LOGITS = "final_logit_softcapping", "logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier"
 _STATE, _OPEN = "_mm_fsdp_ops_state", "_mm_fsdp_ops_open"
 
 
@@ -71,7 +72,19 @@ def _state_of(engine: Any) -> ParallelState | None:
         model, group, state = next(submodels(engine.module), None), engine.ulysses_parallel_group, None
         if model is not None and is_ours(model.config._attn_implementation):
             refuse_rewritten_media(model, sliced=group is not None)
+            if engine.model_config.use_fused_kernels:
+                _refuse_changed_logits(model)
             if group is not None:
                 state = make_state(ulysses_group=group, presharded=True, is_replicated=is_stock_tower)
         vars(engine)[_STATE] = state
     return vars(engine)[_STATE]
+
+
+def _refuse_changed_logits(model: Any) -> None:
+    """verl's fused head multiplies by the head's weight, and leaves out whatever the model does after that."""
+    for name in _CHANGE_LOGITS:
+        if getattr(model.config.get_text_config(), name, None) not in (None, 1):
+            raise UnsupportedError(
+                f"verl's fused kernels ignore the {name} of {type(model).__name__}, and so train on other logits. Set "
+                "model.use_fused_kernels=false, or use our engine, whose fused head is exact: docs/guides/verl.md."
+            )

@@ -142,12 +142,14 @@ def _vision_models():
     from verl.workers.engine.base import BaseEngineCtx
 
     def enter_mode(model, group):
-        engine = types.SimpleNamespace(module=model, ulysses_parallel_group=group)
+        fused = types.SimpleNamespace(use_fused_kernels=True)
+        engine = types.SimpleNamespace(module=model, ulysses_parallel_group=group, model_config=fused)
         with BaseEngineCtx(engine, "eval", disable_auto_offload=True):
             pass
 
     model = models.build("qwen3_vl")
     results = {"stock tower": _refusal(enter_mode, model, None)}
+    results["capped logits"] = _refusal(enter_mode, models.build("gemma2"), None)
     results["sliced tower"] = _refusal(enter_mode, model, dist.group.WORLD)
     # VeOmni's own vision models do not import on the transformers that verl takes.
     with mock.patch.object(inspect.unwrap(type(model).forward), "__module__", "veomni.models"):
@@ -228,6 +230,7 @@ def test_a_group_that_the_caller_gives_us(name, results):
         ("VeOmni slices", "VeOmni slices sequences over 2 ranks, but .* joins 1"),
         ("moved hook", "BaseEngineCtx is missing. We have run verl 0.9.1"),
         ("stock tower", "no error"),
+        ("capped logits", "ignore the final_logit_softcapping"),
         ("sliced tower", "takes images or audio"),
         ("verl's tower", "takes images or audio"),
         ("VeOmni's tower", "takes images or audio"),
