@@ -169,7 +169,8 @@ def _is_faster(model: Any, scope: Scope, arguments: dict[str, Any]) -> bool:
     use_cache = arguments.get("use_cache")
     fills_cache = getattr(model.config, "use_cache", False) if use_cache is None else use_cache
     has_mamba_ssm = "mamba_ssm" in sys.modules and model.device.type == "cuda"
-    is_plain = not (scope.dense_mask or scope.sliced)
+    # seq_idx marks documents for the stock kernels alone, which then keep them apart or raise.
+    is_plain = not (scope.dense_mask or scope.sliced) and arguments.get("seq_idx") is None
     return torch.is_grad_enabled() and is_plain and not fills_cache and not has_mamba_ssm
 
 
