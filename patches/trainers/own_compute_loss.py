@@ -24,7 +24,7 @@ from mm_fsdp_ops.sequence.record import READ_ON_HOST, RECORD_KEY
 
 REMEDY = (
     "Leave out parallelize_trainer, or --ring and --ulysses: the patch alone serves it, with no context parallelism. "
-    "For that, write the loop with shard_batch."
+    "For context parallelism with this loss, write the loop with shard_batch."
 )
 _ROUNDING = 1e-6
 

@@ -118,8 +118,9 @@ class _Sharding(replicas.TrainerMixin):
         loader = self._stock().get_eval_dataloader(*args, **kwargs)
         dealer: Any = getattr(loader, "batch_sampler", None)
         generates = getattr(self.args, "predict_with_generate", False)
-        if self.gather_function == self.accelerator.gather and not generates:
-            self.gather_function = self.accelerator.gather_for_metrics  # Seq2SeqTrainer's choice keeps the repeats.
+        if self.gather_function == self.accelerator.gather and not generates:  # Seq2SeqTrainer's, which keeps repeats.
+            has_metrics = self.compute_metrics is not None
+            self.gather_function = self.accelerator.gather_for_metrics if has_metrics else self._gather_real_batches
         if (
             self.compute_metrics is None
             and hasattr(dealer, "even_batches")
@@ -130,6 +131,12 @@ class _Sharding(replicas.TrainerMixin):
             repeats = batches[:1] * (-len(batches) % dealer.num_processes)
             dealer.batch_sampler, dealer.even_batches = batches + repeats, False
         return loader
+
+    def _gather_real_batches(self, losses: Tensor) -> Tensor:
+        """As in one process, a short last batch weighs as much as the others. Batches that only fill a round do not."""
+        ranks = range(self.accelerator.num_processes)
+        by_rank = self.accelerator.gather(losses).unflatten(0, (len(ranks), -1))
+        return by_rank[: sum(not self._only_fills_last_round(rank) for rank in ranks)].flatten(0, 1)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], int]:
         batches, _ = self._stock().get_batch_samples(*args, **kwargs)

@@ -36,7 +36,7 @@ eval_dataset: eval
 cutoff_len: 256
 output_dir: recipe
 per_device_train_batch_size: 2
-per_device_eval_batch_size: 1
+per_device_eval_batch_size: 2
 gradient_accumulation_steps: 2
 num_train_epochs: 1
 optim: sgd
@@ -71,7 +71,7 @@ def run(folder, jobs):
 
 
 PAIRS = "dataset=pairs eval_dataset=pairs"
-PACKS = "neat_packing=true cutoff_len=128 per_device_train_batch_size=1 max_steps=3"
+PACKS = "neat_packing=true cutoff_len=128 per_device_train_batch_size=1 per_device_eval_batch_size=1 max_steps=3"
 VARIANTS = {
     "packs": (f"{PACKS} finetuning_type=lora", "--fuse --ring 2", 2),
     "pt": ("stage=pt cutoff_len=32 max_steps=3", "--ulysses 2", 2),
