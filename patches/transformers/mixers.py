@@ -115,10 +115,13 @@ def _is_defined_in(names: dict[str, Any], name: str) -> bool:
 def _count_calls(layer_class: Any, names: dict[str, Any]) -> int:
     """How many of the functions a forward reaches, directly or through helpers such as `causal_conv1d_forward`."""
     used = set(names_used_by(layer_class.forward))
-    if _ON_THE_LAYER.keys() <= used & set(names_used_by(layer_class.__init__)):
+    if _ON_THE_LAYER.keys() <= used & set(names_used_by(layer_class.__init__)) and functions.GATED_DELTA_RULE in names:
         return len(_ON_THE_LAYER)
     used.update(*(names_used_by(functions.in_plain_torch(names.get(name))) for name in tuple(used)))
-    return sum(name in used and _is_defined_in(names, name) for name in _REPLACEMENTS)
+    called = [name for name in _REPLACEMENTS if name in used and _is_defined_in(names, name)]
+    # A layer that convolves, and is not named as a convolution, may have a scan that we do not know.
+    may_hide_a_scan = called == [functions.CONVOLUTION] and "Conv" not in layer_class.__name__
+    return 0 if may_hide_a_scan else len(called)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import mm_fsdp_ops as mm
-from mm_fsdp_ops.ops import REGISTRY, rms_norm, rope, swiglu
+from mm_fsdp_ops.ops import REGISTRY, experts, rms_norm, rope, swiglu
 from mm_fsdp_ops.ops.rms_norm import cases as norm_cases
 from mm_fsdp_ops.ops.rms_norm import kernels as norm_kernels
 from mm_fsdp_ops.ops.rope import cases as rope_cases
@@ -84,7 +84,9 @@ def test_a_shape_past_ascends_limit_is_left_to_stock_or_refused(shape, caplog):
         run(rope.OPERATOR, *arguments)
 
 
-@pytest.mark.parametrize("operator", REGISTRY.operators[1:-1], ids=lambda operator: operator.name)
+@pytest.mark.parametrize(
+    "operator", [module.OPERATOR for module in (rms_norm, rope, swiglu, experts)], ids=lambda operator: operator.name
+)
 def test_no_kernel_gives_a_second_derivative(operator, backend):
     suite = pkgutil.resolve_name(operator.checks).__self__
     x, *others = next(iter(suite.cases.values()))(Draw(torch.float32, CPU))

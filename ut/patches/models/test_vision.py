@@ -191,9 +191,8 @@ def test_pack_samples_drops_padding_and_names_a_bad_sample():
         mm.pack_samples([text, image], transformers.LlamaConfig())
 
 
-@pytest.mark.parametrize("target", ["qwen3_vl.Qwen3VLModel.get_rope_index", "qwen3_next.torch_chunk_gated_delta_rule"])
-def test_a_hook_that_moved_is_named_and_can_be_left_out(monkeypatch, target):
-    family, _, name = target.partition(".")
+def test_a_hook_that_moved_is_named_and_can_be_left_out(monkeypatch):
+    family, name = "qwen3_vl", "Qwen3VLModel.get_rope_index"
     monkeypatch.delattr(f"transformers.models.{family}.modeling_{family}.{name}")
     with pytest.raises(mm.PatchError, match=f"{name} is missing.*skip_families"):
         mm.apply_transformers_attention_patch()

@@ -100,6 +100,13 @@ def test_a_family_whose_function_computes_something_else_is_refused(monkeypatch)
         models.build("qwen3_next")(**models.packed(models.documents([3, 5])))
 
 
+def test_a_layer_whose_scan_has_another_name_is_refused(monkeypatch):
+    ours = models.build("qwen3_next", "eager")
+    monkeypatch.delattr(f"{type(ours).__module__}.torch_chunk_gated_delta_rule")
+    with mm.apply_transformers_attention_patch(), pytest.raises(mm.UnsupportedError, match="Qwen3NextGatedDeltaNet"):
+        ours(**mm.shard_batch(models.packed(models.documents([3, 5]))))
+
+
 def test_a_layer_whose_kernels_are_out_of_reach_is_refused(patched):
     ours = models.build("qwen3_next")
     ours.model.layers[0].linear_attn.forward = lambda hidden_states, **rest: hidden_states
