@@ -27,7 +27,8 @@ CONFIG = transformers.Qwen3Config(**SIZES, num_key_value_heads=2, num_hidden_lay
 def _against_a_real_step():
     sys.path.insert(0, str(benchmarks := EXAMPLES.with_name("benchmarks")))
     ratio = runpy.run_path(str(benchmarks / "fit_accuracy.py"))["ratio"]
-    assert 0.95 < ratio(CONFIG, Setup(ring=2, savings=Savings(checkpointing=True)), (2000, *[500] * 12)) <= 1
+    two_layers = transformers.Qwen3Config(**SIZES, num_key_value_heads=2, num_hidden_layers=2)  # bf16 is slow on a CPU.
+    assert 0.95 < ratio(two_layers, Setup(ring=2, savings=Savings(checkpointing=True)), (2000, *[500] * 12)) <= 1
 
 
 @pytest.mark.slow

@@ -16,8 +16,8 @@ from mm_fsdp_ops.ops.attention import accumulators
 from mm_fsdp_ops.ops.attention.kernels import npu
 from mm_fsdp_ops.ops.attention.verify import ascend
 from mm_fsdp_ops.ops.attention.verify import checks as attention_checks
+from mm_fsdp_ops.ops.recurrence import halos
 from mm_fsdp_ops.ops.verification import DTYPES, Check
-from mm_fsdp_ops.sequence import recurrence
 from mm_fsdp_ops.sequence.plan import plan_sequence
 from mm_fsdp_ops.training import clipping
 from mm_fsdp_ops.training.storage import weight_files
@@ -135,7 +135,7 @@ def copy_out_of_place():
 
     verify.REGISTRY = types.SimpleNamespace(operators=[], device_for=REGISTRY.device_for)
     whole_job.checks = lambda *_: []
-    recurrence.among_zeros = among_zeros
+    halos.among_zeros = among_zeros
 
 
 def test_the_emulator_shows_a_fault_that_only_ascend_has(tmp_path):

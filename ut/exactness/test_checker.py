@@ -294,6 +294,8 @@ def test_smollm2_passes(dtype):
 def _pretrained(dtype):
     mm.apply_transformers_attention_patch()
     name, options = "HuggingFaceTB/SmolLM2-135M", {"attn_implementation": "flash_attention_2", "dtype": dtype}
+    if dtype == torch.bfloat16 and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        options["num_hidden_layers"] = 3  # Such a CPU multiplies bf16 so slowly that all 30 would take minutes.
     model = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
     mm.check_model(model)
     mm.init_parallel_state(ring_size=2)

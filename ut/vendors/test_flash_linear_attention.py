@@ -42,10 +42,10 @@ def interpret_kernels():
 
     construct, Autotuner.__init__ = Autotuner.__init__, with_one_configuration
 
-    from fla.ops.common import chunk_delta_h
-
-    chunk_delta_h.range = lambda *bounds: map(Counter, range(*bounds))
     (kernel,) = fla.load()
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("fla.ops.common.", "fla.ops.kda.", "fla.modules.causal_conv1d.")):
+            module.range = lambda *bounds: map(Counter, range(*bounds))
     spied = kernel._replace(scan=mock.Mock(wraps=kernel.scan), convolve=mock.Mock(wraps=kernel.convolve))
     OPERATOR._loaded["auto", "cpu"] = (spied,)
     return spied

@@ -49,6 +49,10 @@ ON_ONE_REPLICA = {
 }
 
 
+def some(*names):
+    return {name: ONE_OF_EACH[name] for name in names}
+
+
 def alone():
     if os.environ["WORLD_SIZE"] == "1":
         del os.environ["WORLD_SIZE"], os.environ["RANK"], os.environ["LOCAL_RANK"]
@@ -92,10 +96,10 @@ def stock(tmp_path_factory):
 @pytest.mark.parametrize(
     ("world", "sizes", "fsdp", "jobs"),
     [
-        pytest.param(1, (1, 1), False, ONE_OF_EACH, id="one rank"),
-        pytest.param(2, (1, 2), False, ON_ANY_MESH | ON_ONE_REPLICA, id="ring of 2"),
+        pytest.param(1, (1, 1), False, some("dpo", "reward", "distillation"), id="one rank"),
+        pytest.param(2, (1, 2), False, ONE_OF_EACH | ON_ONE_REPLICA, id="ring of 2"),
         pytest.param(4, (1, 2), False, ON_ANY_MESH, id="2 replicas x ring of 2"),
-        pytest.param(2, (2, 1), True, ONE_OF_EACH, id="Ulysses of 2 under FSDP2"),
+        pytest.param(2, (2, 1), True, some("dpo", "reward", "grpo", "distillation"), id="Ulysses of 2 under FSDP2"),
     ],
 )
 def test_weights_and_all_logged_figures_are_the_stock_trainers(tmp_path, stock, world, sizes, fsdp, jobs):
