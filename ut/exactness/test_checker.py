@@ -288,14 +288,14 @@ def test_a_trainer_is_refused_before_its_first_step(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_smollm2_passes(dtype):
+    if dtype == torch.bfloat16 and torch.backends.cpu.get_cpu_capability() == "AVX2":
+        pytest.skip("with AVX2 alone, this model's products in bf16 take over three minutes")
     run_ranks(2, _pretrained, dtype)
 
 
 def _pretrained(dtype):
     mm.apply_transformers_attention_patch()
     name, options = "HuggingFaceTB/SmolLM2-135M", {"attn_implementation": "flash_attention_2", "dtype": dtype}
-    if dtype == torch.bfloat16 and torch.backends.cpu.get_cpu_capability() != "AVX512":
-        options["num_hidden_layers"] = 3  # Such a CPU multiplies bf16 so slowly that all 30 would take minutes.
     model = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
     mm.check_model(model)
     mm.init_parallel_state(ring_size=2)

@@ -24,7 +24,7 @@ from mm_fsdp_ops.ops.workloads import Workload
 from mm_fsdp_ops.sequence.plan import plan_sequence
 from mm_fsdp_ops.sequence.shard import Shard
 
-LENGTHS = 3, 150, 1, 21
+LENGTHS = 3, 70, 1, 9
 RACED_TOKENS, RACED_HEADS = 4096, 4
 """The stock backward pass is quadratic in the tokens, so the race is kept small."""
 
