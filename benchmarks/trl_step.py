@@ -27,12 +27,12 @@ from mm_fsdp_ops.bench.timing import interleave, ratio
 from mm_fsdp_ops.checks.environment import describe_device
 from mm_fsdp_ops.ops import REGISTRY
 
-VOCABULARY, RING = 16384, 4
-SHAPE = {"vocab_size": VOCABULARY, "hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 4}
-SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64, "tie_word_embeddings": True}
+VOCABULARY, RING = 4096, 4
+SHAPE = {"vocab_size": VOCABULARY, "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4}
+SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "tie_word_embeddings": True}
 SHORTEST, LONGEST = 128, 512
 """Of a prompt, and of an answer."""
-LONG_PAIR = 4096, 4096, 2048
+LONG_PAIR = 2048, 2048, 1024
 """The prompt, the chosen answer and the rejected one."""
 
 
