@@ -28,6 +28,12 @@ def locate(path: str) -> Any:
     return found
 
 
+def subclasses_of(parent: Any) -> list[Any]:
+    """Every class that derives from it, however indirectly, each once."""
+    found = [each for child in parent.__subclasses__() for each in (child, *subclasses_of(child))]
+    return list(dict.fromkeys(found))
+
+
 def names_used_by(function: Any) -> tuple[str, ...]:
     """The globals and attributes that a function's code names, under any decorators. A built-in function has none."""
     function = inspect.unwrap(function)

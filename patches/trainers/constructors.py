@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from mm_fsdp_ops.core.patching import locate
+from mm_fsdp_ops.core.patching import locate, subclasses_of
 
 
 def call_on_new_trainers(action: Callable[[Any], object]) -> None:
@@ -30,10 +30,6 @@ def call_on_new_trainers(action: Callable[[Any], object]) -> None:
         super(base, subclass).__init_subclass__(**options)
         watch(subclass)
 
-    for trainer_class in _with_subclasses(base):
+    for trainer_class in base, *subclasses_of(base):
         watch(trainer_class)
     base.__init_subclass__ = classmethod(watch_subclass)
-
-
-def _with_subclasses(parent: type) -> set[type]:
-    return {parent}.union(*map(_with_subclasses, parent.__subclasses__()))

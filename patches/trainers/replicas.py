@@ -45,6 +45,11 @@ def obstacles(trainer: Any) -> Iterator[str]:
         yield "the batch_rebalance sampler, which distributes by global rank. Choose another train_sampling_strategy."
 
 
+def refuse_first(found: Iterator[str]) -> None:
+    if obstacle := next(found, None):
+        raise UnsupportedError(f"parallelize_trainer cannot serve {obstacle}")
+
+
 def put_in_front(trainer: Any, mixin: type, state: ParallelState) -> None:
     """Give this one trainer the methods of a subclass of `TrainerMixin`."""
     if trainer.args.device.type == "cpu":

@@ -33,7 +33,7 @@ def check_trainer(trainer: Any) -> None:
     for name in vars(replicas.TrainerMixin) | vars(_Sharding):
         if not name.startswith("_"):
             locate(f"transformers:Trainer.{name}")
-    _refuse_first(_obstacles(trainer))
+    replicas.refuse_first(_obstacles(trainer))
 
 
 def attach(trainer: Any, state: ParallelState, sampler: PackingSampler | None) -> None:
@@ -49,11 +49,6 @@ def attach(trainer: Any, state: ParallelState, sampler: PackingSampler | None) -
     trainer._windows = windows_of(trainer.model.config)
     # The patch makes every head take the divisor. See compute_loss for the averaging.
     trainer.model_accepts_loss_kwargs, trainer.args.average_tokens_across_devices = True, False
-
-
-def _refuse_first(obstacles: Iterator[str]) -> None:
-    if obstacle := next(obstacles, None):
-        raise UnsupportedError(f"parallelize_trainer cannot serve {obstacle}")
 
 
 def _replaced_losses(trainer: Any) -> Iterator[str]:
@@ -91,7 +86,7 @@ class _Sharding(replicas.TrainerMixin):
     gather_function: Any
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        _refuse_first(_replaced_losses(self))  # A program may have changed its trainer since.
+        replicas.refuse_first(_replaced_losses(self))  # A program may have changed its trainer since.
         return super().train(*args, **kwargs)
 
     def _distribute_by_replica(self, loader: Any, **options: Any) -> Any:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from mm_fsdp_ops.core.errors import PatchError
-from mm_fsdp_ops.core.patching import Editor, Patch, locate
+from mm_fsdp_ops.core.patching import Editor, Patch, locate, subclasses_of
 from mm_fsdp_ops.patches.transformers.names import is_presharded
 from mm_fsdp_ops.sequence.documents import Documents, read_documents, tokens_of
 from mm_fsdp_ops.sequence.record import record_of, shard_in
@@ -66,15 +66,9 @@ def on_model_classes(editor: Editor, action: Callable[[type], None]) -> None:
 
         return check_implementation
 
-    for model_class in _subclasses(locate("transformers.modeling_utils:PreTrainedModel")):
+    for model_class in subclasses_of(locate("transformers.modeling_utils:PreTrainedModel")):
         action(model_class)
     editor.wrap(LOAD_CHECK, wrap)
-
-
-def _subclasses(parent: Any) -> Iterator[type]:
-    for child in parent.__subclasses__():
-        yield child
-        yield from _subclasses(child)
 
 
 def hooks_of(model: object) -> dict[str, Hook]:

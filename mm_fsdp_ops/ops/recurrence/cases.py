@@ -43,12 +43,12 @@ class Form(NamedTuple):
     def options(self) -> Options:
         return Options(self.key_width**-0.5, normalize=self.has_delta_rule)
 
-    def draw(self, draw: Draw, tokens: int, mean_log_decay: float = -0.02) -> list[Tensor]:
+    def draw(self, draw: Draw, tokens: int) -> list[Tensor]:
         """The decay is slow, so that a state that is handed on wrongly still shows many tokens later."""
         keyed = [draw(tokens, self.key_heads, self.key_width) for _ in ("q", "k")]
         values = draw(tokens, self.heads, self.value_width)
         wide = torch.promote_types(draw.dtype, torch.float32)
-        gates = [2 * mean_log_decay * draw(tokens, self.heads, self.decays, dtype=wide).sigmoid()]
+        gates = [-0.04 * draw(tokens, self.heads, self.decays, dtype=wide).sigmoid()]
         if self.has_delta_rule:
             gates.append(draw(tokens, self.heads, 1).sigmoid())
         return [*keyed, values, *(gate.detach().requires_grad_() for gate in gates)]

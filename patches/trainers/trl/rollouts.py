@@ -15,6 +15,7 @@ from torch import Tensor
 
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.distributed.agreement import of_every_rank
+from mm_fsdp_ops.patches.trainers.replicas import refuse_first
 from mm_fsdp_ops.patches.trainers.trl.by_replica import ByReplica
 
 _PADDED_WITH = {"sampling_mask": -1, "tool_mask": 1}
@@ -57,8 +58,7 @@ class Rollouts(ByReplica):
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         state = self._parallel_state
-        for obstacle in _evaluation_obstacles(self, state.dp_size, state.cp_size):
-            raise UnsupportedError(f"parallelize_trainer cannot serve {obstacle}")
+        refuse_first(_evaluation_obstacles(self, state.dp_size, state.cp_size))
         return super().evaluation_loop(*args, **kwargs)
 
     def _prepare_inputs(self, prompts: Any) -> Any:

@@ -60,8 +60,7 @@ def check_trainer(trainer: Any, ranks_per_replica: int) -> None:
     if isinstance(trainer, replicas.TrainerMixin):
         raise InputError(f"Got a {type(trainer).__name__} that was passed before. Call parallelize_trainer only once.")
     _require_known_release(trainer)
-    for obstacle in _obstacles(trainer, ranks_per_replica):
-        raise UnsupportedError(f"parallelize_trainer cannot serve {obstacle}")
+    replicas.refuse_first(_obstacles(trainer, ranks_per_replica))
 
 
 def use_policys_attention(trainer: Any) -> None:
