@@ -51,12 +51,12 @@ class Distillation(Rollouts):
         return totals[0] + ranks * (loss - loss.detach()), *totals[1:]
 
     def _get_last_hidden_state(
-        self, model: Any, input_ids: Tensor, attention_mask: Tensor, own_columns: int, **further_inputs: Any
+        self, model: Any, input_ids: Tensor, attention_mask: Tensor, own_columns: int, image_inputs: dict[str, Any]
     ) -> Tensor:
         """`[rows, own_columns, hidden]`: the states that predict this rank's columns."""
         state = self._parallel_state
         rows = {"input_ids": input_ids[:, :-own_columns], "attention_mask": attention_mask[:, :-own_columns]}
-        packed, padding = head.packed_text(rows | further_inputs | {"use_cache": False})
+        packed, padding = head.packed_text(rows | image_inputs | {"use_cache": False})
         if model is self.accelerator.unwrap_model(self.model):
             local = head.sharded_for(model, packed)
         else:  # A replica skips a teacher that has none of its rows, so this must not wait for the other replicas.

@@ -21,7 +21,7 @@ from mm_fsdp_ops.patches.trainers.trl.rollouts import Rollouts
 from mm_fsdp_ops.patches.transformers.names import is_ours
 from mm_fsdp_ops.patches.transformers.structure import submodels
 
-RELEASE_THAT_HAS_RUN = "1.20.0"
+RELEASE_THAT_HAS_RUN = "1.21.0"
 _GENERATING = "_generate_and_score_completions"
 _SCORING = "_get_per_token_logps_and_entropies"
 _SERVED: dict[str, tuple[type[ByReplica], tuple[str, ...]]] = {
@@ -102,7 +102,13 @@ def _mixin_of(trainer: Any) -> type[ByReplica]:
 def _require_known_release(trainer: Any) -> None:
     served = served_class(trainer)
     assert served is not None
-    missing = [name for name in ("_get_dataloader", *_SERVED[served.__name__][1]) if not hasattr(served, name)]
+    mixin, methods = _SERVED[served.__name__]
+    missing = []
+    for name in ("_get_dataloader", *methods):
+        if not hasattr(served, name):
+            missing.append(name)
+        elif hasattr(mixin, name) and not _takes_same_arguments(getattr(mixin, name), getattr(served, name)):
+            missing.append(f"{name} with the arguments that we know")
     add_head = getattr(locate("trl.trainer:utils"), "add_fused_lm_head", None)
     if add_head is None or "shift_labels" not in inspect.getsource(add_head):
         missing.append("add_fused_lm_head that takes shift_labels")
@@ -111,6 +117,17 @@ def _require_known_release(trainer: Any) -> None:
             f"TRL {version('trl')} has no {missing[0]}, by which {served.__name__} is served. The release that we have "
             f"run is {RELEASE_THAT_HAS_RUN}: install that. Or else: {_PATCH_ALONE}"
         )
+
+
+def _takes_same_arguments(ours: Callable[..., Any], theirs: Callable[..., Any]) -> bool:
+    """Whether our method can be called with just the arguments that TRL's requires."""
+    parameters = inspect.signature(theirs).parameters.values()
+    required = [item for item in parameters if item.kind is item.POSITIONAL_OR_KEYWORD and item.default is item.empty]
+    try:
+        inspect.signature(ours).bind(*required)
+    except TypeError:
+        return False
+    return True
 
 
 def _obstacles(trainer: Any, ranks_per_replica: int) -> Iterator[str]:

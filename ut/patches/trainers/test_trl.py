@@ -229,7 +229,11 @@ def _refuses(folder, made_before_the_patch):
     with pytest.MonkeyPatch.context() as patch:
         trainer = made(grpo)
         patch.delattr(trainers.served_class(trainer), "_get_per_token_logps_and_entropies")
-        with pytest.raises(mm.PatchError, match=r"has no _get_per_token_logps.* have run is 1\.20\.0"):
+        with pytest.raises(mm.PatchError, match=r"has no _get_per_token_logps.* have run is 1\.21\.0"):
+            mm.parallelize_trainer(trainer, ring_size=2)
+        patch.undo()
+        patch.setattr(trainers.served_class(trainer), "_generate_and_score_completions", lambda self, rows, new: None)
+        with pytest.raises(mm.PatchError, match="_generate_and_score_completions with the arguments that we know"):
             mm.parallelize_trainer(trainer, ring_size=2)
 
 
