@@ -1,8 +1,9 @@
 """200 AdamW steps of fused models on four ranks, beside one stock eager process that sees each sample alone.
 
-torchrun --nproc-per-node 4 benchmarks/convergence.py [FOLDER_FOR_PLOTS]
+torchrun --nproc-per-node 4 benchmarks/convergence.py [--plots FOLDER] [--steps N] [MODEL ...]
 """
 
+import argparse
 import functools
 import sys
 from collections.abc import Callable
@@ -22,12 +23,14 @@ import mm_fsdp_ops as mm
 from mm_fsdp_ops.checks.environment import describe_device
 from mm_fsdp_ops.distributed.meshes import every_split
 from mm_fsdp_ops.distributed.state import using
+from mm_fsdp_ops.ops import REGISTRY
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import corpus
 import finetune_vl
 
-STEPS, SAMPLES = 200, 4
+SAMPLES = 4
+DEVICE_TYPE = REGISTRY.device_for("auto").type
 # At 1e-3 the small Qwen3-VL is chaotic: eager differs from itself by 0.04 when it adds the samples in another order.
 RATE = 3e-4
 Batch = dict[str, torch.Tensor]
@@ -42,7 +45,18 @@ class Task(NamedTuple):
 
 def llama() -> Task:
     sizes = {"hidden_size": 72, "intermediate_size": 144, "num_attention_heads": 9, "num_key_value_heads": 3}
-    config = transformers.LlamaConfig(vocab_size=256, num_hidden_layers=2, **sizes)
+    return on_text(transformers.LlamaConfig(vocab_size=256, num_hidden_layers=2, **sizes), "1 x 4", "2 x 2", "4 x 1")
+
+
+def granite_hybrid() -> Task:
+    """Two layers of Mamba 2, and one of attention between them."""
+    sizes = {"hidden_size": 64, "shared_intermediate_size": 128, "num_attention_heads": 4, "num_local_experts": 0}
+    sizes |= {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 16}
+    layers = {"num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"]}
+    return on_text(transformers.GraniteMoeHybridConfig(vocab_size=256, **layers, **sizes), "2 x 2")
+
+
+def on_text(config: Any, *splits: str) -> Task:
     texts = corpus.read_documents(None)
 
     def pack(samples: list[Batch]) -> Batch:
@@ -52,7 +66,7 @@ def llama() -> Task:
         functools.partial(transformers.AutoModelForCausalLM.from_config, config),
         lambda index: {"input_ids": torch.tensor([list(texts[7 * index % len(texts)].encode()[:160])])},
         pack,
-        ("1 x 4", "2 x 2", "4 x 1"),
+        splits,
     )
 
 
@@ -66,13 +80,13 @@ def qwen(family: str) -> Task:
     )
 
 
-def curve(task: Task, parallel: bool) -> np.ndarray:
+def curve(task: Task, steps: int, parallel: bool) -> np.ndarray:
     torch.manual_seed(0)
     model = task.build(attn_implementation="flash_attention_2" if parallel else "eager").train()
     if parallel:
         mm.fuse_model(mm.parallelize_model(model))
     optimizer, losses = torch.optim.AdamW(model.parameters(), RATE), []
-    for step in trange(STEPS, leave=False, disable=True if dist.get_rank() else None):
+    for step in trange(steps, leave=False, disable=True if dist.get_rank() else None):
         samples = [task.sample(step * SAMPLES + index) for index in range(SAMPLES)]
         loss = model(**mm.shard_batch(task.pack(samples))).loss if parallel else loss_alone(model, samples)
         loss.backward()
@@ -81,7 +95,7 @@ def curve(task: Task, parallel: bool) -> np.ndarray:
         losses.append(loss.detach())
     if parallel:
         dist.all_reduce(mean := torch.stack(losses) / dist.get_world_size())
-        return mean.numpy()
+        return mean.cpu().numpy()
     return torch.stack(losses).numpy()
 
 
@@ -98,13 +112,13 @@ def loss_alone(model: Any, samples: list[Batch]) -> torch.Tensor:
 
 
 def plot(name: str, expected: np.ndarray, curves: dict[str, np.ndarray], folder: Path) -> None:
-    figure, steps = Figure(figsize=(9, 2.8), layout="constrained"), range(1, STEPS + 1)
+    figure, steps = Figure(figsize=(9, 2.8), layout="constrained"), range(1, len(expected) + 1)
     loss, gap = figure.subplots(1, 2)
     loss.plot(steps, expected, color="0.75", linewidth=4, label="one eager process")
     for split, losses in curves.items():
         loss.plot(steps, losses, linewidth=1, label=f"U x R = {split}")
         gap.plot(steps, abs(losses - expected), ".", markersize=3)
-    loss.set(title=f"{name}: loss (CPU, fp32)", xlabel="step")
+    loss.set(title=f"{name}: loss ({DEVICE_TYPE.upper()}, fp32)", xlabel="step")
     gap.set(title="difference from the eager process", xlabel="step", ylim=(0, 1e-3))
     gap.set_yscale("symlog", linthresh=1e-7)
     loss.legend()
@@ -112,21 +126,27 @@ def plot(name: str, expected: np.ndarray, curves: dict[str, np.ndarray], folder:
 
 
 if __name__ == "__main__":
-    tasks, targets = {"Llama": llama(), "Qwen3-VL": qwen("qwen3_vl"), "Qwen3.5": qwen("qwen3_5")}, []
-    with every_split("cpu") as states:
-        # Each of the first ranks trains one reference, before the patch is applied.
+    known = {"Llama": llama(), "Qwen3-VL": qwen("qwen3_vl"), "Qwen3.5": qwen("qwen3_5"), "Granite": granite_hybrid()}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="*", help=f"of {', '.join(known)}")
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--plots", type=Path)
+    options = parser.parse_args()
+    tasks, targets = {name: known[name] for name in options.models or known}, []
+    with every_split(DEVICE_TYPE) as states:
+        # Each of the first ranks trains one reference on its CPU, before the patch is applied.
         references: list[Any] = [None] * dist.get_world_size()
         mine = list(tasks.values())[dist.get_rank() :][:1]
-        dist.all_gather_object(references, curve(mine[0], parallel=False) if mine else None)
+        dist.all_gather_object(references, curve(mine[0], options.steps, parallel=False) if mine else None)
         mm.apply_transformers_attention_patch()
         by_split = {f"{state.ulysses_size} x {state.ring_size}": state for state in states}
         for (name, task), expected in zip(tasks.items(), references, strict=False):
             curves = {}
             for split in task.splits:
                 with using(by_split[split]):
-                    curves[split] = curve(task, parallel=True)
+                    curves[split] = curve(task, options.steps, parallel=True)
                 gap = float(abs(curves[split] - expected).max())
                 targets.append(Target(f"{name}, U x R = {split}: largest loss difference", gap, most=1e-3))
-            if sys.argv[1:] and dist.get_rank() == 0:
-                plot(name, expected, curves, Path(sys.argv[1]))
-    conclude(describe_device(torch.device("cpu")), targets)
+            if options.plots and dist.get_rank() == 0:
+                plot(name, expected, curves, options.plots)
+    conclude(describe_device(torch.device(DEVICE_TYPE)), targets)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from targets import Target, conclude
+from targets import Target, conclude, reuse_freed_memory
 from transformers import Qwen3_5TextConfig, Qwen3_5TextModel
 
 import mm_fsdp_ops as mm
@@ -20,7 +20,6 @@ from mm_fsdp_ops.ops import REGISTRY
 from mm_fsdp_ops.ops.workloads import MIXES, sample_lengths
 from mm_fsdp_ops.sequence.plan import plan_sequence
 from mm_fsdp_ops.sequence.runs import Runs
-from mm_fsdp_ops.sequence.shard import Shard
 
 DEVICE = REGISTRY.device_for("auto")
 DTYPE = torch.float32 if DEVICE.type == "cpu" else torch.bfloat16
@@ -54,20 +53,18 @@ def contender(attention: str, lengths: list[int]) -> Callable[[], None]:
 
 def megabytes_sent(lengths: list[int]) -> float:
     """By the busiest rank, in one pass."""
-    plan = plan_sequence(lengths, RING)
-    shard = Shard(plan, None, (1, sum(lengths)), np.arange(sum(lengths)))
-    shard.held = [plan.token_indices(rank).numpy() for rank in range(RING)]
-    runs = Runs.of(shard)
+    runs = Runs.of_plan(plan_sequence(lengths, RING))
     cuts = np.bincount(runs.rank[runs.has_child], minlength=RING)
     return cuts.max() * (STATE_BYTES + HALO_TOKENS * HALO_TOKEN_BYTES) / 1e6
 
 
 if __name__ == "__main__":
+    reuse_freed_memory()
     mm.apply_transformers_attention_patch()
     targets = []
     for name, (row, least) in ROWS.items():
         runs = {"stock": contender("sdpa", row), "ours": contender("flash_attention_2", row)}
-        samples = interleave(runs, 2 if DEVICE.type == "cpu" else 10, DEVICE, name)
+        samples = interleave(runs, 3 if DEVICE.type == "cpu" else 10, DEVICE, name)
         targets += [Target(f"{name}, {who}: seconds", min(seconds)) for who, seconds in samples.items()]
         targets.append(Target(f"{name}: speed-up", ratio(samples["stock"], samples["ours"]), least=least))
     total = RING * TOKENS_A_RANK

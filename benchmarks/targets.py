@@ -32,6 +32,13 @@ def conclude(hardware: str, targets: list[Target]) -> NoReturn:
     sys.exit(not all(target.met for target in targets))
 
 
+def reuse_freed_memory() -> None:
+    """As an accelerator's allocator does. Otherwise Linux zeroes the pages of each large tensor, which takes long."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(-4, 0)  # M_MMAP_MAX
+    libc.mallopt(-1, -1)  # M_TRIM_THRESHOLD
+
+
 def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
     """The most that `run` adds. On a CPU this is resident memory as Linux counts it, so call it after any timing."""
     if device.type != "cpu":

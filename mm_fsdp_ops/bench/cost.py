@@ -47,8 +47,10 @@ class Cost(NamedTuple):
     """False if the ring was too large to replay rank by rank, so that waits for late peers are left out."""
 
 
-def plans(lengths: Sequence[int], ranks: int, causal: bool = True) -> Iterator[Plan]:
-    return (plan_sequence(lengths, ring, ulysses, causal) for ulysses, ring in factor_pairs(ranks))
+def plans(
+    lengths: Sequence[int], ranks: int, causal: bool = True, windows: Sequence[int | None] | None = None
+) -> Iterator[Plan]:
+    return (plan_sequence(lengths, ring, ulysses, causal, windows=windows) for ulysses, ring in factor_pairs(ranks))
 
 
 def cost_of(

@@ -17,6 +17,7 @@ MB and ms: one layer, forward and backward, in bf16. beside: copies, merges and 
 Work and bytes are counted. Times replay the schedule, and assume {tflops:g} TFLOP/s, {memory_gbs:g} GB/s to memory,
 {ulysses_gbs:g} GB/s inside a node and {ring_gbs:g} GB/s between nodes, {launch_us:g} us for a launch
 and {latency_us:g} us for a transfer."""
+RECURRENT_HEADERS = ("U x R", "state MB", "recurrent ms", "of ideal", "all layers ms")
 TOO_WIDE = "*: too many messages to replay, so one rank with even steps stands for the ring."
 
 
@@ -32,6 +33,10 @@ TOO_WIDE = "*: too many messages to replay, so one rank with even steps stands f
 @click.option("--kv-heads", type=SIZE, default=8)
 @click.option("--head-dim", type=SIZE, default=128)
 @click.option("--bidirectional", is_flag=True, help="Plan for attention that is not causal.")
+@click.option("--recurrent", type=click.IntRange(0, 512), default=0, help="Recurrent layers for each attention layer.")
+@click.option(
+    "--state", type=(SIZE, SIZE, SIZE), default=(32, 128, 128), metavar="H K V", help="Their heads and two head sizes."
+)
 @output.machine_options
 @click.option("--launch-us", type=DELAY, default=5.0, help="A device's least time for an operation.")
 @click.option("--latency-us", type=DELAY, default=40.0, help="The least time of a transfer.")
@@ -47,19 +52,25 @@ def plan(lengths: tuple[str, ...], file: Path | None, mix: str | None, as_json: 
     if sum(map(bool, (lengths, file, mix))) != 1:
         raise InputError("Give the document lengths in one way: as arguments, with --file or with --mix.")
     given = [] if mix else read_lengths(file) if file else parse_lengths("\t".join(lengths), "LENGTHS")
-    from mm_fsdp_ops.bench import cost, plots
+    from mm_fsdp_ops.bench import cost, plots, recurrent_cost
     from mm_fsdp_ops.ops import workloads
 
     sizes = workloads.sample_lengths(*workloads.MIXES[mix], options["tokens"], seed=0) if mix else given
     heads = workloads.Heads(options["heads"], options["kv_heads"], options["head_dim"])
     machine = cost.Machine(*(options[name] for name in cost.Machine._fields))
-    costs, sketches = [], []
-    for split in cost.plans(sizes, options["ranks"], not options["bidirectional"]):
+    state, windows = recurrent_cost.State(*options["state"]), [None] + [0] * options["recurrent"]
+    costs, sketches, recurrent = [], [], []
+    for split in cost.plans(sizes, options["ranks"], not options["bidirectional"], windows):
         estimate, timelines = cost.cost_of(split, heads, machine, options["max_fetched_keys"])
         costs.append(estimate)
         sketches.append(plots.Sketch.of(split, timelines))
+        if options["recurrent"]:
+            recurrent.append(recurrent_cost.recurrent_cost(split, state, machine))
     classic = {} if options["bidirectional"] else cost.classic_shares(sizes, options["ranks"], heads, machine)
-    best = min(costs, key=lambda x: x.seconds)
+    totals = [attention.seconds for attention in costs]
+    for index, layer in enumerate(recurrent):
+        totals[index] += options["recurrent"] * layer.seconds
+    best = costs[totals.index(min(totals))]
     if as_json:
         fields = {
             "lengths": sizes,
@@ -68,11 +79,16 @@ def plan(lengths: tuple[str, ...], file: Path | None, mix: str | None, as_json: 
             "splits": [x._asdict() for x in costs],
             "classic": classic,
         }
+        if recurrent:
+            fields["recurrent"] = [layer._asdict() for layer in recurrent]
         advice = {"ulysses_size": best.ulysses, "ring_size": best.ring}
         output.say(output.as_text(output.report_of("plan", **fields, recommended=advice)))
     else:
         output.say(f"{len(sizes)} documents, {sum(sizes)} tokens, the longest {max(sizes)}; {heads} heads\n")
         output.say(output.table(map(_cells, costs), HEADERS, HEADERS[1:]) + "\n")
+        if recurrent:
+            cells = map(_recurrent_cells, costs, recurrent, totals)
+            output.say(output.table(cells, RECURRENT_HEADERS, RECURRENT_HEADERS[1:]) + "\n")
         if classic and options["ranks"] > 1:
             rows = [[name, f"{share:.0%}"] for name, share in classic.items()]
             output.say(output.table(rows, ["classic scheme", "of ideal"], ["of ideal"]) + "\n")
@@ -80,6 +96,11 @@ def plan(lengths: tuple[str, ...], file: Path | None, mix: str | None, as_json: 
         budget = f", max_fetched_keys={options['max_fetched_keys']}" if options["max_fetched_keys"] else ""
         output.say(f"Recommended: init_parallel_state(ulysses_size={best.ulysses}, ring_size={best.ring}{budget})")
     output.write(options["output"], lambda path: plots.plot_plans(sketches, costs, path))
+
+
+def _recurrent_cells(attention: Any, layer: Any, total_seconds: float) -> list[str]:
+    times = f"{layer.seconds * 1e3:.3f}", f"{layer.of_ideal:.0%}", f"{total_seconds * 1e3:.3f}"
+    return [f"{attention.ulysses} x {attention.ring}", f"{layer.state_bytes / 1e6:.1f}", *times]
 
 
 def _cells(x: Any) -> list[str]:

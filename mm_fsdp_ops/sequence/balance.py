@@ -32,17 +32,17 @@ Shares = list[list[tuple[int, int]]]
 """For each rank, the `(document, token count)` pairs that it holds."""
 
 
-def balance(lengths: np.ndarray, costs: np.ndarray, ranks: int) -> Shares:
-    """`costs` has the work of one token of each document."""
+def balance(lengths: np.ndarray, costs: np.ndarray, ranks: int, work_slack: float = WORK_SLACK) -> Shares:
+    """`costs` has the work of one token of each document. More slack leaves more documents whole."""
     # Whole numbers, so that no sum depends on the order in which a CPU adds it up. All ranks must get the same plan.
     costs = np.ceil(costs).astype(np.int64)
     relief, attempts = np.zeros(ranks), []
     rounds = int(np.clip(2 * costs.max() * ranks // lengths.sum(), 1, MAX_ROUNDS))
     for attempt in range(1, ATTEMPTS + 1):
-        shares = _distribute(lengths, costs, relief)
+        shares = _distribute(lengths, costs, relief, work_slack)
         work, overhead = np.array([_work(held, lengths, costs, rounds) for held in shares]).T
         attempts.append((max(work + overhead), attempt, shares))
-        if np.ptp(overhead) <= WORK_SLACK * work.max():
+        if np.ptp(overhead) <= work_slack * work.max():
             break
         relief += (overhead - relief) / attempt
     return min(attempts)[2]
@@ -55,13 +55,13 @@ def _work(held: list[tuple[int, int]], lengths: np.ndarray, costs: np.ndarray, r
     return counts @ costs[documents], math.fsum(share_overhead(counts[cut], costs[documents[cut]], rounds))
 
 
-def _distribute(lengths: np.ndarray, costs: np.ndarray, relief: np.ndarray) -> Shares:
+def _distribute(lengths: np.ndarray, costs: np.ndarray, relief: np.ndarray, work_slack: float) -> Shares:
     """Each rank gets less work by as much as its `relief` is above the mean."""
     ranks = len(relief)
     order = np.lexsort((-lengths, -costs))
     left, cost = lengths[order], costs[order]
     total_tokens, total_work = int(left.sum()), int(left @ cost)
-    slack = TOKEN_SLACK * total_tokens / ranks, WORK_SLACK * total_work / ranks
+    slack = TOKEN_SLACK * total_tokens / ranks, work_slack * total_work / ranks
     max_relief = MAX_RELIEF * total_work / ranks
     relief = (relief - math.fsum(relief) / ranks).clip(-max_relief, max_relief)
     work_so_far = np.cumsum((total_work + math.fsum(relief)) / ranks - relief)

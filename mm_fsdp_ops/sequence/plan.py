@@ -16,12 +16,16 @@ from torch import Tensor
 
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.distributed.splits import near_even
-from mm_fsdp_ops.sequence.balance import balance
+from mm_fsdp_ops.sequence.balance import WORK_SLACK, Shares, balance
 from mm_fsdp_ops.sequence.selection import concatenated_ranges
-from mm_fsdp_ops.sequence.work import token_costs
+from mm_fsdp_ops.sequence.work import CONTINUING_SURCHARGE, RECURRENT_TOKEN, token_costs
 
 MAX_DOCUMENTS, MAX_RANKS = 2**20, 2**16
 """A plan's memory grows with these two, and not with the tokens."""
+RECURRENT = 0
+"""In `windows`, a recurrent layer."""
+SLACKS_IF_RECURRENT = WORK_SLACK, 0.15, 1.0
+"""A cut slows recurrent layers down, so it may pay to leave attention less balanced. Each of these is tried."""
 
 
 class Piece(NamedTuple):
@@ -177,7 +181,8 @@ def plan_sequence(
         lengths: The number of tokens in each document.
         ring_size, ulysses_size: The shape of the group, as for `init_parallel_state`.
         causal: False balances the work of bidirectional layers.
-        windows: Each attention layer's `sliding_window`, or None for a layer that has none. The default is no windows.
+        windows: Each layer's `sliding_window`, None for full attention, or 0 for a recurrent layer. With recurrent
+            layers, fewer documents are cut. The default is full attention in all.
 
     Returns:
         A `Plan`. `token_indices(rank)` gives the tokens that a rank holds, in its order, counted from 0 over all the
@@ -187,7 +192,7 @@ def plan_sequence(
 
     Raises:
         InputError: If a length is negative or no integer, the lengths add up to 0 or to 2**31 or more, there are more
-            than 2**20 of them, a size or a window is not a positive integer, or U x R is more than 2**16.
+            than 2**20 of them, a size is not a positive integer, a window is negative, or U x R is more than 2**16.
     """
     sizes = _checked_lengths(lengths)
     for name, size in ("ring_size", ring_size), ("ulysses_size", ulysses_size):
@@ -195,24 +200,48 @@ def plan_sequence(
             raise InputError(f"{name} is {size!r}. Pass a positive integer.")
     if ring_size * ulysses_size > MAX_RANKS:
         raise InputError(f"ring_size x ulysses_size is {ring_size * ulysses_size}. Pass at most {MAX_RANKS} ranks.")
+    layers = checked_windows(windows)
+    attending = [window for window in layers if window != RECURRENT]
+    costs = token_costs(sizes, causal, attending)
+    slacks = SLACKS_IF_RECURRENT if RECURRENT in layers and ring_size > 1 else [WORK_SLACK]
+    placements = [_pieces_of(balance(sizes, costs, ring_size, slack), causal) for slack in slacks]
+    if len(placements) > 1:
+        placements.sort(key=lambda pieces: _time_in_pairs(pieces, costs, len(attending), layers.count(RECURRENT)))
+    return Plan(tuple(sizes.tolist()), placements[0], ulysses_size, causal)
+
+
+def _pieces_of(shares: Shares, causal: bool) -> tuple[tuple[Piece, ...], ...]:
     holders = defaultdict(list)
-    costs = token_costs(sizes, causal, checked_windows(windows))
-    for rank, shares in enumerate(balance(sizes, costs, ring_size)):
-        for document, count in shares:
+    for rank, held in enumerate(shares):
+        for document, count in held:
             holders[document].append((rank, count))
-    pieces: list[list[Piece]] = [[] for _ in range(ring_size)]
+    pieces: list[list[Piece]] = [[] for _ in shares]
     for document in sorted(holders):
         for rank, start, stop in _nested_runs(holders[document], causal):
             pieces[rank].append(Piece(document, start, stop))
-    return Plan(tuple(sizes.tolist()), tuple(map(tuple, pieces)), ulysses_size, causal)
+    return tuple(map(tuple, pieces))
+
+
+def _time_in_pairs(pieces: Sequence[Sequence[Piece]], costs: np.ndarray, attending: int, recurrent: int) -> int:
+    """Each layer lasts as long as its busiest rank. The sums are of whole numbers, so that all ranks choose alike."""
+    attention = recurrence = 0
+    for held in pieces:
+        documents, starts, stops = np.array(held, np.int64).reshape(-1, 3).T
+        tokens = stops - starts
+        attention = max(attention, int(tokens @ np.ceil(costs[documents]).astype(np.int64)))
+        recurrence = max(recurrence, int(tokens.sum() + CONTINUING_SURCHARGE * tokens[starts > 0].sum()))
+    return attending * attention + recurrent * RECURRENT_TOKEN * recurrence
 
 
 def checked_windows(windows: Any) -> list[int | None]:
     if windows is None:
         return [None]
     is_list = isinstance(windows, list | tuple) and len(windows) > 0
-    if not (is_list and all(size is None or (isinstance(size, Integral) and int(size) > 0) for size in windows)):
-        raise InputError(f"windows is {windows!r:.80}. Pass a list with a positive integer or None for each layer.")
+    if not (is_list and all(size is None or (isinstance(size, Integral) and int(size) >= 0) for size in windows)):
+        raise InputError(
+            f"windows is {windows!r:.80}. Pass a list with each layer's window, None for full attention, or 0 for a "
+            "recurrent layer."
+        )
     return [size and int(size) for size in windows]
 
 

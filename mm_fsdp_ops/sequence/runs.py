@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mm_fsdp_ops.sequence.plan import Plan
 from mm_fsdp_ops.sequence.selection import concatenated_ranges
 from mm_fsdp_ops.sequence.shard import Shard
 
@@ -25,13 +26,22 @@ class Runs(NamedTuple):
 
     @classmethod
     def of(cls, shard: Shard) -> Runs:
-        offsets, columns = shard.plan.offsets, []
-        for rank, tokens in enumerate(shard.held):
-            positions = tokens - offsets[np.searchsorted(offsets, tokens, "right") - 1]
-            starts = np.flatnonzero((np.diff(tokens, prepend=-2) != 1) | (positions == 0))
-            lengths = np.diff(starts, append=len(tokens))
-            columns.append([np.full_like(starts, rank), starts, lengths, tokens[starts], positions[starts]])
-        table = cls(*np.concatenate(columns, axis=1))
+        """The group may number its ranks in another order than the plan does."""
+        runs = cls.of_plan(shard.plan)
+        return runs._replace(rank=np.argsort(shard.state.cp_order)[runs.rank]) if shard.state else runs
+
+    @classmethod
+    def of_plan(cls, plan: Plan) -> Runs:
+        """With all ranks' tokens laid end to end, a run begins wherever a piece or a rank does."""
+        pieces = [piece for held in plan.pieces for piece in held]
+        documents, starts, stops = np.array(pieces, np.int64).reshape(-1, 3).T
+        piece_edges, rank_edges = np.append(0, np.cumsum(stops - starts)), np.cumsum([0, *plan.token_counts])
+        edges = np.union1d(piece_edges, rank_edges)
+        firsts = edges[:-1]
+        piece, rank = (np.searchsorted(among, firsts, "right") - 1 for among in (piece_edges, rank_edges))
+        position = starts[piece] + firsts - piece_edges[piece]
+        first_token = plan.offsets[documents[piece]] + position
+        table = cls(rank, firsts - rank_edges[rank], np.diff(edges), first_token, position)
         return cls(*(column[table.first_token.argsort()] for column in table))
 
     @property

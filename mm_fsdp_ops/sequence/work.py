@@ -16,9 +16,21 @@ CALL = 200_000  # A kernel call, with the small operations round it.
 MERGED_ROW = 180  # Merging one query's results.
 FETCHED_KEY = 30  # One key's returned gradient.
 
+RECURRENT_FLOPS = 1200
+"""A recurrent kernel takes as long for a token, forward and backward, as this many of attention's FLOPs for each number
+of its state. That fits 138 ms for 32K tokens, as published for Ascend, with Qwen3.5's state at 150 TFLOP/s."""
+RECURRENT_TOKEN = RECURRENT_FLOPS * 128 // 14
+"""The same in pairs, for a state that has 128 numbers for each channel of attention. A pair has 14 FLOPs a channel."""
+RECURRENT_FORWARD, WIDENED = 0.25, 1.7
+"""The forward pass's assumed share of that time, and the delta rule's FLOPs with values that are twice as wide."""
+CONTINUING_SURCHARGE = RECURRENT_FORWARD * WIDENED
+"""A run that continues a document takes one more forward pass, with such values. Mamba's scans pay a little less."""
+
 
 def token_costs(lengths: np.ndarray, causal: bool, windows: Sequence[int | None]) -> np.ndarray:
     """For each document, the pairs that a token costs on average over the layers. None is a layer with no window."""
+    if not windows:
+        return np.ones(len(lengths))
     total = np.zeros(len(lengths))
     for window, layers in Counter(windows).items():
         side = None if window is None else min(window, 2**31) - 1

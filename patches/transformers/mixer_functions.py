@@ -11,18 +11,16 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.registry import TORCH
+from mm_fsdp_ops.ops.recurrence.cases import shard_of
 from mm_fsdp_ops.ops.recurrence.entry import Recurrence
 from mm_fsdp_ops.ops.recurrence.interface import Options, Tokens
 from mm_fsdp_ops.patches.fusion.probe import in_clean_thread
-from mm_fsdp_ops.sequence.plan import plan_sequence
-from mm_fsdp_ops.sequence.shard import Shard
 
 Stock = Callable[..., Any]
 
@@ -146,6 +144,7 @@ SCANS: dict[str, Callable[..., Any]] = {
     "mamba2_chunk_scan": mamba2_scan,
     "mamba_selective_scan": mamba_scan,
 }
+REPLACEMENTS = {CONVOLUTION: convolution, **SCANS}
 SHORTCUTS = "mamba2_split_conv1d_scan_combined", "mamba_inner_fn"
 
 
@@ -156,16 +155,16 @@ def in_plain_torch(function: Any) -> Any:
     return inspect.unwrap(function)
 
 
-def is_the_usual_scan(name: str, function: Stock) -> bool:
+def is_the_usual_function(name: str, function: Stock) -> bool:
     """Whether a family's copy has no argument that we would ignore, and gives our results on a small example."""
-    stock, ours = in_plain_torch(function), SCANS[name]
+    stock, ours = in_plain_torch(function), REPLACEMENTS[name]
     named = {item.name for item in inspect.signature(stock).parameters.values() if item.kind is not item.VAR_KEYWORD}
-    if not named <= inspect.signature(ours).parameters.keys():
+    if not named <= {"hidden_states", *inspect.signature(ours).parameters}:  # Older releases call that one `x`.
         return False
 
     def agrees() -> bool:
         args, kwargs = _example(name)
-        shard = Shard(plan_sequence([5]), None, (1, 5), np.arange(5))
+        shard = shard_of([5], None)
         results = ours(Recurrence(shard, torch.device("cpu"), TORCH), stock, *args, **kwargs), stock(*args, **kwargs)
         actual, expected = (result[0] if isinstance(result, tuple) else result for result in results)
         return actual.shape == expected.shape and torch.allclose(actual, expected, rtol=1e-4, atol=1e-5)
@@ -176,6 +175,8 @@ def is_the_usual_scan(name: str, function: Stock) -> bool:
 def _example(name: str) -> tuple[list[Any], dict[str, Any]]:
     """One row of 5 tokens, with 2 heads and keys of 3 numbers."""
     draw = functools.partial(torch.rand, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    if name == CONVOLUTION:
+        return [draw(1, 2, 5), draw(2, 3), draw(2)], {"activation": "silu"}
     if SCANS[name] is delta_rule:
         decay = -draw(1, 5, 2) if name == GATED_DELTA_RULE else -draw(1, 5, 2, 3)
         gates = {"g": decay, "beta": draw(1, 5, 2), "use_qk_l2norm_in_kernel": True}

@@ -23,6 +23,7 @@ from mm_fsdp_ops.core.autograd import in_backward_pass
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.patching import Editor, names_used_by
 from mm_fsdp_ops.ops.recurrence.entry import Recurrence
+from mm_fsdp_ops.ops.recurrence.interface import Options, Tokens
 from mm_fsdp_ops.patches.transformers import mixer_functions as functions
 from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, HOOKS, RECURRENCE, on_model_classes, shard_of
 from mm_fsdp_ops.patches.transformers.structure import own_modules
@@ -30,7 +31,6 @@ from mm_fsdp_ops.sequence.documents import tokens_of
 from mm_fsdp_ops.sequence.scope import Scope
 
 KEY = "sequence_recurrence"
-_REPLACEMENTS = {functions.CONVOLUTION: functions.convolution, **functions.SCANS}
 _ON_THE_LAYER: dict[str, Callable[..., Any]] = {
     functions.CONVOLUTION: functions.convolution,
     "chunk_gated_delta_rule": functions.delta_rule,
@@ -75,6 +75,28 @@ def has_no_attention(model_class: type) -> bool:
     return bool(modules) and not any("Attention" in name for module in modules for name in vars(sys.modules[module]))
 
 
+def state_shape(mixer: nn.Module, hidden_size: int) -> tuple[int, int, int] | None:
+    """The heads and two widths of the state of a mixer on the meta device, or None if it only convolves."""
+    watcher: Any = _StateWatcher()
+    weight = next(mixer.parameters())
+    with _running_with(_Plan(watcher)), torch.no_grad():
+        mixer(weight.new_empty(1, 2, hidden_size))
+    return watcher.shape
+
+
+class _StateWatcher:
+    """Stands in for a `Recurrence`, and computes nothing."""
+
+    shape: tuple[int, int, int] | None = None
+
+    def convolve(self, hidden: Tensor, *_: Any) -> Tensor:
+        return hidden
+
+    def scan(self, tokens: Tokens, _: Options) -> Tensor:
+        self.shape = tokens.state_shape
+        return tokens.v
+
+
 def _calls_of(module: nn.Module) -> int:
     return next((_CALLS[parent] for parent in type(module).__mro__ if parent in _CALLS), 0)
 
@@ -87,13 +109,12 @@ def _install_in(editor: Editor, module: ModuleType) -> None:
         item for item in names.values() if isinstance(item, type) and item.__module__ == module.__name__
     ]
     mixers = {item: calls for item in classes if "forward" in vars(item) and (calls := _count_calls(item, names))}
-    scans = functions.SCANS.keys() & names.keys()
-    if not mixers or not all(functions.is_the_usual_scan(name, names[name]) for name in scans):
+    defined = [name for name in functions.REPLACEMENTS if _is_defined_in(names, name)]
+    if not mixers or not all(functions.is_the_usual_function(name, names[name]) for name in defined):
         return
 
-    for name, replacement in _REPLACEMENTS.items():
-        if _is_defined_in(names, name):
-            editor.set(module, name, _diverted(names[name], replacement), watched=False)
+    for name in defined:
+        editor.set(module, name, _diverted(names[name], functions.REPLACEMENTS[name]), watched=False)
     for name in names.keys() & set(functions.SHORTCUTS):
         editor.set(module, name, _diverted(names[name], functions.no_shortcut), watched=False)
     for item in classes:
@@ -118,7 +139,7 @@ def _count_calls(layer_class: Any, names: dict[str, Any]) -> int:
     if _ON_THE_LAYER.keys() <= used & set(names_used_by(layer_class.__init__)) and functions.GATED_DELTA_RULE in names:
         return len(_ON_THE_LAYER)
     used.update(*(names_used_by(functions.in_plain_torch(names.get(name))) for name in tuple(used)))
-    called = [name for name in _REPLACEMENTS if name in used and _is_defined_in(names, name)]
+    called = [name for name in functions.REPLACEMENTS if name in used and _is_defined_in(names, name)]
     # A layer that convolves, and is not named as a convolution, may have a scan that we do not know.
     may_hide_a_scan = called == [functions.CONVOLUTION] and "Conv" not in layer_class.__name__
     return 0 if may_hide_a_scan else len(called)
@@ -136,7 +157,7 @@ def _planned(model: Any, scope: Scope, arguments: dict[str, Any]) -> Iterator[di
         raise UnsupportedError(
             f"A recurrent layer of {scope.model} did not call transformers' own functions, such as "
             f"{functions.CONVOLUTION}, so its state has crossed documents. Turn off whatever replaced its forward, "
-            "such as use_kernels=True or another library's patch."
+            "such as use_kernels=True or another library's patch. Compile whole layers, and not their parts."
         )
 
 
@@ -177,6 +198,11 @@ def _is_faster(model: Any, scope: Scope, arguments: dict[str, Any]) -> bool:
     return torch.is_grad_enabled() and is_plain and not fills_cache and not has_mamba_ssm
 
 
+@torch.compiler.disable
+def _running_plan() -> _Plan | None:
+    return _running.get()
+
+
 @contextmanager
 def _running_with(plan: _Plan | None) -> Iterator[None]:
     token = _running.set(plan)
@@ -191,7 +217,7 @@ def _passing_plan(call: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(call)
     def layer_call(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        plan = None if KEY in kwargs or torch.compiler.is_compiling() else _running.get()
+        plan = None if KEY in kwargs else _running_plan()
         return call(layer, *args, **kwargs) if plan is None else call(layer, *args, **kwargs, **{KEY: plan})
 
     return layer_call
@@ -215,8 +241,9 @@ def _as_layer(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 def _as_mixer(forward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(forward)
-    @torch.compiler.disable
     def mixer_forward(mixer: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # A layer that has a plan is not compiled.
+            return forward(mixer, *args, **kwargs)
         plan = _running.get()
         if plan is None:
             if in_backward_pass() and vars(mixer).get(_HAS_HAD_DOCUMENTS):
@@ -250,7 +277,7 @@ def _with_own_kernels_diverted(mixer: Any) -> Iterator[None]:
 def _diverted(stock: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock, updated=())  # With the kernels package installed, it is a module.
     def call(*args: Any, **kwargs: Any) -> Any:
-        plan = _running.get()
+        plan = None if torch.compiler.is_compiling() else _running.get()
         if plan is None:
             return stock(*args, **kwargs)
         plan.calls += replacement is not functions.no_shortcut

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from mm_fsdp_ops.core.patching import names_used_by
+from mm_fsdp_ops.sequence.plan import RECURRENT
 
 MEDIA_NAMES = re.compile("pixel|image|video|vision|visual|audio|feature|input_values|grid|aspect_ratio|rope_deltas")
 """Matches the inputs and outputs that belong to a batch's images or sounds, and not to its rows or tokens."""
@@ -60,9 +61,10 @@ def windows_of(config: Any) -> list[int | None] | None:
     text = config.get_text_config()
     window = getattr(text, "sliding_window", None) if getattr(text, "use_sliding_window", True) else None
     if not isinstance(window, int) or window < 1:
-        return None
-    kinds = getattr(text, "layer_types", None) or ["sliding_attention"]
-    return [window if kind == "sliding_attention" else None for kind in kinds if kind != "linear_attention"] or None
+        window = None
+    by_kind = {"sliding_attention": window, "linear_attention": RECURRENT}
+    windows = [by_kind.get(kind) for kind in getattr(text, "layer_types", None) or ["sliding_attention"]]
+    return windows if set(windows) != {None} else None
 
 
 def is_stock(function: Any) -> bool:

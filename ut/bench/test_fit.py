@@ -15,6 +15,7 @@ from mm_fsdp_ops.bench.fit.dry_run import dry_run
 from mm_fsdp_ops.bench.fit.job import Job, Savings, Setup
 from mm_fsdp_ops.bench.fit.speed import Speed
 from mm_fsdp_ops.bench.prices import Machine
+from mm_fsdp_ops.bench.recurrent_cost import State
 from mm_fsdp_ops.patches.transformers.pretrained import Checkpoint
 from ut import models
 from ut.commands import EXAMPLES, assert_refused, command
@@ -143,6 +144,7 @@ def test_a_model_that_would_take_for_ever_to_build(tmp_path, settings):
     "settings",
     [
         {"model_type": "gemma4_text", "num_hidden_layers": 6, "num_key_value_heads": 2},
+        {"model_type": "mamba2", "num_hidden_layers": 2, "num_heads": 8, "n_groups": 1},
         {"model_type": "hunyuan_v1_moe", "num_hidden_layers": 2, "num_experts": 4, "moe_topk": [1, 2]},
     ],
     ids=lambda settings: settings["model_type"],
@@ -153,3 +155,17 @@ def test_layers_that_differ(tmp_path, settings):
     (tmp_path / "config.json").write_text(json.dumps(SIZES | {"num_key_value_heads": 2} | settings))
     outcome = command("fit", ".", "--ranks", 2, "--tokens", 64, "--memory", 64, folder=tmp_path)
     assert (outcome.status, "mm.load_model" in outcome.out) == (0, True)
+
+
+def test_a_recurrence_is_priced_by_the_state_that_its_layer_really_has(tmp_path):
+    config = models.build("qwen3_next", "eager").config
+    config.save_pretrained(tmp_path)
+    with fakes.patched():
+        job = Job(Checkpoint(str(tmp_path)), (2**20,), 4)
+        state = config.linear_num_value_heads, config.linear_key_head_dim, config.linear_value_head_dim
+        assert [layer.states for layer in job.shape.layers] == [[state], []]
+        machine = Machine(launch_us=0, latency_us=0)
+        with_recurrence = Speed(job, machine).mixing_seconds(1, 4)
+        job.shape.layers[0].states.clear()
+        kernel = 2**18 * State(*state).token_seconds(machine)
+        assert 1.4 * kernel < with_recurrence - Speed(job, machine).mixing_seconds(1, 4) < 1.5 * kernel

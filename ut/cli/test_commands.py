@@ -177,6 +177,10 @@ def test_plan_counts_traffic_and_recommends(tmp_path):
     assert [(x["ring_bytes"], x["ulysses_bytes"]) for x in report["splits"]] == expected
     assert (tmp_path / "p.png").read_bytes().startswith(PNG)
 
+    hybrid = command("plan", 8192, "--ranks", 2, "--recurrent", 3, "--state", 4, 8, 16, "--json", folder=tmp_path)
+    # A ring of 2 cuts the document twice, and Ulysses once. Each cut is crossed by a state or by its gradient.
+    assert [layer["state_bytes"] for layer in json.loads(hybrid.out)["recurrent"]] == [2 * 2048, 2048]
+
 
 @pytest.mark.parametrize(
     "text", ["137 2041 89", "137,2041, 89", "[137, 2041, 89]", "137\n\n2041\n89\n", '"137";2041;89']

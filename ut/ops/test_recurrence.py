@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import mm_fsdp_ops as mm
+from mm_fsdp_ops.bench.prices import Machine
+from mm_fsdp_ops.bench.recurrent_cost import State, recurrent_cost
 from mm_fsdp_ops.ops.recurrence import tiles
 from mm_fsdp_ops.ops.recurrence.cases import FORMS, check_scan, shard_of
 from mm_fsdp_ops.ops.recurrence.entry import Recurrence
@@ -54,7 +56,8 @@ def _states_passed(ulysses, ring):
     for lengths in [8] * (4 * state.cp_size), [40], [160]:
         with mock.patch.object(dist, "all_to_all_single", counting):
             check_scan(DELTA_RULE, lengths, Draw(torch.float32, CPU), "torch", state)
-        bytes_by_case.append(sum(sent))
+        modelled = recurrent_cost(shard_of(lengths, state).plan, State(2, 16, 32), Machine())
+        bytes_by_case.append((sum(sent), modelled.state_bytes))
         sent.clear()
     return bytes_by_case
 
@@ -62,10 +65,12 @@ def _states_passed(ulysses, ring):
 @pytest.mark.parametrize("sizes", [(1, 2), *(pytest.param(x, marks=pytest.mark.slow) for x in [(1, 3), (2, 2)])])
 def test_only_states_travel_and_only_for_cut_documents(sizes):
     one_state = 4 * DELTA_RULE.heads * DELTA_RULE.key_width * DELTA_RULE.value_width
-    for whole_documents, *one_document in run_ranks(sizes[0] * sizes[1], _states_passed, *sizes):
-        assert whole_documents == 0
-        # A rank has at most two runs of it. Each hands on a state, and hands back a gradient.
-        assert all(one_state <= sent <= 4 * one_state for sent in one_document)
+    sent, modelled = torch.tensor(run_ranks(sizes[0] * sizes[1], _states_passed, *sizes)).unbind(-1)
+    whole_documents, one_document = sent[:, 0], sent[:, 1:]
+    assert not whole_documents.any()
+    # A rank has at most two runs of it. Each hands on a state, and hands back a gradient.
+    assert one_state <= one_document.min() <= one_document.max() <= 4 * one_state
+    assert torch.equal(sent.amax(0), modelled[0])
 
 
 class Work(TorchDispatchMode):

@@ -8,6 +8,7 @@ import torch
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.bench.cost import cost_of
 from mm_fsdp_ops.bench.prices import Machine
+from mm_fsdp_ops.bench.recurrent_cost import State, recurrent_cost
 from mm_fsdp_ops.ops.workloads import MIXES, Heads, sample_lengths
 from mm_fsdp_ops.sequence import balance
 from mm_fsdp_ops.sequence import plan as planner
@@ -104,9 +105,21 @@ def test_windowed_layers_are_balanced_too(windows):
     assert told <= 1.05 < untold
 
 
-@pytest.mark.parametrize("windows", [[], 512, [0], [1.5], "full", [(3, 0)]], ids=str)
+def test_recurrent_layers_get_fewer_cuts_where_that_pays():
+    def seconds(plan):
+        attention = cost_of(plan, Heads(32, 8, 128), Machine())[0].seconds
+        return attention + 3 * recurrent_cost(plan, State(), Machine()).seconds
+
+    lengths = sample_lengths(*MIXES["short"], 65536, seed=0)
+    told, untold = (mm.plan_sequence(lengths, 8, windows=windows) for windows in ([0, 0, 0, None], None))
+    assert seconds(told) < 0.97 * seconds(untold)
+    assert sum(told.keys_received) < sum(untold.keys_received)
+    assert max(mm.plan_sequence([900, 50, 50], 4, windows=[0]).token_counts) == 250
+
+
+@pytest.mark.parametrize("windows", [[], 512, [-1], [1.5], "full", [(3, 0)]], ids=str)
 def test_bad_windows(windows):
-    with pytest.raises(mm.InputError, match="for each layer"):
+    with pytest.raises(mm.InputError, match="each layer's window"):
         mm.plan_sequence([8], 2, windows=windows)
 
 

@@ -102,7 +102,7 @@ def setups(job: Job, speed: Speed, ulysses: int | None = None, ring: int | None 
     """Each number of ranks to a row with its fastest split. As a last resort, the other splits of the most ranks."""
     sizes = (size for size in range(1, min(job.ranks, sum(job.lengths)) + 1) if not job.ranks % size)
     groups = ([(u, r) for u, r in factor_pairs(size) if ulysses in (None, u) and ring in (None, r)] for size in sizes)
-    splits = [sorted(group, key=lambda split: speed.attention_seconds(*split)) for group in groups if group]
+    splits = [sorted(group, key=lambda split: speed.mixing_seconds(*split)) for group in groups if group]
     if not splits:
         raise InputError(f"--ulysses times --ring must divide the {job.ranks} ranks, and be at most --tokens.")
     expert_sizes = [x for x in job.shape.expert_sizes if not job.ranks % x]

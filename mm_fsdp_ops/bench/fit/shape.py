@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import transformers
 from torch import nn
 
+from mm_fsdp_ops.bench.recurrent_cost import State
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.ops.workloads import Heads
 from mm_fsdp_ops.patches.fusion import experts
+from mm_fsdp_ops.patches.transformers import mixers
 from mm_fsdp_ops.patches.transformers.refusals import check_shardable
 
 LIMITS = {
@@ -21,6 +23,8 @@ LIMITS = {
     r"(^|_)heads?$": 2**12,
 }
 """By the pattern of a setting's name. Each is several times what any released model has."""
+NOT_ATTENDING = "linear_attention", "conv", "mlp", "moe"
+"""Among a config's `layer_types`."""
 
 
 class Layer(NamedTuple):
@@ -28,7 +32,9 @@ class Layer(NamedTuple):
     expert_weights: int
     """Those of `weights` that are in routed experts."""
     window: int | None
-    """The keys that a query sees: None for all, and 0 in a recurrent layer."""
+    """The keys that a query sees: None for all, and 0 in a layer with no attention."""
+    states: list[State]
+    """Those of its recurrences."""
 
 
 class Shape(NamedTuple):
@@ -47,17 +53,20 @@ class Shape(NamedTuple):
     def of(cls, model: Any) -> Shape:
         config, modules = model.config.get_text_config(), layers_of(model)
         setting = functools.partial(size_of, config)
-        hidden, query = setting("hidden_size"), setting("num_attention_heads")
+        attends = not mixers.has_no_attention(type(model))
+        hidden, query = setting("hidden_size"), setting("num_attention_heads") if attends else 1
         if not (modules and hidden and query) or config.is_encoder_decoder or not model.can_generate():
-            raise UnsupportedError(f"{type(model).__name__} is no decoder with attention layers. Pass a causal LM.")
+            raise UnsupportedError(
+                f"{type(model).__name__} is no decoder with attention or recurrent layers. Pass a causal LM."
+            )
         check_shardable(model)  # The memory of a recurrent layer that we do not run would depend on its own kernels.
+        windows = [0] * len(modules) if not attends else layer_windows(config, len(modules))
         layers = [
-            Layer(count_weights(layer), _expert_weights(layer), window)
-            for layer, window in zip(modules, layer_windows(config, len(modules)), strict=False)
+            Layer(count_weights(layer), _expert_weights(layer), window, _states_in(layer, hidden))
+            for layer, window in zip(modules, windows, strict=False)
         ]
-        heads = Heads(
-            query, setting("num_key_value_heads") or query, setting("v_head_dim", "head_dim") or hidden // query
-        )
+        keys = setting("num_key_value_heads") if attends else 1
+        heads = Heads(query, keys or query, setting("v_head_dim", "head_dim") or hidden // query)
         count, picks = expert_counts(config)
         stacks = [x for x in model.modules() if experts.is_experts(x)]
         may_split = stacks and not any(map(experts.obstacle, stacks))
@@ -112,7 +121,9 @@ def expert_counts(config: Any) -> tuple[int, int]:
 
 def layer_windows(config: Any, depth: int) -> list[int | None]:
     """Each layer's `Layer.window`."""
-    windows = {"sliding_attention": size_of(config, "sliding_window") or None, "linear_attention": 0}
+    windows = {
+        "sliding_attention": size_of(config, "sliding_window") or None,
+    } | dict.fromkeys(NOT_ATTENDING, 0)
     return [windows.get(kind) for kind in getattr(config, "layer_types", None) or ["sliding_attention"] * depth]
 
 
@@ -124,6 +135,11 @@ def layers_of(model: nn.Module) -> nn.ModuleList:
 
 def count_weights(module: nn.Module) -> int:
     return sum(x.numel() for x in module.parameters())
+
+
+def _states_in(layer: nn.Module, hidden: int) -> list[State]:
+    shapes = (mixers.state_shape(module, hidden) for module in layer.modules() if mixers.is_mixer(module))
+    return [State(*shape) for shape in shapes if shape]
 
 
 def _expert_weights(layer: nn.Module) -> int:

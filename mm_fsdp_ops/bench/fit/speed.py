@@ -6,6 +6,7 @@ from mm_fsdp_ops.bench.cost import cost_of
 from mm_fsdp_ops.bench.fit.job import BF16, FP32, Job, Setup
 from mm_fsdp_ops.bench.fit.shape import Layer
 from mm_fsdp_ops.bench.prices import BACKWARD, FORWARD, Machine
+from mm_fsdp_ops.bench.recurrent_cost import State, recurrent_cost
 
 HOST_GBS = 16.0
 """A rank's bandwidth to host memory, and its CPU's for the optimiser."""
@@ -20,10 +21,22 @@ class Speed:
     def __init__(self, job: Job, machine: Machine) -> None:
         self._job, self._machine = job, machine
 
+    def mixing_seconds(self, ulysses: int, ring: int) -> float:
+        """The attention and the recurrences of all layers."""
+        return sum(self._mixing_seconds_of(layer, ulysses, ring) for layer in self._job.shape.layers)
+
+    def _mixing_seconds_of(self, layer: Layer, ulysses: int, ring: int) -> float:
+        attention = self._attention_seconds(ulysses, ring) * self._share_seen(layer.window)
+        return attention + sum(self._recurrent_seconds(ulysses, ring, state) for state in layer.states)
+
     @functools.cache  # noqa: B019
-    def attention_seconds(self, ulysses: int, ring: int) -> float:
+    def _attention_seconds(self, ulysses: int, ring: int) -> float:
         plan = self._job.plan(ulysses, ring)
         return cost_of(plan, self._job.shape.heads, self._machine, most=MOST_REPLAYED)[0].seconds
+
+    @functools.cache  # noqa: B019
+    def _recurrent_seconds(self, ulysses: int, ring: int, state: State) -> float:
+        return recurrent_cost(self._job.plan(ulysses, ring), state, self._machine).seconds
 
     def tokens_per_second(self, setup: Setup) -> float:
         """Over all ranks."""
@@ -39,8 +52,8 @@ class Speed:
         job, shape, savings, tokens = self._job, self._job.shape, setup.savings, self._job.tokens_on_a_rank(setup)
         passes = 3 + savings.checkpointing + 0.8 * savings.mlp_tiles  # About that share of a layer is its MLP.
         computing = 2 * passes * shape.active(layer) * tokens / (self._machine.tflops * 1e12)
-        attention = self.attention_seconds(setup.ulysses, setup.ring) * self._share_seen(layer.window)
-        computing += attention * (1 + savings.recompute_attention * FORWARD.flops / (FORWARD.flops + BACKWARD.flops))
+        mixing = self._mixing_seconds_of(layer, setup.ulysses, setup.ring)
+        computing += mixing * (1 + savings.recompute_attention * FORWARD.flops / (FORWARD.flops + BACKWARD.flops))
         split = setup.expert_ranks
         if layer.expert_weights:
             rows = (4 + 2 * savings.checkpointing) * tokens * shape.picks * (1 - 1 / split)

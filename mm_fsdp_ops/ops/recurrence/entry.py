@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
@@ -69,10 +70,12 @@ class Recurrence:
             self._halos[reach] = Halos(self._shard, self._runs, reach, self._device)
 
         def convolution(spaced: Tensor) -> Tensor:
+            if dilation > 1 or activation not in _FUSED_ACTIVATIONS:
+                return stock(spaced)
             for kernel in OPERATOR.kernels_for(self._backend, self._device.type):
-                if kernel.convolve and dilation == 1 and activation in _FUSED_ACTIVATIONS:
+                if kernel.convolve:
                     return kernel.convolve(spaced, weight, bias, activation)
-            return stock(spaced)
+            return _convolve_channels_last(spaced, weight, bias, activation) if spaced.is_cpu else stock(spaced)
 
         return self._with_padding(self._halos[reach].convolve(self._without_padding(hidden), convolution), hidden)
 
@@ -98,6 +101,14 @@ class Recurrence:
 
     def _with_padding(self, real: Tensor, like: Tensor) -> Tensor:
         return real if len(real) == len(like) else among_zeros(real, self._places, len(like))
+
+
+def _convolve_channels_last(hidden: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+    """`conv1d` would transpose its input and its gradient. The result has a few rows too many at its end."""
+    image, padding = hidden.to(weight.dtype)[None, None].permute(0, 3, 1, 2), (0, weight.shape[1] - 1)
+    out = F.conv2d(image, weight[:, None, None], bias, padding=padding, groups=len(weight))
+    out = out.permute(0, 2, 3, 1).flatten(0, 2)
+    return (F.silu(out) if activation else out).to(hidden.dtype)
 
 
 def _once_if_asked(run: Callable[[], Tensor], needs_gradient: bool) -> Tensor:

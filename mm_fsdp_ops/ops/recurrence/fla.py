@@ -1,4 +1,4 @@
-"""flash-linear-attention's kernels. Each gives the initial state a gradient, and takes one for the final state."""
+"""flash-linear-attention's kernels. Each takes a gradient for the final state, which passing states needs."""
 
 from __future__ import annotations
 

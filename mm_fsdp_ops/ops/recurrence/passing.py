@@ -6,10 +6,14 @@ A run is an affine map of the state S that enters it:
 
 So all ranks compute all their runs from a zero state at once. Then they hand the true states down each document, in
 fp32, and one matrix product corrects each run that has a parent.
+
+The backward pass hands the states' gradients back up in the same way. A run then knows both the state that entered it
+and the gradient of the one that left, so the kernel runs on it once more as on any other run, and gives the gradients.
 """
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +51,7 @@ class Passing:
         continuing = own[has_parent[own]]
         self.group = group
         self.lengths = [runs.length[numbers].tolist() for numbers in (whole, opening, continuing)]
+        self.continuing = [slice(*run) for run in itertools.pairwise([0, *itertools.accumulate(self.lengths[-1])])]
         self.cut = [*opening, *continuing]
         self.openings = len(opening)
         order = runs.tokens_of(np.concatenate([whole, opening, continuing]))
@@ -70,95 +75,109 @@ class Passing:
         sizes = [sum(lengths) for lengths in self.lengths]
         parts = [tensor.index_select(0, self._by_kind).split(sizes) for tensor in tokens if tensor is not None]
         whole, opening, continuing = (Tokens(*kind) for kind in zip(*parts, strict=True))
-        whole_lengths, opening_lengths, continuing_lengths = self.lengths
+        whole_lengths, opening_lengths, _ = self.lengths
 
-        dtype = torch.promote_types(tokens.v.dtype, torch.float32)
-        heads, key_width, _ = tokens.state_shape
-        finals = [tokens.v.new_empty(0, *tokens.state_shape, dtype=dtype)]
-        transitions = tokens.v.new_empty(0, heads, key_width, key_width, dtype=dtype)
         # An empty kind keeps its empty inputs as its outputs, so that a rank with no tokens stays in the graph.
-        outputs = [whole.v, opening.v, continuing.v]
+        whole_out, opening_out = whole.v, opening.v
+        finals = tokens.v.new_empty(0, *tokens.state_shape, dtype=_wide_dtype(tokens))
         if whole_lengths:
-            outputs[0], _ = scan(whole, options, whole_lengths, None, False)
+            whole_out, _ = scan(whole, options, whole_lengths, None, False)
         if opening_lengths:
-            outputs[1], final = scan(opening, options, opening_lengths, None, True)
+            opening_out, final = scan(opening, options, opening_lengths, None, True)
             assert final is not None
-            finals.append(final)
-        if continuing_lengths:
-            as_affine = _by_decay_alone if tokens.beta is None else _by_wider_values
-            outputs[2], final, readers, transitions = as_affine(scan, continuing, options, continuing_lengths)
-            finals.append(final)
+            finals = final
+        continuing_out = _Continue.apply(self, scan, options, finals, *continuing)
+        return torch.cat([whole_out, opening_out, continuing_out]).index_select(0, self._back)
 
-        anchor = sum(tensor[:0].sum() for tensor in tokens if tensor is not None)
-        entering, anchor = _HandDown.apply(self, torch.cat(finals), transitions, anchor)
-        if continuing_lengths:
-            by_run = zip(readers.to(dtype).split(continuing_lengths), entering[self.openings :].unbind(), strict=True)
-            corrections = [(run.transpose(0, 1) @ state).transpose(0, 1) for run, state in by_run]
-            outputs[2] = (outputs[2] + torch.cat(corrections)).to(tokens.v.dtype)
-        nothing = anchor.to(tokens.v.dtype).expand(0, *tokens.v.shape[1:])
-        return torch.cat([*outputs, nothing]).index_select(0, self._back)
-
-
-def _by_wider_values(scan: Scan, tokens: Tokens, options: Options, lengths: list[int]) -> Any:
-    """K further columns of the state start as the identity, and have zero values. They end as the transition."""
-    heads, key_width, value_width = tokens.state_shape
-    wider = F.pad(tokens.v.to(torch.promote_types(tokens.v.dtype, torch.float32)), (0, key_width))
-    identity = F.pad(torch.eye(key_width, dtype=wider.dtype, device=wider.device), (value_width, 0))
-    initial = identity.expand(len(lengths), heads, -1, -1).contiguous()
-    wide_out, wide_final = scan(tokens._replace(v=wider), options, lengths, initial, True)
-    assert wide_final is not None
-    out, readers = wide_out.split([value_width, key_width], -1)
-    final, transitions = wide_final.split([value_width, key_width], -1)
-    return out, final, readers, transitions
-
-
-def _by_decay_alone(scan: Scan, tokens: Tokens, options: Options, lengths: list[int]) -> Any:
-    """Without the delta rule, the state that enters only decays."""
-    assert not options.normalize
-    heads, key_width, _ = tokens.state_shape
-    out, final = scan(tokens, options, lengths, None, True)
-    assert final is not None
-    decays = [run.cumsum(0).exp() for run in tokens.log_decay.to(final.dtype).split(lengths)]
-    readers = for_each_head(tokens.q, heads) * (torch.cat(decays) * options.scale)
-    totals = torch.stack([decay[-1] for decay in decays])
-    return out, final, readers, totals[..., None] * torch.eye(key_width, dtype=final.dtype, device=final.device)
-
-
-class _HandDown(torch.autograd.Function):
-    """From each cut run's final state from zero, and its transition if it has a parent, to the state that enters it.
-
-    `anchor` passes through. It puts this step into the graph of a rank that has no cut run, since others wait for it.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, passing: Passing, finals: Tensor, transitions: Tensor, anchor: Tensor) -> Any:
+    def hand_down(self, finals: Tensor, transitions: Tensor) -> Tensor:
+        """From the cut runs' final states from zero, to the true state that enters each continuing run."""
         entering = torch.zeros_like(finals)
-        for turn in passing.rounds:
+        for turn in self.rounds:
             leaving = finals.new_empty(len(turn.leaving), *finals.shape[1:])
             for place, run in enumerate(turn.leaving):
                 leaving[place] = finals[run]
-                if run >= passing.openings:
-                    leaving[place].baddbmm_(transitions[run - passing.openings], entering[run])
-            received = all_to_all(leaving, turn.outgoing, turn.incoming, passing.group)
+                if run >= self.openings:
+                    leaving[place].baddbmm_(transitions[run - self.openings], entering[run])
+            received = all_to_all(leaving, turn.outgoing, turn.incoming, self.group)
             for run, state in zip(turn.entering, received, strict=True):
                 entering[run] = state
-        ctx.save_for_backward(transitions, entering)
-        ctx.passing = passing
-        return entering, anchor.clone()
+        return entering[self.openings :]
+
+    def hand_up(self, d_entering: Tensor, transitions: Tensor) -> Tensor:
+        """From what each continuing run's own outputs ask of its entering state, to each cut run's final gradient."""
+        d_finals = d_entering.new_zeros(len(self.cut), *d_entering.shape[1:])
+        for turn in reversed(self.rounds):
+            returned = d_finals.new_empty(len(turn.entering), *d_finals.shape[1:])
+            for place, run in enumerate(turn.entering):
+                returned[place] = d_entering[run - self.openings]
+                returned[place].baddbmm_(transitions[run - self.openings].mT, d_finals[run])
+            received = all_to_all(returned, turn.incoming, turn.outgoing, self.group)
+            for run, gradient in zip(turn.leaving, received, strict=True):
+                d_finals[run] = gradient
+        return d_finals
+
+
+class _Continue(torch.autograd.Function):
+    """The outputs of the runs that continue a document. A rank that has none calls it too, since others wait for it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, passing: Passing, scan: Scan, options: Options, opening_finals: Tensor, *inputs: Any
+    ) -> Tensor:
+        tokens, lengths = Tokens(*inputs), passing.lengths[-1]
+        out, finals, readers, transitions = _as_affine(scan, tokens, options, lengths)
+        entering = passing.hand_down(torch.cat([opening_finals, finals]), transitions)
+        for run, state in zip(passing.continuing, entering, strict=True):
+            out[run] += (readers[run].transpose(0, 1) @ state).transpose(0, 1)
+        ctx.save_for_backward(readers.contiguous(), transitions, entering, *tokens)
+        ctx.passing, ctx.scan, ctx.options = passing, scan, options
+        return out.to(tokens.v.dtype, copy=True)
 
     @staticmethod
     @first_order_only
-    def backward(ctx: Any, d_entering: Tensor, d_anchor: Tensor) -> Any:
-        (transitions, entering), passing = ctx.saved_tensors, ctx.passing
-        d_entering, d_finals = d_entering.clone(), torch.zeros_like(entering)
-        for turn in reversed(passing.rounds):
-            returned = entering.new_empty(len(turn.entering), *entering.shape[1:])
-            for place, run in enumerate(turn.entering):
-                returned[place] = d_entering[run]
-            received = all_to_all(returned, turn.incoming, turn.outgoing, passing.group)
-            for run, gradient in zip(turn.leaving, received, strict=True):
-                d_finals[run] = gradient
-                if run >= passing.openings:
-                    d_entering[run].baddbmm_(transitions[run - passing.openings].mT, gradient)
-        continuing = slice(passing.openings, None)
-        return None, d_finals, d_finals[continuing] @ entering[continuing].mT, d_anchor
+    def backward(ctx: Any, d_out: Tensor) -> Any:
+        readers, transitions, entering, *inputs = ctx.saved_tensors
+        passing, lengths = ctx.passing, ctx.passing.lengths[-1]
+        tokens = Tokens(*inputs).map(lambda tensor: tensor.detach().requires_grad_())
+        with torch.autocast(d_out.device.type, enabled=False):
+            d_entering = torch.empty_like(entering)
+            for run, state in zip(passing.continuing, d_entering, strict=True):
+                state.copy_(readers[run].permute(1, 2, 0) @ d_out[run].transpose(0, 1).to(state.dtype))
+            d_finals = passing.hand_up(d_entering, transitions)
+
+            d_tokens = Tokens(*inputs)  # With no run, they are empty.
+            if lengths:
+                with torch.enable_grad():
+                    results = ctx.scan(tokens, ctx.options, lengths, entering, True)
+                present = [tensor for tensor in tokens if tensor is not None]
+                d_tokens = Tokens(*torch.autograd.grad(results, present, [d_out, d_finals[passing.openings :]]))
+        return None, None, None, d_finals[: passing.openings], *d_tokens
+
+
+def _wide_dtype(tokens: Tokens) -> torch.dtype:
+    return torch.promote_types(tokens.v.dtype, torch.float32)
+
+
+def _as_affine(scan: Scan, tokens: Tokens, options: Options, lengths: list[int]) -> Any:
+    """The outputs and the final states from zero, the readers, and the transitions. All are in fp32."""
+    heads, key_width, value_width = tokens.state_shape
+    v = tokens.v.to(_wide_dtype(tokens))
+    if not lengths:
+        shapes = (heads, key_width, value_width), (heads, key_width), (heads, key_width, key_width)
+        return v, *(v.new_empty(0, *shape) for shape in shapes)
+    identity = torch.eye(key_width, dtype=v.dtype, device=v.device)
+
+    if tokens.beta is None:  # Without the delta rule, the state that enters only decays.
+        assert not options.normalize
+        out, finals = scan(tokens._replace(v=v), options, lengths, None, True)
+        decays = [run.cumsum(0).exp() for run in tokens.log_decay.to(v.dtype).split(lengths)]
+        readers = for_each_head(tokens.q, heads) * (torch.cat(decays) * options.scale)
+        return out, finals, readers, torch.stack([decay[-1] for decay in decays])[..., None] * identity
+
+    # K further columns of the state start as the identity, and have zero values. They end as the transition.
+    initial = F.pad(identity, (value_width, 0)).expand(len(lengths), heads, -1, -1).contiguous()
+    wide_out, wide_finals = scan(tokens._replace(v=F.pad(v, (0, key_width))), options, lengths, initial, True)
+    assert wide_finals is not None
+    out, readers = wide_out.split([value_width, key_width], -1)
+    finals, transitions = wide_finals.split([value_width, key_width], -1)
+    return out, finals, readers, transitions

@@ -88,14 +88,16 @@ def test_whole_rows_run_on_our_kernel_unless_stock_code_must_run(patched):
     assert_matches((loss, models.gradients(ours)), models.expected("qwen3_next", docs))
 
 
-def test_a_family_whose_function_computes_something_else_is_refused(monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "inputs"), [("torch_chunk_gated_delta_rule", "query, key, value"), ("causal_conv1d_fn", "x, weight, bias")]
+)
+def test_a_family_whose_function_computes_something_else_is_refused(monkeypatch, name, inputs):
     module = importlib.import_module("transformers.models.qwen3_next.modeling_qwen3_next")
-    usual = in_plain_torch(module.torch_chunk_gated_delta_rule)
-
-    def other(query, key, value, g, beta, **options):
-        return usual(query, key, value, 2 * g, beta, **options)
-
-    monkeypatch.setattr(module, "torch_chunk_gated_delta_rule", other)
+    if getattr(module, name) is None:
+        pytest.skip("this transformers writes the convolution out")
+    monkeypatch.setattr(module, "usual", in_plain_torch(getattr(module, name)), raising=False)
+    # A function counts as the family's own only if it has the module's globals.
+    monkeypatch.setattr(module, name, eval(f"lambda {inputs}, **rest: usual({inputs} * 2, **rest)", vars(module)))
     with mm.apply_transformers_attention_patch(), pytest.raises(mm.UnsupportedError, match="Qwen3NextGatedDeltaNet"):
         models.build("qwen3_next")(**models.packed(models.documents([3, 5])))
 
