@@ -26,17 +26,19 @@ NEEDS_THE_PACKAGE = re.compile(r"\b(from|import) flash_attn|\b_flash_attention_f
 
 
 def install(editor: Editor) -> None:
+    # A module that was imported before the patch holds the stock function under its own name.
+    askers = [
+        module for name, module in list(sys.modules.items()) if name in PUBLIC_MODULES or not _is_model_code(name)
+    ]
+    namespaces = [(module, _globals_of(module)) for module in askers]
     for attention_name in FLASH_NAMES:
         question = attention_name.replace("flash_attention", "is_flash_attn") + "_available"
         stock = getattr(locate("transformers.utils"), question, None)
         if stock is None:  # transformers 4 does not know flash_attention_4.
             continue
         answer = _answer_for(attention_name, stock)
-        # A module that was imported before the patch holds the stock function under its own name.
-        for name, module in list(sys.modules.items()):
-            if _is_model_code(name) and name not in PUBLIC_MODULES:
-                continue
-            if _globals_of(module).get(question) is stock:
+        for module, names in namespaces:
+            if names.get(question) is stock:
                 editor.set(module, question, answer, watched=False)
 
 

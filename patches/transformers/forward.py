@@ -44,8 +44,13 @@ def install(editor: Editor) -> None:
     on_model_classes(editor, wrap_forward)
 
 
+@functools.cache
+def _parameters_of(forward: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    return dict(list(inspect.signature(forward).parameters.items())[1:])
+
+
 def _scoped(forward: Callable[..., Any], editor: Editor, base: type) -> Callable[..., Any]:
-    parameters = dict(list(inspect.signature(forward).parameters.items())[1:])
+    parameters = _parameters_of(forward)
     positional = [name for name, item in parameters.items() if item.kind is item.POSITIONAL_OR_KEYWORD]
     takes_any_keyword = any(item.kind is item.VAR_KEYWORD for item in parameters.values())
 

@@ -155,6 +155,7 @@ def in_plain_torch(function: Any) -> Any:
     return inspect.unwrap(function)
 
 
+@functools.cache
 def is_the_usual_function(name: str, function: Stock) -> bool:
     """Whether a family's copy has no argument that we would ignore, and gives our results on a small example."""
     stock, ours = in_plain_torch(function), REPLACEMENTS[name]

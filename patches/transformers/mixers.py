@@ -138,7 +138,7 @@ def _count_calls(layer_class: Any, names: dict[str, Any]) -> int:
     used = set(names_used_by(layer_class.forward))
     if _ON_THE_LAYER.keys() <= used & set(names_used_by(layer_class.__init__)) and functions.GATED_DELTA_RULE in names:
         return len(_ON_THE_LAYER)
-    used.update(*(names_used_by(functions.in_plain_torch(names.get(name))) for name in tuple(used)))
+    used.update(*(names_used_by(functions.in_plain_torch(names.get(name))) for name in used & names.keys()))
     called = [name for name in functions.REPLACEMENTS if name in used and _is_defined_in(names, name)]
     # A layer that convolves, and is not named as a convolution, may have a scan that we do not know.
     may_hide_a_scan = called == [functions.CONVOLUTION] and "Conv" not in layer_class.__name__
