@@ -117,7 +117,7 @@ def place_batch(batch: Mapping[str, Any], planner: Planner) -> dict[str, Any]:
         local.setdefault("use_cache", False)
 
     if state is not None and is_sharded:
-        _check_shardable(batch)
+        _check_shardable(batch, documents)
         record.shard = _plan_shard(local, documents, state, planner)
         local = _tokens_of_shard(local, record.shard)
     elif documents.is_packed and settings.active is None:
@@ -183,7 +183,7 @@ def _checksum(batch: Mapping[str, Any], planner: Planner) -> int:
     return checksum
 
 
-def _check_shardable(batch: Mapping[str, Any]) -> None:
+def _check_shardable(batch: Mapping[str, Any], documents: Documents) -> None:
     if settings.active is None:
         raise UnsupportedError(
             "Context parallelism needs the patch: stock attention would see only its own shard. "
@@ -194,6 +194,15 @@ def _check_shardable(batch: Mapping[str, Any]) -> None:
         raise UnsupportedError(
             "A 4-D attention_mask or a position_bias has a value for every pair of tokens, and cannot be sharded with "
             "them. Describe the batch with positions, offsets or a 2-D mask."
+        )
+    numbers, offsets = batch.get("seq_idx"), batch.get("cu_seqlens")
+    changes_in_a_row = isinstance(numbers, Tensor) and bool(numbers.diff().any())
+    if not documents.is_packed and (
+        changes_in_a_row or (offsets is not None and len(offsets) > documents.shape[0] + 1)
+    ):
+        raise InputError(
+            "The batch marks its documents only by seq_idx or cu_seqlens, which sharding does not read. Pass "
+            "position_ids that restart at each document."
         )
 
 

@@ -193,8 +193,9 @@ def _is_faster(model: Any, scope: Scope, arguments: dict[str, Any]) -> bool:
     use_cache = arguments.get("use_cache")
     fills_cache = getattr(model.config, "use_cache", False) if use_cache is None else use_cache
     has_mamba_ssm = "mamba_ssm" in sys.modules and model.device.type == "cuda"
-    # seq_idx marks documents for the stock kernels alone, which then keep them apart or raise.
-    is_plain = not (scope.dense_mask or scope.sliced) and arguments.get("seq_idx") is None
+    # These mark documents for the stock kernels alone, which then keep them apart or raise.
+    is_marked = arguments.get("seq_idx") is not None or arguments.get("cu_seqlens") is not None
+    is_plain = not (scope.dense_mask or scope.sliced or is_marked)
     return torch.is_grad_enabled() and is_plain and not fills_cache and not has_mamba_ssm
 
 

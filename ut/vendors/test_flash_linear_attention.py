@@ -3,6 +3,7 @@
 Triton chooses its interpreter when it is imported, so each rank runs this file in a new interpreter.
 """
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from mm_fsdp_ops.ops.tokenwise.suite import Draw
 from ut import models
 from ut.ranks import run_ranks
 from ut.training.test_fsdp import assert_matches, step
+from ut.vendors.ascend_triton import importing_as_on_ascend
 from ut.vendors.folder import FOLDER, MARKS
 
 pytestmark = MARKS
@@ -32,8 +34,21 @@ class Counter(int):
         return self
 
 
-def interpret_kernels():
+def _staying_a_counter(name):
+    def method(self, other):
+        result = getattr(int, name)(self, other)
+        return result if result is NotImplemented else Counter(result)
+
+    return method
+
+
+for _name in "add", "radd", "sub", "rsub", "mul", "rmul", "floordiv", "mod":
+    setattr(Counter, f"__{_name}__", _staying_a_counter(f"__{_name}__"))
+
+
+def interpret_kernels(importing=contextlib.nullcontext):
     """Make the operator call the Triton kernels for CPU tensors, and return spies on the scan and the convolution."""
+    from triton.runtime import interpreter
     from triton.runtime.autotuner import Autotuner
 
     def with_one_configuration(self, kernel, names, configurations, *args, **kwargs):
@@ -42,10 +57,12 @@ def interpret_kernels():
 
     construct, Autotuner.__init__ = Autotuner.__init__, with_one_configuration
 
-    (kernel,) = fla.load()
+    with importing():
+        (kernel,) = fla.load()
     for name, module in list(sys.modules.items()):
-        if name.startswith(("fla.ops.common.", "fla.ops.kda.", "fla.modules.causal_conv1d.")):
-            module.range = lambda *bounds: map(Counter, range(*bounds))
+        is_for_cuda = name.startswith(("fla.ops.common.", "fla.ops.kda.", "fla.modules.causal_conv1d."))
+        if is_for_cuda or "triton_ascend" in name or module is interpreter:
+            module.range = lambda *bounds, **_: map(Counter, range(*bounds))
     spied = kernel._replace(scan=mock.Mock(wraps=kernel.scan), convolve=mock.Mock(wraps=kernel.convolve))
     OPERATOR._loaded["auto", "cpu"] = (spied,)
     return spied
@@ -73,10 +90,23 @@ def train(expected):
     mm.destroy_parallel_state()
 
 
-def _in_a_new_interpreter(reference):
+def scan_with_ascends_kernels():
+    """Its convolution needs parts of triton-ascend that the interpreter lacks."""
+    from triton.runtime.interpreter import GridExecutor
+
+    interpret_kernels(importing_as_on_ascend)
+    state = mm.init_parallel_state(ring_size=2, device_type="cpu", timeout=120)
+    for name in "gated delta rule", "KDA", "Mamba 2":
+        with mock.patch.object(GridExecutor, "__call__", autospec=True, side_effect=GridExecutor.__call__) as launch:
+            check_scan(FORMS[name], [12], Draw(torch.float32, state.device), "auto", state)
+        assert {"ascend" in call.args[0].fn.__module__ for call in launch.call_args_list} == {True}
+    mm.destroy_parallel_state()
+
+
+def _in_a_new_interpreter(*arguments):
     paths = os.pathsep.join(map(str, [FOLDER / "packages", Path(__file__).parents[2]]))
     environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": paths}
-    subprocess.run([sys.executable, "-m", __name__, reference], env=environment, timeout=270, check=True)
+    subprocess.run([sys.executable, "-m", __name__, *arguments], env=environment, timeout=270, check=True)
 
 
 def test_packed_qwen3_5_on_a_ring(tmp_path):
@@ -85,5 +115,12 @@ def test_packed_qwen3_5_on_a_ring(tmp_path):
     run_ranks(2, _in_a_new_interpreter, reference, fresh=True, timeout=280)
 
 
+def test_ascends_kernels_on_a_ring():
+    run_ranks(2, _in_a_new_interpreter, fresh=True, timeout=280)
+
+
 if __name__ == "__main__":
-    train(torch.load(sys.argv[1]))
+    if len(sys.argv) > 1:
+        train(torch.load(sys.argv[1]))
+    else:
+        scan_with_ascends_kernels()

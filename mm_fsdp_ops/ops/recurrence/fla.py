@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import importlib
+import importlib.util
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -43,7 +43,17 @@ def _gap(tokens: Tokens) -> str | None:
         return "flash-linear-attention has no kernel for Mamba 1's scan"
     if tokens.k.shape[-1] > WIDEST_KEY or tokens.q.dtype == torch.float64:
         return f"flash-linear-attention takes keys of at most {WIDEST_KEY} numbers, and no float64"
+    if tokens.beta is None and _refuses_mamba_2():
+        return "on Hopper, flash-linear-attention's kernel for Mamba 2 needs Triton 3.7.1 or tilelang"
     return None
+
+
+@functools.cache
+def _refuses_mamba_2() -> bool:
+    """Its backward pass raises there, since those releases of Triton compile it wrongly."""
+    flags = importlib.import_module("fla.utils")
+    is_faulty = flags.IS_NVIDIA_HOPPER and flags.TRITON_ABOVE_3_4_0 and not flags.TRITON_ABOVE_3_7_1
+    return is_faulty and importlib.util.find_spec("tilelang") is None
 
 
 def _scan(
@@ -73,7 +83,7 @@ def _scan(
 @functools.lru_cache(maxsize=8)
 @torch.inference_mode(False)
 def _offsets(lengths: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
-    """The library caches its index tables by the identity of these, and with the host's copy it waits for no device."""
+    """The library caches its index tables by the identity of these, so only a batch's first layer waits for the device."""
     on_host = torch.tensor([0, *itertools.accumulate(lengths)], device="cpu")
     return on_host, sent_to(device, on_host)
 

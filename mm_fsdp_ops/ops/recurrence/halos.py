@@ -24,7 +24,10 @@ class Halos:
         starts = runs.start[own] + reach * np.arange(1, len(own) + 1)
         places = concatenated_ranges(starts, runs.length[own])
         fetched_places = concatenated_ranges(starts - preceding[own], preceding[own])
-        self._length = max(len(places) + reach * len(own), 1)
+        # Ascend compiles a convolution for each new length, so this is rounded up to one of a few.
+        length = max(len(places) + reach * len(own), 1)
+        step = 2 ** max(length.bit_length() - 6, 0)
+        self._length = -(-length // step) * step
         self._places = sent_to(device, np.concatenate([places, fetched_places]))
         self._fetch = None
         if runs.has_parent.any():

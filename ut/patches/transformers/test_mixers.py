@@ -75,6 +75,20 @@ def test_other_families_fused_under_fsdp2(sizes, model_types):
     run_ranks(sizes[0] * sizes[1], _fused_and_sharded, model_types, sizes)
 
 
+def _marked_for_stock_kernels_alone():
+    mm.apply_transformers_attention_patch()
+    mm.init_parallel_state(ring_size=2, timeout=60)
+    row = {"input_ids": torch.ones(1, 8, dtype=torch.long)}
+    for marks in {"seq_idx": torch.arange(8)[None] // 5}, {"cu_seqlens": torch.tensor([0, 5, 8])}:
+        with pytest.raises(mm.InputError, match="only by seq_idx or cu_seqlens"):
+            mm.shard_batch(row | marks)
+        mm.shard_batch(row | marks | {"position_ids": torch.arange(8)[None] % 5})
+
+
+def test_documents_that_only_stock_kernels_would_see_are_not_sharded_as_one():
+    run_ranks(2, _marked_for_stock_kernels_alone)
+
+
 def test_whole_rows_run_on_our_kernel_unless_stock_code_must_run(patched):
     ours, docs = models.build("qwen3_next"), models.documents([70, 9])
     with mock.patch.object(tiles, "KERNEL", tiles.KERNEL._replace(scan=mock.Mock(wraps=tiles.scan))) as kernel:
