@@ -16,6 +16,10 @@ for folder in site.getsitepackages(): print(f"import site; site.addsitedir({fold
     fi
     # With no torch at hand, take the newest one that the suite has run on.
     [[ ${MM_PINS:-} == *torch==* ]] || "$venv/bin/python" -m pip show -qq torch || pins+=(torch==2.13.0)
+    # Likewise for the libraries that we hook, since a new release of either can move a hook.
+    for pin in transformers==5.27.1 trl==1.21.0; do
+        [[ ${MM_PINS:-} == *${pin%==*}==* ]] || "$venv/bin/python" -m pip show -qq "${pin%==*}" || pins+=("$pin")
+    done
     "$venv/bin/python" -m pip install -qq -e "$root[dev]" "${pins[@]}"
     echo "$wanted" >"$venv/installed.txt"
 fi

@@ -17,7 +17,10 @@ MB and ms: one layer, forward and backward, in bf16. beside: copies, merges and 
 Work and bytes are counted. Times replay the schedule, and assume {tflops:g} TFLOP/s, {memory_gbs:g} GB/s to memory,
 {ulysses_gbs:g} GB/s inside a node and {ring_gbs:g} GB/s between nodes, {launch_us:g} us for a launch
 and {latency_us:g} us for a transfer."""
-RECURRENT_HEADERS = ("U x R", "state MB", "recurrent ms", "of ideal", "all layers ms")
+RECURRENT_HEADERS = ("U x R", "state MB", "recurrent ms", "of ideal", "together ms")
+RECURRENT_LEGEND = """\
+state MB, recurrent ms: one recurrent layer, forward and backward. together: {recurrent} of those and one of attention.
+"""
 TOO_WIDE = "*: too many messages to replay, so one rank with even steps stands for the ring."
 
 
@@ -35,7 +38,7 @@ TOO_WIDE = "*: too many messages to replay, so one rank with even steps stands f
 @click.option("--bidirectional", is_flag=True, help="Plan for attention that is not causal.")
 @click.option("--recurrent", type=click.IntRange(0, 512), default=0, help="Recurrent layers for each attention layer.")
 @click.option(
-    "--state", type=(SIZE, SIZE, SIZE), default=(32, 128, 128), metavar="H K V", help="Their heads and two head sizes."
+    "--state", type=(SIZE, SIZE, SIZE), default=(32, 128, 128), metavar="H K V", help="Of a --recurrent layer."
 )
 @output.machine_options
 @click.option("--launch-us", type=DELAY, default=5.0, help="A device's least time for an operation.")
@@ -89,6 +92,7 @@ def plan(lengths: tuple[str, ...], file: Path | None, mix: str | None, as_json: 
         if recurrent:
             cells = map(_recurrent_cells, costs, recurrent, totals)
             output.say(output.table(cells, RECURRENT_HEADERS, RECURRENT_HEADERS[1:]) + "\n")
+            output.say(RECURRENT_LEGEND.format(**options))
         if classic and options["ranks"] > 1:
             rows = [[name, f"{share:.0%}"] for name, share in classic.items()]
             output.say(output.table(rows, ["classic scheme", "of ideal"], ["of ideal"]) + "\n")

@@ -21,7 +21,7 @@ from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.sequence import recent_shards
 from mm_fsdp_ops.sequence.boundaries import OFFSET_KEYS
 from mm_fsdp_ops.sequence.counts import Count, Tally, tallies_of_replicas, total_of
-from mm_fsdp_ops.sequence.documents import IGNORED, Documents, read_documents
+from mm_fsdp_ops.sequence.documents import IGNORED, Documents, read_documents, refuse_unread_boundaries
 from mm_fsdp_ops.sequence.plan import Plan, checked_windows, plan_sequence
 from mm_fsdp_ops.sequence.record import READ_ON_HOST, RECORD_KEY, BatchRecord, option_names
 from mm_fsdp_ops.sequence.shard import Shard
@@ -195,15 +195,8 @@ def _check_shardable(batch: Mapping[str, Any], documents: Documents) -> None:
             "A 4-D attention_mask or a position_bias has a value for every pair of tokens, and cannot be sharded with "
             "them. Describe the batch with positions, offsets or a 2-D mask."
         )
-    numbers, offsets = batch.get("seq_idx"), batch.get("cu_seqlens")
-    changes_in_a_row = isinstance(numbers, Tensor) and bool(numbers.diff().any())
-    if not documents.is_packed and (
-        changes_in_a_row or (offsets is not None and len(offsets) > documents.shape[0] + 1)
-    ):
-        raise InputError(
-            "The batch marks its documents only by seq_idx or cu_seqlens, which sharding does not read. Pass "
-            "position_ids that restart at each document."
-        )
+    if not documents.is_packed:
+        refuse_unread_boundaries(batch, documents.shape[0])
 
 
 def _plan_shard(batch: dict[str, Any], documents: Documents, state: ParallelState, planner: Planner) -> Shard:

@@ -124,6 +124,17 @@ def read_documents(batch: Mapping[str, Any]) -> Documents:
     return documents._replace(targets=_only(labels.roll(-1, 1), predicts), first_labels=first_labels)
 
 
+def refuse_unread_boundaries(batch: Mapping[str, Any], rows: int) -> None:
+    """For a batch in which we have found one document in each row. Only some stock kernels read these two keywords."""
+    numbers, offsets = batch.get("seq_idx"), batch.get("cu_seqlens")
+    changes_in_a_row = isinstance(numbers, Tensor) and bool(numbers.diff().any())
+    if changes_in_a_row or (offsets is not None and len(offsets) > rows + 1):
+        raise InputError(
+            "The batch marks its documents only by seq_idx or cu_seqlens, which most layers do not read. Pass "
+            "position_ids that restart at each document."
+        )
+
+
 def _counted_positions(offsets: np.ndarray, kept: np.ndarray) -> np.ndarray:
     """From 0 at each document's first real token. Padding before that token is at 0 too."""
     first = np.append(kept, offsets[-1])[np.searchsorted(kept, offsets[:-1])]

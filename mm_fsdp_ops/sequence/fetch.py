@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from mm_fsdp_ops.core.devices import sent_to
 from mm_fsdp_ops.distributed.collectives import all_to_all
 
 
@@ -27,8 +28,8 @@ class Fetch:
         sources = holder[wanted[own_rank]]
         self._outgoing = [len(slots) for slots in sent]
         self._incoming = np.bincount(sources, minlength=len(held)).tolist()
-        self._sent = torch.from_numpy(np.concatenate(sent)).to(device)
-        self._order = torch.from_numpy(sources.argsort(kind="stable").argsort()).to(device)
+        self._sent = sent_to(device, np.concatenate(sent))
+        self._order = sent_to(device, sources.argsort(kind="stable").argsort())
         self._group = group
 
     def __call__(self, rows: Tensor) -> Tensor:

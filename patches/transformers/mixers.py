@@ -27,7 +27,7 @@ from mm_fsdp_ops.ops.recurrence.interface import Options, Tokens
 from mm_fsdp_ops.patches.transformers import mixer_functions as functions
 from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, HOOKS, RECURRENCE, on_model_classes, shard_of
 from mm_fsdp_ops.patches.transformers.structure import own_modules
-from mm_fsdp_ops.sequence.documents import tokens_of
+from mm_fsdp_ops.sequence.documents import refuse_unread_boundaries, tokens_of
 from mm_fsdp_ops.sequence.scope import Scope
 
 KEY = "sequence_recurrence"
@@ -169,6 +169,8 @@ def _plan_for(model: Any, scope: Scope, arguments: dict[str, Any]) -> tuple[_Pla
         return None, 0
     has_cache = any(arguments.get(name) is not None for name in CACHE_KEYS)
     is_needed = scope.boundaries.shard is not None or scope.is_packed(len(tokens))
+    if not (is_needed or scope.dense_mask or scope.sliced):
+        refuse_unread_boundaries(arguments, len(tokens))
     if not is_needed and (has_cache or not _is_faster(model, scope, arguments)):
         return None, 0
     calls = sum(map(_calls_of, own_modules(model)))
@@ -193,9 +195,7 @@ def _is_faster(model: Any, scope: Scope, arguments: dict[str, Any]) -> bool:
     use_cache = arguments.get("use_cache")
     fills_cache = getattr(model.config, "use_cache", False) if use_cache is None else use_cache
     has_mamba_ssm = "mamba_ssm" in sys.modules and model.device.type == "cuda"
-    # These mark documents for the stock kernels alone, which then keep them apart or raise.
-    is_marked = arguments.get("seq_idx") is not None or arguments.get("cu_seqlens") is not None
-    is_plain = not (scope.dense_mask or scope.sliced or is_marked)
+    is_plain = not (scope.dense_mask or scope.sliced)
     return torch.is_grad_enabled() and is_plain and not fills_cache and not has_mamba_ssm
 
 

@@ -94,6 +94,7 @@ def work_of_backward(lengths):
 
 
 def test_bytes_grow_with_the_tokens_and_launches_not_with_the_documents():
+    work_of_backward([16]), work_of_backward([64])  # These make the masks that later calls share.
     short, long = work_of_backward([512]), work_of_backward([2048])
     assert long.written <= 4.4 * short.written
     assert work_of_backward([16] * 100).launches == work_of_backward([16] * 2).launches

@@ -6,12 +6,15 @@ then the next of each run that has one, and so on. Runs are sorted with the long
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from mm_fsdp_ops.core.devices import sent_to
 from mm_fsdp_ops.ops.recurrence.interface import Tokens
 
 
@@ -82,6 +85,15 @@ def _pairs(readers: Tensor, writers: Tensor, decay: Tensor) -> Tensor:
     return (readers.unsqueeze(-2) * writers.unsqueeze(-3) * decay).sum(-1)
 
 
+@functools.cache
+@torch.inference_mode(False)
+def _corners_between_blocks(size: int, device: torch.device) -> Tensor:
+    """For blocks of 1, 2, 4 and so on, a mask of the squares that join two diagonal blocks into one."""
+    blocks = np.arange(size) >> np.arange((size - 1).bit_length())[:, None]
+    rows, columns = blocks[:, :, None], blocks[:, None, :]
+    return sent_to(device, (rows == columns + 1) & (columns % 2 == 0))
+
+
 class _InverseOfUnitLower(torch.autograd.Function):
     """The inverse of the identity plus the part of a matrix below its diagonal.
 
@@ -91,13 +103,10 @@ class _InverseOfUnitLower(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, matrix: Tensor) -> Tensor:
         size = matrix.shape[-1]
-        tokens = torch.arange(size, device=matrix.device)
-        inverse, block = torch.eye(size, dtype=matrix.dtype, device=matrix.device), 1
-        while block < size:
-            blocks = tokens // block
-            joining = matrix * ((blocks[:, None] == blocks + 1) & (blocks % 2 == 0))
-            inverse = inverse - (joining if block == 1 else inverse @ joining @ inverse)
-            block *= 2
+        inverse = torch.eye(size, dtype=matrix.dtype, device=matrix.device)
+        for level, corners in enumerate(_corners_between_blocks(size, matrix.device)):
+            joining = matrix * corners
+            inverse = inverse - (inverse @ joining @ inverse if level else joining)
         ctx.save_for_backward(inverse)
         return inverse
 

@@ -83,7 +83,7 @@ def _scan(
 @functools.lru_cache(maxsize=8)
 @torch.inference_mode(False)
 def _offsets(lengths: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
-    """The library caches its index tables by the identity of these, so only a batch's first layer waits for the device."""
+    """The library caches its index tables by the identity of these, so only the first layer waits for the device."""
     on_host = torch.tensor([0, *itertools.accumulate(lengths)], device="cpu")
     return on_host, sent_to(device, on_host)
 

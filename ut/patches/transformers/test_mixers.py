@@ -1,6 +1,5 @@
 """Recurrent layers, against one eager process that sees each document alone."""
 
-import contextlib
 import importlib
 from unittest import mock
 
@@ -93,7 +92,7 @@ def test_whole_rows_run_on_our_kernel_unless_stock_code_must_run(patched):
     ours, docs = models.build("qwen3_next"), models.documents([70, 9])
     with mock.patch.object(tiles, "KERNEL", tiles.KERNEL._replace(scan=mock.Mock(wraps=tiles.scan))) as kernel:
         assert ours(input_ids=docs[0][None], use_cache=True).past_key_values is not None
-        with contextlib.suppress(ValueError):  # Newer releases raise, since their reference cannot read it.
+        with pytest.raises(mm.InputError, match="only by seq_idx"):
             ours(input_ids=docs[1][None], seq_idx=torch.arange(9)[None] // 5, use_cache=False)
         assert not kernel.scan.called
         loss = ours(**mm.shard_batch(models.padded(docs))).loss
