@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from mm_fsdp_ops.core.errors import InputError, MMError
 from mm_fsdp_ops.distributed import host_group
+from mm_fsdp_ops.distributed import state as parallel
 
 T = TypeVar("T")
 
@@ -39,6 +42,22 @@ def on_every_rank(work: Callable[[], T], group: dist.ProcessGroup | None = None)
 
 def of_every_rank(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
     return on_every_rank(lambda: value, group)
+
+
+def to_each_rank(values: list[T], group: dist.ProcessGroup | None = None) -> list[T]:
+    """Send `values[r]` to each rank r of `group`, and return what each rank has sent to this one. They may be large."""
+    if not dist.is_initialized() or dist.get_world_size(group) == 1 or dist.get_backend() == "fake":
+        return values
+    group = group or host_group.for_main_thread()
+    device = "cpu" if "gloo" in dist.get_backend(group) or parallel.current is None else parallel.current.device
+    messages = [pickle.dumps(value) for value in values]
+    outgoing = [len(message) for message in messages]
+    sizes = torch.empty(len(values), dtype=torch.long, device=device)
+    dist.all_to_all_single(sizes, torch.tensor(outgoing, device=device), group=group)
+
+    incoming, sent = sizes.tolist(), torch.frombuffer(bytearray().join(messages), dtype=torch.uint8).to(device)
+    dist.all_to_all_single(received := sent.new_empty(sum(incoming)), sent, incoming, outgoing, group=group)
+    return [pickle.loads(message.numpy().data) for message in received.cpu().split(incoming)]
 
 
 def raising_together(work: Callable[[], T]) -> T:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from mm_fsdp_ops.core.errors import UnsupportedError
-from mm_fsdp_ops.patches.transformers.structure import MEDIA_NAMES, is_stock
+from mm_fsdp_ops.patches.transformers.structure import is_stock
+from mm_fsdp_ops.sequence.media import MEDIA_NAMES
 from mm_fsdp_ops.sequence.scope import Scope
 
 POOLER = "pooler_output"

@@ -22,14 +22,13 @@ from mm_fsdp_ops.sequence import recent_shards
 from mm_fsdp_ops.sequence.boundaries import OFFSET_KEYS
 from mm_fsdp_ops.sequence.counts import Count, Tally, tallies_of_replicas, total_of
 from mm_fsdp_ops.sequence.documents import IGNORED, Documents, read_documents, refuse_unread_boundaries
+from mm_fsdp_ops.sequence.media import PackedMedia, is_media
 from mm_fsdp_ops.sequence.plan import Plan, checked_windows, plan_sequence
 from mm_fsdp_ops.sequence.record import READ_ON_HOST, RECORD_KEY, BatchRecord, option_names
 from mm_fsdp_ops.sequence.shard import Shard
 
 Planner = Callable[[list[int], int, int], Plan]
 """Places documents of these lengths, given the ring size and the Ulysses size."""
-# Image and video inputs. Their shapes can match a batch's by chance, but they have nothing for each token.
-MEDIA_SUFFIXES = ("pixel_values", "pixel_values_videos", "grid_thw", "image_sizes", "second_per_grid_ts")
 SAMPLED_VALUES = 2**16
 
 
@@ -48,7 +47,7 @@ def shard_batch(
 
     Args:
         batch: `input_ids`, `[rows, tokens]`, or `inputs_embeds`. Optionally `labels`, not shifted, or for a classifier
-            one for each document; `position_ids`, `cu_seq_lens_q/k` or a 2-D `attention_mask`; and image inputs. Ranks
+            one for each document; `position_ids`, `cu_seq_lens_q/k` or a 2-D `attention_mask`; and media. Ranks
             of one `dp_rank` pass the same batch. Missing positions count from 0 at each document's first real token.
         num_items_in_batch: What to divide the summed loss by. The default is the targets of this batch on all replicas.
         causal: False balances the work of bidirectional layers. Results are exact either way.
@@ -171,7 +170,10 @@ def _drop_needless_mask(local: dict[str, Any], documents: Documents) -> None:
 def _checksum(batch: Mapping[str, Any], planner: Planner) -> int:
     """Integer tensors count in full, and float ones, such as pixels, by their shape and a sample."""
     checksum = zlib.crc32(repr(getattr(planner, "keywords", None)).encode())  # Other options would give another plan.
-    for name, value in sorted(batch.items()):
+    entries = sorted(batch.items())
+    for packed in (value for value in batch.values() if isinstance(value, PackedMedia)):
+        entries += [entry for sample in packed.samples for entry in sorted(sample.inputs.items())]
+    for name, value in entries:
         if isinstance(value, Tensor):
             flat = value.detach().flatten()
             if value.is_floating_point():
@@ -206,8 +208,8 @@ def _plan_shard(batch: dict[str, Any], documents: Documents, state: ParallelStat
     plan = planner(lengths, state.ring_size, state.ulysses_size)
     lowest, highest = map(int, documents.positions.flatten(-2)[..., kept].aminmax())
     shard = Shard(plan, state, documents.shape, kept, documents.holes, range(lowest, highest + 1))
-    shard.input_ids = batch.get("input_ids")
-    shard.media = {name: value for name, value in batch.items() if name.endswith(MEDIA_SUFFIXES) and value is not None}
+    shard.whole_batch = batch
+    shard.media = [name for name, value in batch.items() if is_media(name, value, documents.shape)]
     return shard
 
 

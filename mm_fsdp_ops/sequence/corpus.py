@@ -12,8 +12,8 @@ from torch.utils.data import Dataset
 
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.core.log import warn_once
-from mm_fsdp_ops.sequence.batch import MEDIA_SUFFIXES
 from mm_fsdp_ops.sequence.documents import IGNORED
+from mm_fsdp_ops.sequence.media import MEDIA_SUFFIXES
 
 OVERLONG = ("raise", "drop", "truncate")
 LOSS_MASKS = ("assistant_masks", "completion_mask")

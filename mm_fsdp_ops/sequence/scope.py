@@ -83,9 +83,20 @@ class Scope:
     handles_media: bool = False
     """Some model in the call has a hook that shares out images."""
 
+    # These are set on the scope of a model that has towers.
+    encodes_media: bool = False
+    """The model runs on one sample alone, only as far as its language model."""
+    groups: np.ndarray | None = None
+    """For each token of the whole flattened batch, the group whose tokens all see each other, or -1."""
+
     @property
     def outermost(self) -> Scope:
         return self if self.outer is None else self.outer.outermost
+
+    def and_outer(self) -> Iterator[Scope]:
+        yield self
+        if self.outer is not None:
+            yield from self.outer.and_outer()
 
     @property
     def is_sharded(self) -> bool:

@@ -6,7 +6,6 @@ import functools
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from mm_fsdp_ops.distributed.state import ParallelState
@@ -42,10 +41,10 @@ class Shard:
         """From the lowest position in the whole batch to the highest."""
         self.count = plan.token_counts[state.cp_rank if state else 0]
         """The number of real tokens on this rank. A rank with none runs one filler token, which nothing reads."""
-        self.input_ids: Tensor | None = None
-        """The whole batch's tokens."""
-        self.media: dict[str, Any] = {}
-        """The whole batch's image and video inputs. They stay where they are; a tower moves only its own share."""
+        self.whole_batch: dict[str, Any] = {}
+        """The inputs as they were before sharding."""
+        self.media: list[str] = []
+        """The names of its images, video and audio. They stay where they are; a tower moves only its own share."""
 
     @classmethod
     def whole(cls, documents: Documents) -> Shard:

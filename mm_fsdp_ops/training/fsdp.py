@@ -23,6 +23,7 @@ from mm_fsdp_ops.distributed.collectives import reduce_scatter
 from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.exactness import guard
 from mm_fsdp_ops.ops.attention.selective_checkpoint import keep_attention
+from mm_fsdp_ops.patches.models.any_tower import modules_called_unevenly
 from mm_fsdp_ops.patches.transformers import checkpointing, precision, sharded_weights
 from mm_fsdp_ops.patches.transformers.refusals import check_shardable
 from mm_fsdp_ops.training import expert_layers, gathered, gradient_hooks, unfilled
@@ -108,6 +109,7 @@ def parallelize_model(
     in_fp32 = precision.weights_kept_in_fp32(model, param_dtype)
     leaves = (module for module in odd_leaves(model) if in_fp32.isdisjoint(module.parameters()))
     units = _untied(model, {*layers, *leaves}) - {x for layer in split for x in layer.module.modules()}
+    units -= modules_called_unevenly(model)
     whole = in_fp32 | {x for layer in split for x in layer.other_weights()}
     replicated = replicate_odd_weights(model, units | {layer.module for layer in split}, state, whole)
     if skip_flash_attn_recompute:

@@ -10,6 +10,7 @@ from mm_fsdp_ops.core.patching import MANAGER, Editor, Patch, PatchHandle, locat
 from mm_fsdp_ops.exactness import guard
 from mm_fsdp_ops.ops import REGISTRY
 from mm_fsdp_ops.patches import models
+from mm_fsdp_ops.patches.models import any_tower
 from mm_fsdp_ops.patches.trainers import peers, verl_engines
 from mm_fsdp_ops.patches.trainers.trl import generation_size
 from mm_fsdp_ops.patches.transformers import (
@@ -60,6 +61,7 @@ def apply_transformers_attention_patch(
     if skip_families and not set(skip_families) <= known | _families_of_transformers():
         raise InputError(f"skip_families is {skip_families!r}. Pass a list of folders in transformers.models.")
     install_mixers = functools.partial(mixers.install, skipped_families=skip_families)
+    install_towers = functools.partial(any_tower.install, skipped_families=skip_families)
     return MANAGER.apply(
         [
             Patch("settings", lambda editor: editor.set(settings, "active", chosen), settings=chosen),
@@ -68,6 +70,7 @@ def apply_transformers_attention_patch(
             Patch("transformers.forward", forward.install, ("transformers.loading",)),
             Patch("transformers.hooks", _install_hooks, ("transformers.forward",)),
             Patch("transformers.mixers", install_mixers, ("transformers.hooks",)),
+            Patch("transformers.towers", install_towers, ("transformers.hooks",)),
             Patch("trl.generation_size", generation_size.install),
             Patch("verl.engines", verl_engines.install, ("transformers.hooks",)),
             *(patch for patch in families if patch.name.partition(".")[0] not in skip_families),

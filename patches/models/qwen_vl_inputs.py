@@ -13,7 +13,7 @@ from mm_fsdp_ops.patches.models.text_inputs import text_row
 from mm_fsdp_ops.sequence.documents import IGNORED
 
 SECONDS = "second_per_grid_ts"
-POSITIONED = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "glm4v")
+POSITIONED = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 """The model types that are shown to read `[4, rows, tokens]` positions, and to need only grids to make them."""
 
 
@@ -123,9 +123,6 @@ def rope_index_model(config: Any) -> Any | None:
         return None
     model = object.__new__(MODEL_MAPPING[type(config)])
     vars(model)["config"] = config
-    # GLM-4V reads four rows only in the releases where it also takes the tokens' types.
-    if config.model_type == "glm4v" and "mm_token_type_ids" not in inspect.signature(model.get_rope_index).parameters:
-        return None
     return model
 
 

@@ -11,11 +11,13 @@ from torch import Tensor
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.log import warn_once
 from mm_fsdp_ops.patches.transformers.refusals import first_position
-from mm_fsdp_ops.patches.transformers.structure import MEDIA_NAMES
 from mm_fsdp_ops.sequence.corpus import LOSS_MASKS
 from mm_fsdp_ops.sequence.documents import IGNORED
+from mm_fsdp_ops.sequence.media import MEDIA_NAMES
 
 _READ = ("input_ids", "labels", "attention_mask", "position_ids", "token_type_ids", *LOSS_MASKS)
+TYPES = "token_type_ids"
+"""The end of the name of each input that says which tokens are text, and which are of an image or a sound."""
 _NO_EFFECT = ("special_tokens_mask", "offset_mapping", "length")
 _first_positions: dict[tuple[type, int | None], int] = {}
 
@@ -69,7 +71,7 @@ def _unread_keys(sample: Mapping[str, Any], tokens: int, read: tuple[str, ...]) 
 def _per_token_values(sample: Mapping[str, Any]) -> dict[str, Tensor]:
     if sample.get("input_ids") is None:
         raise InputError("It has no input_ids. Tokenise it first, with return_dict=True for apply_chat_template.")
-    given = {name: _integers(sample[name], name) for name in _READ if sample.get(name) is not None}
+    given = {name: integers(sample[name], name) for name in _READ if sample.get(name) is not None}
     if len({len(values) for values in given.values()}) > 1:
         counts = ", ".join(f"{name} has {len(values)}" for name, values in given.items())
         raise InputError(f"Its values differ in length: {counts}. Pass a value for each token.")
@@ -79,7 +81,7 @@ def _per_token_values(sample: Mapping[str, Any]) -> dict[str, Tensor]:
     return given
 
 
-def _integers(value: Any, name: str) -> Tensor:
+def integers(value: Any, name: str) -> Tensor:
     shape = _numeric_shape(value)
     if shape and shape[:-1] in ((), (1,)):
         values = (value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))).flatten()
@@ -109,22 +111,46 @@ def _is_waveform(value: Any) -> bool:
     return _count_axes(value) == 1 and torch.as_tensor(value).is_floating_point()
 
 
-def _refuse_media(sample: Mapping[str, Any], config: Any) -> None:
+def media_keys(sample: Mapping[str, Any], config: Any) -> list[str]:
     """Pixels and sounds have several axes or are a waveform. A file name, an id or an image's size is neither."""
-    is_multimodal = config.get_text_config() is not config
+    is_multimodal, names = config.get_text_config() is not config, []
     for name, value in sample.items():
-        if name in (*_READ, *_NO_EFFECT, "mm_token_type_ids"):
+        if name in (*_READ, *_NO_EFFECT) or name.endswith(TYPES):
             continue
         if MEDIA_NAMES.search(name):
             is_media = _count_axes(value) > 1 or _is_waveform(value)
         else:  # A processor may call its output anything.
             is_media = is_multimodal and _count_axes(value) > 1 and _numeric_shape(value)[:-1] != (1,)
         if is_media:
-            raise UnsupportedError(
-                f"It has {name}, which pack_samples cannot pack for {config.model_type}: it takes only the images and "
-                "videos of the Qwen-VL, Qwen3.5 and GLM-4V models. Let the processor pad the samples into rows, or "
-                "remove it if the model does not read it."
-            )
+            names.append(name)
+    return names
+
+
+def as_tensors(value: Any) -> Any:
+    """A tensor, a list of tensors that differ in size, or a plain number. None for anything else, such as text."""
+    if isinstance(value, bool | int | float | Tensor):
+        return value
+    if not _count_axes(value):
+        return None
+    is_list_of_arrays = isinstance(value, list | tuple) and hasattr(value[0], "shape") and len(value[0].shape) > 0
+    if is_list_of_arrays or not _numeric_shape(value):
+        return [as_tensors(item) for item in value]
+    return torch.as_tensor(value)
+
+
+def side_inputs(sample: Mapping[str, Any], tokens: int) -> list[str]:
+    """The keys that are neither read as text nor have a value for each token, such as images and their sizes."""
+    per_token = (name for name in _unread_keys(sample, tokens, ()) if not MEDIA_NAMES.search(name))
+    others = {*_READ, *_NO_EFFECT, *per_token, "seq_lengths", "cu_seq_lens_q"}
+    return [name for name in sample if name not in others and not name.endswith(TYPES)]
+
+
+def _refuse_media(sample: Mapping[str, Any], config: Any) -> None:
+    for name in media_keys(sample, config):
+        raise UnsupportedError(
+            f"It has {name}, but {config.model_type} has no placeholder token for it, so it cannot be packed. Let the "
+            "processor pad the samples into rows, or remove it if the model does not read it."
+        )
 
 
 def _refuse_unread_keys(sample: Mapping[str, Any], tokens: int) -> None:

@@ -91,7 +91,9 @@ def _score_documents(model: Any, scope: Scope, arguments: dict[str, Any]) -> Any
 def _pooled_tokens(shard: Shard, arguments: dict[str, Any], pad_token: int | None) -> np.ndarray:
     """Each document's last token that is not the padding token or, if it has none, its first."""
     offsets = shard.plan.offsets
-    (ids,) = values_of(cpu_copies(arguments.get("input_ids") if shard.group is None else shard.input_ids))
+    (ids,) = values_of(
+        cpu_copies(arguments.get("input_ids") if shard.group is None else shard.whole_batch.get("input_ids"))
+    )
     if ids is None or pad_token is None:
         return offsets[1:] - 1
     candidates = np.append(-1, np.flatnonzero(ids.ravel()[shard.kept] != pad_token))

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from mm_fsdp_ops.patches.transformers.heads import is_classifier
 from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS
-from mm_fsdp_ops.patches.transformers.structure import MEDIA_NAMES
 from mm_fsdp_ops.sequence.boundaries import OFFSET_KEYS
+from mm_fsdp_ops.sequence.media import MEDIA_NAMES
 from mm_fsdp_ops.sequence.record import RECORD_KEY, shard_in
 from mm_fsdp_ops.sequence.scope import Scope
 

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import inspect
 import math
-from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import masking_utils
 
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.log import warn_once
-from mm_fsdp_ops.ops.attention.kernels.interface import Band
+from mm_fsdp_ops.distributed.agreement import of_every_rank
 from mm_fsdp_ops.ops.attention.layer_mask import LayerMask
+from mm_fsdp_ops.ops.attention.overlay import Overlay
+from mm_fsdp_ops.patches.transformers.mask_patterns import Pattern, pattern_of, ranges_of
 from mm_fsdp_ops.patches.transformers.names import VEOMNI_NAMES, is_ours, is_presharded
-from mm_fsdp_ops.sequence.cpu_copies import queue_for_copy
-from mm_fsdp_ops.sequence.scope import SCOPE
+from mm_fsdp_ops.sequence.cpu_copies import queue_for_copy, values_on_cpu
+from mm_fsdp_ops.sequence.scope import SCOPE, Scope
 
 
 @torch.compiler.disable
@@ -38,69 +39,68 @@ def layer_mask(
     shard = scope and scope.boundaries.shard
     sliced = is_presharded(name)  # Then the whole sequence may be of any length.
     reach = shard.shape[1] if shard else math.inf if sliced else kv_length + kv_offset
-    band = _band_of(kwargs.get("mask_function", masking_utils.causal_mask_function), reach)
-    if band is None:
+    pattern = pattern_of(kwargs.get("mask_function", masking_utils.causal_mask_function))
+    if pattern is not None and pattern.chunk is not None and reach <= pattern.chunk:
+        pattern = pattern._replace(chunk=None)
+
+    overlay = None
+    if pattern is not None and (pattern.groups is not None or pattern.chunk):
+        has_cached_keys = bool(kv_offset) or _q_length(kwargs) != kv_length
+        overlay = None if has_cached_keys or sliced else _overlay_of(pattern, scope)
+        if overlay is None:
+            pattern = None
+        elif not overlay.chunk and not len(overlay.groups):
+            overlay = None
+    if pattern is None:
         if scope and (shard or sliced or scope.is_packed(batch_size)):
             raise UnsupportedError(
-                f"{scope.model} lays a pattern of its own over the attention mask (image blocks or chunks, say), which "
-                "cannot be combined with packing or context parallelism. Pass one unsharded document in each row."
+                f"{scope.model} lays a pattern of its own over the attention mask, which cannot be combined with "
+                "packing or context parallelism. Pass one unsharded document in each row."
             )
         kwargs.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
         return masking_utils.sdpa_mask(
             batch_size=batch_size, kv_length=kv_length, kv_offset=kv_offset, attention_mask=attention_mask, **kwargs
         )
-    filled = _filled(kv_length, kv_offset, kwargs) if band.right == 0 else None
+    filled = _filled(kv_length, kv_offset, kwargs) if pattern.band.right == 0 else None
     queue_for_copy(attention_mask)
-    return LayerMask(band, attention_mask, kv_offset, filled, scope.boundaries if scope else None)
+    return LayerMask(pattern.band, attention_mask, kv_offset, filled, scope.boundaries if scope else None, overlay)
+
+
+def _overlay_of(pattern: Pattern, scope: Scope | None) -> Overlay | None:
+    """None if the groups are no ranges of tokens, or if those of the whole batch are not known."""
+    if pattern.groups is None:
+        return Overlay(chunk=pattern.chunk)
+    groups = values_on_cpu(pattern.groups)
+    if scope is not None and scope.encodes_media:
+        scope.groups = groups.ravel()
+        return Overlay()  # No layer will run.
+
+    # The model has numbered the tokens that it got, which may join two samples, or cut an image at the shard's edge.
+    shard = scope.boundaries.shard if scope else None
+    by_sample = next((each.groups for each in scope.and_outer() if each.groups is not None), None) if scope else None
+    if shard is not None:
+        whole = np.full(shard.shape[0] * shard.shape[1], -1) if by_sample is None else by_sample
+        if not all(of_every_rank(np.array_equal(groups.ravel() < 0, whole[shard.own_tokens] < 0), shard.group)):
+            return None
+        groups = whole.reshape(shard.shape)
+    elif by_sample is not None:
+        if not np.array_equal(groups.ravel() < 0, by_sample < 0):
+            return None
+        groups = by_sample.reshape(groups.shape)
+    ranges = ranges_of(groups)
+    return None if ranges is None else Overlay(ranges, pattern.passes_window)
+
+
+def _q_length(arguments: dict[str, Any]) -> int:
+    """transformers 4 has `cache_position` in place of `q_length` and `q_offset`."""
+    return arguments["q_length"] if "q_length" in arguments else len(arguments["cache_position"])
 
 
 def _filled(kv_length: int, kv_offset: int, arguments: dict[str, Any]) -> int | None:
     """How many keys are written, if not all. The rest of a static cache is zeros that no mask need mention."""
-    positions = arguments.get("cache_position")  # transformers 4 has this in place of q_length and q_offset.
-    q_length = arguments["q_length"] if "q_length" in arguments else len(arguments["cache_position"])
+    positions, q_length = arguments.get("cache_position"), _q_length(arguments)
     if q_length == kv_length:
         return None
     q_offset = arguments.get("q_offset", 0) if positions is None else positions[0]
     filled = int(q_offset) + q_length - kv_offset
     return filled if filled < kv_length else None
-
-
-def _band_of(mask_function: Callable[..., Any], reach: float) -> Band | None:
-    """The band that the function draws over `reach` tokens, or None if it draws anything else."""
-    lefts, rights = [], []
-    for name, closure in _factors(mask_function):
-        if name == "causal_mask_function":
-            rights.append(0)
-        elif name == "sliding_window_overlay":
-            lefts.append(closure["sliding_window"] - 1)
-        elif name == "sliding_window_bidirectional_overlay":
-            lefts.append(closure["sliding_window"])
-            rights.append(closure["sliding_window"])
-        elif name in ("chunked_overlay", "_legacy_chunked_overlay") and reach <= closure["chunk_size"]:
-            continue
-        # The packing overlay comes from local positions, so it would cut a shard. Our own boundaries replace it.
-        elif name not in ("bidirectional_mask_function", "packed_sequence_mask_function"):
-            return None
-    return Band(min(lefts, default=None), min(rights, default=None))
-
-
-def has_overlay(mask_function: Callable[..., Any]) -> bool:
-    """Whether the function draws more than a band or chunks, as the blocks of an image's tokens are."""
-    return _band_of(mask_function, reach=0) is None
-
-
-def _factors(function: Callable[..., Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The functions that are AND-ed together, each as its maker's name and the variables that it closed over."""
-    if not inspect.isfunction(function) or function.__module__ != masking_utils.__name__:
-        yield "foreign", {}
-        return
-    name = function.__qualname__.partition(".")[0]
-    cells = (cell.cell_contents for cell in function.__closure__ or ())
-    closure = dict(zip(function.__code__.co_freevars, cells, strict=True))
-    if name == "and_masks":
-        for factor in closure["mask_functions"]:
-            yield from _factors(factor)
-    elif name == "remap_positions_for_packed_sequence":
-        yield from _factors(closure["mask_function"])
-    else:
-        yield name, closure

@@ -15,12 +15,14 @@ from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.patching import Editor
 from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.patches.transformers import keywords, mixers, stock_attention
-from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, RECURRENCE, VISION, add_step, hooks_of
+from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, RECURRENCE, add_step, hooks_of
 from mm_fsdp_ops.patches.transformers.names import is_ours
 from mm_fsdp_ops.patches.transformers.structure import balances, is_stock, media_in, own_modules, submodels
+from mm_fsdp_ops.patches.transformers.towers import host_in, language_model_of
 from mm_fsdp_ops.sequence import recent_shards
 from mm_fsdp_ops.sequence.cpu_copies import cpu_copies, values_of, values_on_cpu
 from mm_fsdp_ops.sequence.documents import has_boundaries, tokens_of
+from mm_fsdp_ops.sequence.media import PackedMedia
 from mm_fsdp_ops.sequence.record import RECORD_KEY, record_of, shard_in
 from mm_fsdp_ops.sequence.scope import Scope
 
@@ -30,9 +32,6 @@ _MIXER_NAMES = re.compile(f"Mamba|Recurrent|LinearAttention|{_BESIDE_MIXERS.patt
 _READ_PADDING = ("recurrent_gemma",)
 _CROSS_ATTENTION = "cross attention, which cannot tell whose encoder states are whose"
 _CROSS_INPUTS = "encoder_hidden_states", "cross_attention_states"
-_MEDIA_POSITIONS = (
-    "Pass one document in each row and no position_ids, or make the row with pack_samples if that takes this model."
-)
 _UNSHARDED = "Train it without context parallelism, on one document in each row."
 
 
@@ -70,6 +69,8 @@ def _check_batch(model: Any, scope: Scope, arguments: dict[str, Any]) -> None:
     """Raise if the model cannot take this batch. The ranks of a group all raise, or none does."""
     if scope.outer is None:
         scope.after_forward.append(functools.partial(_check_attention, model, scope, arguments))
+        if any(isinstance(value, PackedMedia) for value in arguments.values()) and host_in(model) is None:
+            refuse(scope, "does not merge its media into the sequence of a decoder", "Let the processor pad the rows.")
     tokens, parameters = tokens_of(arguments), scope.parameters
     if tokens is not None and model.config.model_type in _READ_PADDING:
         _refuse_padding_in_front(scope)
@@ -98,8 +99,8 @@ def _check_batch(model: Any, scope: Scope, arguments: dict[str, Any]) -> None:
             obstacle = obstacle or "no position_ids argument, and counts positions from the start of the row"
         if obstacle and scope.is_packed(len(tokens)):
             refuse(scope, f"has {obstacle}")
-        if scope.outer is None and _lacks_media_positions(model, scope, arguments):
-            refuse(scope, "works out rotary positions for images and audio only in whole rows", _MEDIA_POSITIONS)
+        if scope.outer is None and lacks_media_positions(model, scope, arguments) and host_in(model) is None:
+            refuse_media_positions(scope)
     _check_first_position(model, scope, len(tokens))
     if scope.outer is None:
         for problem, remedy in keywords.unproven(model, scope, arguments):
@@ -115,17 +116,20 @@ def refuse(scope: Scope, problem: str, remedy: str | None = None) -> NoReturn:
     raise UnsupportedError(f"{scope.model} cannot take packed rows, because it {problem}. {remedy}")
 
 
-def _lacks_media_positions(model: Any, scope: Scope, arguments: dict[str, Any]) -> bool:
-    """Whether images need positions on several axes, which neither the batch nor a family's hook supplies."""
+def lacks_media_positions(model: Any, scope: Scope, arguments: dict[str, Any]) -> bool:
+    """Whether images need positions on several axes, which the batch lacks and the stock forward would not find."""
     positions = scope.boundaries.positions
     if (positions is not None and positions.dim() == 3) or not media_in(arguments, scope.shape):
         return False
-    models = list(submodels(model))
-    has_axes = any(hasattr(submodel, "get_rope_index") for submodel in models)
-    if not has_axes or any(VISION in hooks_of(submodel) for submodel in models):
+    if not any(hasattr(submodel, "get_rope_index") for submodel in submodels(model)):
         return False
     # A pack may happen to hold one document, and its plain positions would still replace the model's own.
-    return (scope.record is not None and positions is not None) or not scope.rows_are_documents()
+    return (scope.outermost.record is not None and positions is not None) or not scope.rows_are_documents()
+
+
+def refuse_media_positions(scope: Scope) -> NoReturn:
+    remedy = "Make the row with pack_samples, or pass one document in each row and no position_ids."
+    refuse(scope, "works out rotary positions for images and audio only in whole rows", remedy)
 
 
 def _refuse_padding_in_front(scope: Scope) -> None:
@@ -178,8 +182,6 @@ def _sharding_problems(
         yield f"runs {config._attn_implementation} attention", "Load it with attn_implementation='flash_attention_2'."
     if not takes_positions or model.config.is_encoder_decoder or getattr(config, "alibi", False):
         yield "derives positions from the length of its input", _UNSHARDED
-    if getattr(config, "attn_temperature_tuning", False):
-        yield "scales its queries by their index in the shard", _UNSHARDED
     if shard is None and balances(model, arguments):
         remedy = "Use shard_batch, or set output_router_logits=False."
         yield "adds a load-balancing loss, which needs to know the padding in each rank's slice", remedy
@@ -187,7 +189,7 @@ def _sharding_problems(
         return
     if any(arguments.get(name) is not None for name in CACHE_KEYS):
         yield "was given a KV cache", "Generate from an unsharded batch."
-    if any(VISION in hooks_of(submodel) for submodel in submodels(model)):
+    if shard.media and host_in(model) is not None:
         scope.outermost.handles_media = True
     unseen = bool(shard.media) and not scope.outermost.handles_media
     unshared = scope.outer is None and bool(media_in(arguments, scope.shape))
@@ -217,6 +219,8 @@ def length_dependent_ropes(config: Any) -> Iterator[tuple[str, int]]:
 
 
 def _unhandled_mixer(model: nn.Module) -> str | None:
+    if language_model_of(model) is not None:  # Its own layers belong to the towers.
+        return None
     if RECURRENCE not in hooks_of(model):
         return _token_mixer(model)
     return _token_mixer(model, _BESIDE_MIXERS, skipping=mixers.is_mixer)

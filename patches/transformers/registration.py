@@ -6,9 +6,12 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-from mm_fsdp_ops.core.errors import UnsupportedError
+from torch import nn
+
+from mm_fsdp_ops.core.errors import PatchError, UnsupportedError
 from mm_fsdp_ops.core.patching import Editor, locate, names_used_by
 from mm_fsdp_ops.ops.attention.entry import flash_attention_forward
 from mm_fsdp_ops.patches.transformers import availability, mixers, pretrained
@@ -22,8 +25,12 @@ from mm_fsdp_ops.patches.transformers.names import (
     attention_with_sp,
     is_ours,
 )
+from mm_fsdp_ops.patches.transformers.towers import placeholders_of
 
 MASK_FUNCTIONS = "transformers.masking_utils:ALL_MASK_ATTENTION_FUNCTIONS"
+_ASKING_ABOUT_FLASH = "masking_utils", "models.gemma4.modeling_gemma4", "models.gemma4_unified.modeling_gemma4_unified"
+_REFUSING_OVERLAYS = "_raise_if_flash_attention_drops_overlays", "create_chunked_causal_mask", LOAD_CHECK.split(".")[-1]
+"""The functions there that ask in order to refuse. Others ask in order to choose a form of mask."""
 
 
 def _register(editor: Editor, name: str, attention: Callable[..., Any], watched: bool = True) -> None:
@@ -54,21 +61,55 @@ def install_loading(editor: Editor) -> None:
                 _register(editor, attn_implementation, attention_with_sp, watched=False)
             if not (editor.active and is_ours(attn_implementation)):
                 return check(self, attn_implementation, *args, **kwargs)
-            require_registry_use(type(self))
+            if _is_tower_without_flash(type(self)):
+                return check(self, None, *args, **kwargs)
+            require_registry_use(type(self), self.config)
             return attn_implementation
 
         return check_implementation
 
     editor.wrap(LOAD_CHECK, wrap)
+    _allow_overlays(editor)
     pretrained.record_folders(editor)
     availability.install(editor)
 
 
-def require_registry_use(model: type) -> None:
+def _allow_overlays(editor: Editor) -> None:
+    """transformers refuses image blocks and chunks under flash attention's names, since its own kernels drop them."""
+
+    def unless_ours(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def is_requested(config: Any = None, requested_attention_implementation: str | None = None) -> Any:
+            name = requested_attention_implementation or getattr(config, "_attn_implementation", None)
+            if is_ours(name) and sys._getframe(1).f_code.co_name in _REFUSING_OVERLAYS:
+                return False
+            return function(config, requested_attention_implementation)
+
+        return is_requested
+
+    for module in _ASKING_ABOUT_FLASH:
+        with suppress(PatchError):  # Older releases lack the function or the family.
+            editor.wrap(f"transformers.{module}:is_flash_attention_requested", unless_ours)
+
+
+def _supports_flash(model: type) -> bool:
+    return getattr(model, "_supports_flash_attn", False) or getattr(model, "_supports_flash_attn_2", False)
+
+
+def _is_tower_without_flash(model: Any) -> bool:
+    """A tower gets whole images or sounds, so any attention is right for it."""
+    if _supports_flash(model) or model.forward is nn.Module.forward:
+        return False
+    return not any(name.endswith("input_ids") for name in inspect.signature(model.forward).parameters)
+
+
+def require_registry_use(model: type, config: Any) -> None:
     if mixers.has_no_attention(model):
         return
     remedy = "Load it by from_pretrained, with attn_implementation='sdpa' or 'eager'."
-    if not (getattr(model, "_supports_flash_attn", False) or getattr(model, "_supports_flash_attn_2", False)):
+    # A model with towers may lack the flag because of those, or of its image blocks. Its language model is asked next.
+    has_towers = config.get_text_config() is not config and placeholders_of(config) and not config.is_encoder_decoder
+    if not (_supports_flash(model) or has_towers):
         raise UnsupportedError(f"{model.__name__} does not support flash attention in this transformers. {remedy}")
     for base in model.__mro__:
         if _calls_flash_attn_itself(base.__module__):

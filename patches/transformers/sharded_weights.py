@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.distributed.agreement import of_every_rank
-from mm_fsdp_ops.patches.transformers.hooks import VISION, hooks_of
 from mm_fsdp_ops.patches.transformers.structure import submodels
+from mm_fsdp_ops.patches.transformers.towers import host_in
 
 _TOWER_INPUTS = re.compile("pixel_values|input_features|input_values|audio_values|image_patches|^images$")
 
@@ -42,7 +42,7 @@ def guard(model: nn.Module, replicas: int) -> None:
     if not parts:
         return
     towers = any(_TOWER_INPUTS.search(part.main_input_name) or part.config is not parts[0].config for part in parts)
-    if replicas > 1 and towers and not any(VISION in hooks_of(part) for part in parts):
+    if replicas > 1 and towers and host_in(model) is None:
         model.register_forward_pre_hook(_require_same_towers, with_kwargs=True, prepend=True)
 
 

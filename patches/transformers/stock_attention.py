@@ -14,7 +14,7 @@ from mm_fsdp_ops.core.devices import sent_to
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.patching import Editor
 from mm_fsdp_ops.patches.transformers.hooks import shard_of
-from mm_fsdp_ops.patches.transformers.masks import has_overlay
+from mm_fsdp_ops.patches.transformers.mask_patterns import pattern_of
 from mm_fsdp_ops.patches.transformers.structure import media_in
 from mm_fsdp_ops.sequence.cpu_copies import values_on_cpu
 from mm_fsdp_ops.sequence.scope import SCOPE, Scope
@@ -54,7 +54,8 @@ def _on_the_host(find: Callable[[Tensor], Tensor | None], positions: Tensor) -> 
 def _note_overlay(mask_function: Callable[..., Any]) -> None:
     """transformers asks the function about positions in a document, so an overlay reads the first document's marks."""
     scope = SCOPE.get()
-    if scope is not None and has_overlay(mask_function):
+    pattern = pattern_of(mask_function)
+    if scope is not None and (pattern is None or pattern.groups is not None):
         scope.outermost.misplaces_overlay = True
 
 

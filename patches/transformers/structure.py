@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import inspect
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from mm_fsdp_ops.core.patching import names_used_by
+from mm_fsdp_ops.sequence.media import is_media
 from mm_fsdp_ops.sequence.plan import RECURRENT
 
-MEDIA_NAMES = re.compile("pixel|image|video|vision|visual|audio|feature|input_values|grid|aspect_ratio|rope_deltas")
-"""Matches the inputs and outputs that belong to a batch's images or sounds, and not to its rows or tokens."""
 _TOWER_SETTINGS = ("patch_size", "num_mel_bins")
 
 
@@ -27,13 +25,7 @@ def is_stock_tower(attention: object) -> bool:
 
 def media_in(arguments: dict[str, Any], shape: tuple[int, int] | None) -> list[str]:
     """The arguments that hold images or sounds. `shape` is that of the tokens."""
-    names = []
-    for name, value in arguments.items():
-        first = value[0] if isinstance(value, (list, tuple)) and value else value
-        has_media_name = MEDIA_NAMES.search(name) and name != "rope_deltas"
-        if has_media_name and isinstance(first, Tensor) and first.shape[:2] != shape:
-            names.append(name)
-    return names
+    return [name for name, value in arguments.items() if is_media(name, value, shape)]
 
 
 def submodels(model: nn.Module) -> Iterator[Any]:

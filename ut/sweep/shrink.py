@@ -58,14 +58,14 @@ _QWEN4 |= {"indexer_compress_ratio": 2, "ple_layer_ids": [1], "ngram_vocab_size_
 _QWEN4 |= {"eos_token_id": 1}
 _DOTS3 = {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "swa_q_lora_rank": 8, "swa_kv_lora_rank": 8}
 _DOTS3 |= {"head_dim": 12, "swa_head_dim": 12, "swa_qk_nope_head_dim": 8, "swa_v_head_dim": 6}
-_ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
 _YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 16.0, "original_max_position_embeddings": 8}
 OVERRIDES = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "blt": {"encoder_hash_byte_group_vocab": VOCAB, "local_attention_window_len": WINDOW},
     "blt_local_decoder": {"hidden_size_global": WIDTH},
     "blt_local_encoder": {"hidden_size_global": WIDTH},
-    "cohere_compass_text": {"rope_parameters": {"sliding_attention": _ROPE, "full_attention": None}},
+    "cohere_compass_text": {"rope_parameters": {"sliding_attention": ROPE, "full_attention": None}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 100.0, "clip_qkv": 8.0}},
     "deepseek_v4": {"num_key_value_heads": 1, "partial_rotary_factor": 0.5}
     | {"compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 4}},
@@ -112,10 +112,10 @@ CANNOT_RUN = {
 def shrunken(model_type):
     """The family's config with a few narrow layers, one or more of each kind, short windows and no dropout."""
     config_class = CONFIG_MAPPING[model_type]
-    return config_class(**copy.deepcopy(_settings(config_class)))
+    return config_class(**copy.deepcopy(settings_of(config_class)))
 
 
-def _settings(config_class):
+def settings_of(config_class):
     overrides = OVERRIDES.get(config_class.model_type, {})
     default = config_class()
     names = inspect.signature(config_class).parameters
@@ -123,7 +123,7 @@ def _settings(config_class):
     settings = _kinds_of_layer(given)
     for name, value in given.items():
         if isinstance(value, PretrainedConfig):
-            settings[name] = _settings(type(value)) | {"model_type": value.model_type}
+            settings[name] = settings_of(type(value)) | {"model_type": value.model_type}
         elif name not in settings and not isinstance(value, dict):
             rules = ALWAYS | IF_SET if value and not isinstance(value, bool) else ALWAYS
             settings |= next(({name: x} for pattern, x in rules.items() if re.fullmatch(pattern, name)), {})
@@ -148,9 +148,13 @@ def build(model_type, implementation, auto=AutoModelForCausalLM):
     def construct():
         return auto.from_config(shrunken(model_type), attn_implementation=implementation, dtype=torch.float32)
 
+    return with_noise(model_type, construct)
+
+
+def with_noise(model_type, construct, most_parameters=MOST_PARAMETERS):
     with torch.device("meta"):
         size = sum(x.numel() for x in construct().parameters())
-    if size > MOST_PARAMETERS:
+    if size > most_parameters:
         raise MemoryError(f"{model_type} still has {size:,} parameters. Give it a rule or an override.")
     torch.manual_seed(0)
     model = construct().train()

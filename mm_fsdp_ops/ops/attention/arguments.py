@@ -10,6 +10,7 @@ from torch import Tensor
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.core.settings import Settings
 from mm_fsdp_ops.ops.attention.kernels.interface import Band
+from mm_fsdp_ops.ops.attention.overlay import Overlay
 from mm_fsdp_ops.sequence.boundaries import Offsets
 
 
@@ -72,6 +73,7 @@ class Arguments(NamedTuple):
     first_key: int | None
     """The padding mask's column for key 0, if the mask may cover more than these keys."""
     settings: Settings
+    overlay: Overlay | None = None
 
     @property
     def has_dense_mask(self) -> bool:

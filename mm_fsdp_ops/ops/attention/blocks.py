@@ -3,6 +3,7 @@
 Padding, a window that crosses ranks and a ring stage are all the same problem: two sets of runs from one document.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -55,6 +56,23 @@ def blocks_between(queries: Sequence[Run], keys: Sequence[Run], band: Band) -> l
         for block in row:
             _append(blocks, block)
     return blocks
+
+
+def blocks_in_groups(
+    queries: Sequence[Run], keys: Sequence[Run], groups: Sequence[Sequence[int]], bands: Sequence[Band]
+) -> Iterator[Block]:
+    """The pairs that these bands show inside each group of a document's tokens."""
+    for start, stop in groups:
+        for query, key in itertools.product(_clipped(queries, start, stop), _clipped(keys, start, stop)):
+            for band in bands:
+                yield from _rectangles(query, key, band)
+
+
+def _clipped(runs: Sequence[Run], start: int, stop: int) -> Iterator[Run]:
+    for position, at, length in runs:
+        first, end = max(position, start), min(position + length, stop)
+        if first < end:
+            yield Run(first, at + first - position, end - first)
 
 
 def _is_one_square(queries: Sequence[Run], keys: Sequence[Run], band: Band) -> bool:

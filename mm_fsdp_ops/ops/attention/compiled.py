@@ -34,7 +34,7 @@ _DIFFERENTIABLE_COUNT, _TENSOR_COUNT = _DIFFERENTIABLE.count("Tensor"), _TENSORS
 
 def compiled_attention(arguments: Arguments) -> Tensor:
     """This is traced. It unpacks named tuples and never slices them, since torch 2.7 cannot trace that."""
-    q, k, v, bias, sinks, mask, positions, q_offsets, k_offsets, layout, band, *middle, settings = arguments
+    q, k, v, bias, sinks, mask, positions, q_offsets, k_offsets, layout, band, *middle, settings, _ = arguments
     offsets = (x if x is None or isinstance(x, Tensor) else torch.tensor(x) for x in (q_offsets, k_offsets))
     tensors = q, k, v, bias, sinks, mask, positions, *offsets, draw_seed() if arguments.dropout else None
     return torch.ops.mm_fsdp_ops.attention(*tensors, layout.value, *band, *middle, *settings)[0]
@@ -44,7 +44,8 @@ def _unpack(flat: tuple[Any, ...]) -> tuple[Arguments, Tensor | None]:
     """Return the call and dropout's seed."""
     *tensors, seed = flat[:_TENSOR_COUNT]
     layout, left, right, *middle, backend, strict = flat[_TENSOR_COUNT:]
-    return Arguments._make([*tensors, Layout(layout), Band(left, right), *middle, Settings(backend, strict)]), seed
+    fields = *tensors, Layout(layout), Band(left, right), *middle, Settings(backend, strict)
+    return Arguments._make([*fields, None]), seed
 
 
 def _operands(prepared: PreparedAttention, arguments: Arguments, seed: Tensor | None) -> tuple[Any, ...]:

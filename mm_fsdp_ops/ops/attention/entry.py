@@ -154,6 +154,7 @@ def flash_attention_forward(
         ring_in_bnsd,
         first_key,
         settings.active or settings.DEFAULTS,
+        attention_mask.overlay if isinstance(attention_mask, LayerMask) else None,
     )
     if skip_flash_attn_recompute and not torch.compiler.is_compiling():
         warn_if_recomputing()
@@ -175,12 +176,15 @@ def flash_attention_forward(
 
 def _attend_locally(arguments: Arguments, dense: bool) -> Tensor:
     if torch.compiler.is_compiling():
-        return compiled_attention(arguments)
+        return compiled_attention(arguments) if arguments.overlay is None else _attend_uncompiled(arguments, dense)
     if torch._C._are_functorch_transforms_active():
         _refuse_transforms()
     if SCOPE.get() is not None:
         check_delivery(arguments, None)
     return attend(prepare_local(arguments), arguments, dense)
+
+
+_attend_uncompiled = torch.compiler.disable(_attend_locally)
 
 
 @torch.compiler.disable

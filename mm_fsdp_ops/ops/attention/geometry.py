@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
 
 from mm_fsdp_ops.core.errors import InputError
-from mm_fsdp_ops.ops.attention.blocks import Block, blocks_between
+from mm_fsdp_ops.ops.attention.blocks import Block, blocks_between, blocks_in_groups
 from mm_fsdp_ops.ops.attention.kernels.interface import Band, Segments
 from mm_fsdp_ops.ops.attention.kernels.spans import key_spans
+from mm_fsdp_ops.ops.attention.overlay import Overlay
 from mm_fsdp_ops.sequence.boundaries import checked_padding, document_starts, offsets_of, paired_offsets
 from mm_fsdp_ops.sequence.plan import Run
 
@@ -26,6 +28,7 @@ class Geometry:
     """The query and key offsets of the documents, over the flattened batch."""
     visible: np.ndarray | None = None
     """`[B, k_len]`, False on padded keys. None if there are none."""
+    overlay: Overlay | None = None
 
     @classmethod
     def of(
@@ -52,10 +55,19 @@ class Geometry:
                 queries = keys = offsets_of(np.broadcast_to(starts, (batch, q_len)))
         return cls(batch, q_len, k_len, Segments(tuple(queries.tolist()), tuple(keys.tolist())), visible)
 
+    def under(self, overlay: Overlay) -> Geometry:
+        """For self-attention with no cache. Chunks count from a document's first real token."""
+        edges = set(self.documents.keys)
+        for _, _, start, stop in self.documents.bounds() if overlay.chunk else ():
+            padding = 0 if self.visible is None or start == stop else int(self.visible.ravel()[start:stop].argmax())
+            edges.update(range(start + padding, stop, overlay.chunk or 1))
+        offsets = tuple(sorted(edges))
+        return dataclasses.replace(self, documents=Segments(offsets, offsets), overlay=overlay)
+
     @property
     def packed(self) -> bool:
-        """Whether some row holds several documents."""
-        return len(self.documents.queries) - 1 > self.batch
+        """Whether some row holds several documents, or rows differ in their overlay."""
+        return len(self.documents.queries) - 1 > self.batch or self.overlay is not None
 
     @property
     def dense(self) -> bool:
@@ -82,7 +94,11 @@ class Geometry:
             if q1 > q0 and k1 > k0:
                 run = Run(0, k0, k1 - k0)
                 keys = [run] if visible is None else run.without_padding(visible[k0:k1])
-                blocks += blocks_between([Run((k1 - k0) - (q1 - q0), q0, q1 - q0)], keys, band)
+                queries = [Run((k1 - k0) - (q1 - q0), q0, q1 - q0)]
+                blocks += blocks_between(queries, keys, band)
+                if self.overlay is not None:
+                    groups = self.overlay.groups_in(k0, k1)
+                    blocks += blocks_in_groups(queries, keys, groups, self.overlay.further_bands(band))
         return blocks
 
     def spans(self, band: Band) -> tuple[np.ndarray, np.ndarray]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.ops.attention.arguments import Arguments
 from mm_fsdp_ops.ops.attention.kernels.interface import Band
+from mm_fsdp_ops.ops.attention.overlay import Overlay
 from mm_fsdp_ops.sequence.scope import SCOPE, Boundaries
 from mm_fsdp_ops.sequence.shard import Shard
 
@@ -22,9 +23,15 @@ class LayerMask:
     """generate() feeds a prepared mask back into mask creation, which asks every mask for this."""
 
     def __init__(
-        self, band: Band, padding: Tensor | None, first_key: int, filled: int | None, boundaries: Boundaries | None
+        self,
+        band: Band,
+        padding: Tensor | None,
+        first_key: int,
+        filled: int | None,
+        boundaries: Boundaries | None,
+        overlay: Overlay | None,
     ) -> None:
-        self.band = band
+        self.band, self.overlay = band, overlay
         self.padding = padding
         """`[B, tokens so far]`, False on padding."""
         self.first_key = first_key

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.ops.attention.arguments import HEADS_FIRST, Arguments
 from mm_fsdp_ops.ops.attention.blocks import calls_for
 from mm_fsdp_ops.ops.attention.dense_mask import Masked, prepare_dense_mask
@@ -87,6 +88,13 @@ def _with_boundaries(arguments: Arguments, copies: list[CpuCopy | None]) -> Prep
     unfused = None
     if arguments.bias is not None or geometry.scattered:
         unfused = "position bias" if arguments.bias is not None else f"over {MAX_HOLES} gaps in the padding"
+    if arguments.overlay is not None:
+        if unfused or spec.q_len != spec.k_len:
+            raise UnsupportedError(
+                f"Image blocks and chunks cannot be combined with {unfused or 'cached keys'}. Load the model with "
+                "attn_implementation='sdpa'."
+            )
+        geometry = geometry.under(arguments.overlay)
     kernel, gap = choose_kernel(arguments.settings, spec._replace(longest=geometry.longest), unfused)
     padded = geometry.visible is not None
     layout, reason = choose_layout(

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.ops.verification import assert_close
-from mm_fsdp_ops.patches.models.qwen_vl import share_frames
+from mm_fsdp_ops.sequence.media_sharing import Offer, Sharing
 from ut import models
 from ut.meshes import pairwise
 from ut.ranks import run_ranks
@@ -125,13 +125,21 @@ def test_the_tower_is_shared_runs_no_exchange_and_may_be_frozen():
     assert run_ranks(2, _tower_work) == [([16], ["local", "local", "ulysses", "ulysses"])] * 2
 
 
-@pytest.mark.parametrize("ranks", [2, 8])
-def test_frames_are_balanced_by_patches(ranks):
+@pytest.mark.parametrize(("replicas", "ranks"), [(1, 2), (1, 8), (4, 8)])
+def test_frames_are_balanced_by_patches(replicas, ranks):
     for seed in range(50):
         rng = random.Random(seed)
-        patches = np.array([4 * rng.randint(2, 32) * rng.randint(2, 32) for _ in range(6 * ranks)])
-        loads = np.bincount(share_frames(patches, ranks), patches, ranks)
+        patches = np.array([rng.randint(2, 32) * rng.randint(2, 32) for _ in range(6 * ranks)])
+        batches = np.split(patches, sorted(rng.choices(range(len(patches)), k=replicas - 1)))
+        owners = np.arange(ranks) * replicas // ranks
+        sharing = Sharing([Offer.of(replica, batches[replica], patches[:0]) for replica in owners])
+        loads = np.bincount(sharing.encoder, patches, ranks)
         assert loads.max() <= 1.15 * loads.mean()
+
+
+def test_pixels_stay_in_replicas_that_are_balanced_already():
+    sizes = np.array([5, 3, 4, 4])
+    assert not Sharing([Offer.of(rank // 2, sizes, sizes[:0]) for rank in range(8)]).suppliers()
 
 
 def spoiled(batch):

@@ -71,7 +71,8 @@ def compose(
     def schedule_for(kv_heads: int) -> RingSchedule:
         """The budget is for all of this rank's KV heads, and Ulysses may run only some at a time."""
         budget = (state.max_fetched_keys or default_budget(plan)) * len(mine.kv) // kv_heads
-        return RingSchedule.of(Timetable.of(plan, arguments.band, kv_heads, budget), ring_rank, layout)
+        table = Timetable.of(plan, arguments.band, kv_heads, budget, arguments.overlay)
+        return RingSchedule.of(table, ring_rank, layout)
 
     sent = np.zeros(2, np.int64)
 

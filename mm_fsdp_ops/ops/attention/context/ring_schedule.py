@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from mm_fsdp_ops.ops.attention.accumulators import Overlaps
-from mm_fsdp_ops.ops.attention.blocks import Block, blocks_between, calls_for, calls_on_fetched
+from mm_fsdp_ops.ops.attention.blocks import Block, blocks_between, blocks_in_groups, calls_for, calls_on_fetched
 from mm_fsdp_ops.ops.attention.context.timetable import Timetable
 from mm_fsdp_ops.ops.attention.kernels.interface import Band, KernelCall, KernelLayout
+from mm_fsdp_ops.ops.attention.overlay import Overlay
 from mm_fsdp_ops.sequence.plan import Plan, Run
 from mm_fsdp_ops.sequence.selection import Selection
 
@@ -85,10 +86,13 @@ class RingSchedule(NamedTuple):
     @classmethod
     def of(cls, table: Timetable, rank: int, layout: KernelLayout) -> RingSchedule:
         plan, band, reads, tokens = table.plan, table.band, table.reads[rank], table.plan.ring_tokens[rank]
-        own, transfers = calls_for(blocks_of(plan, rank, rank, band), band, layout), _transfers(table, rank)
+        own, transfers = (
+            calls_for(blocks_of(plan, rank, rank, band, table.overlay), band, layout),
+            _transfers(table, rank),
+        )
         returned = [x.rows for transfer in transfers if transfer.returns for x in transfer.served if x.group == 0]
         steps = [Step(own, Overlaps([call.keys for call in own] + returned, tokens), [])]
-        steps += [_step(plan.runs[rank], runs, band, layout) for runs in _grouped(reads, "step")]
+        steps += [_step(table, rank, runs, layout) for runs in _grouped(reads, "step")]
         stages = [Stage(group, step) for group in range(table.groups) for step in range(len(steps))]
         return cls(
             table.groups,
@@ -107,7 +111,7 @@ def _grouped(reads: np.ndarray, *fields: str) -> list[np.ndarray]:
     return np.split(reads, np.flatnonzero(changes) + 1) if len(reads) else []
 
 
-def _step(queries: dict[int, list[Run]], reads: np.ndarray, band: Band, layout: KernelLayout) -> Step:
+def _step(table: Timetable, rank: int, reads: np.ndarray, layout: KernelLayout) -> Step:
     """Messages lie in the buffer in document order, so that the keys which the same queries see form one block."""
     keys, sources, filled = defaultdict(list), [], 0
     fields = ["document", "position", "length", "owner", "lane"]
@@ -117,8 +121,7 @@ def _step(queries: dict[int, list[Run]], reads: np.ndarray, band: Band, layout: 
             keys[document].append(Run(position, filled, length))
             filled += length
         sources.append(Message(owner, lane, Selection([(start, filled)])))
-    blocks = [block for document, runs in keys.items() for block in blocks_between(queries[document], runs, band)]
-    calls = calls_on_fetched(blocks, band, layout)
+    calls = calls_on_fetched(_blocks_on(table.plan, rank, keys, table.band, table.overlay), table.band, layout)
     return Step(calls, Overlaps([call.keys for call in calls], filled), sources)
 
 
@@ -186,11 +189,19 @@ def _arriving(returns: list[Transfer]) -> int:
     return sum(x.rows.count * len(x.readers) for transfer in returns for x in transfer.served)
 
 
-def blocks_of(plan: Plan, reader: int, owner: int, band: Band) -> list[Block]:
+def blocks_of(plan: Plan, reader: int, owner: int, band: Band, overlay: Overlay | None = None) -> list[Block]:
     """The blocks of one ring rank's queries against another's keys."""
-    queries, keys = plan.runs[reader], plan.key_runs[owner]
-    shared = sorted(queries.keys() & keys.keys())
-    return [block for document in shared for block in blocks_between(queries[document], keys[document], band)]
+    return _blocks_on(plan, reader, plan.key_runs[owner], band, overlay)
+
+
+def _blocks_on(plan: Plan, reader: int, keys: dict[int, list[Run]], band: Band, overlay: Overlay | None) -> list[Block]:
+    queries, blocks = plan.runs[reader], []
+    for document in sorted(queries.keys() & keys.keys()):
+        blocks += blocks_between(queries[document], keys[document], band)
+        if overlay is not None:
+            groups = overlay.groups_in(*plan.offsets[document : document + 2])
+            blocks += blocks_in_groups(queries[document], keys[document], groups, overlay.further_bands(band))
+    return blocks
 
 
 def longest_share(plan: Plan) -> int:

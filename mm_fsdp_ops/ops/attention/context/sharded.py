@@ -9,6 +9,7 @@ from mm_fsdp_ops.ops.attention.arguments import Arguments
 from mm_fsdp_ops.ops.attention.context.compose import checked_shard, compose
 from mm_fsdp_ops.ops.attention.engine import Attention, Tape
 from mm_fsdp_ops.ops.attention.kernels.interface import Gradients, Scoring
+from mm_fsdp_ops.ops.attention.overlay import chunked_plan
 from mm_fsdp_ops.ops.attention.prepare import Cache, PreparedAttention, cached
 from mm_fsdp_ops.sequence.shard import Shard
 
@@ -28,14 +29,18 @@ def _prepare(arguments: Arguments, shard: Shard) -> PreparedAttention:
             f"Attention got {spec.batch} x {spec.q_len} tokens, but the shard is 1 x {max(shard.count, 1)}. "
             "Pass shard_batch's result to the model unchanged; a model that adds tokens cannot be sharded."
         )
-    if shard.holes and spec.band.windowed:
+    overlay = arguments.overlay
+    if shard.holes and (spec.band.windowed or overlay is not None):
         raise UnsupportedError(
             "The attention mask hides tokens inside a document, and sharding removes them, which would change "
-            "what a sliding window reaches. Pad at the ends of a row only."
+            "what a sliding window or a chunk reaches. Pad at the ends of a row only."
         )
     first = state.cp_rank - state.ulysses_group.rank()
     tokens = plan.token_counts[first : first + state.ulysses_size]
-    prepared = compose(arguments, spec, plan, len(plan.lengths) > 1, tokens, state)
+    if overlay is not None:
+        arguments = arguments._replace(overlay=overlay.without_padding(shard.kept))
+        plan = chunked_plan(plan, overlay.chunk) if overlay.chunk else plan
+    prepared = compose(arguments, spec, plan, len(plan.lengths) > 1 or overlay is not None, tokens, state)
     return prepared if shard.count else prepared._replace(attention=_WithoutFiller(prepared.attention))
 
 

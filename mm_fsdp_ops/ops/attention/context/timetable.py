@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mm_fsdp_ops.ops.attention.kernels.interface import Band
+from mm_fsdp_ops.ops.attention.overlay import Overlay
 from mm_fsdp_ops.sequence.plan import Plan
 from mm_fsdp_ops.sequence.work import TILE
 
@@ -41,16 +42,18 @@ class Timetable(NamedTuple):
     """The number of each rank's slices."""
     pace: int
     """The rounds that a group takes: as many as any rank has slices."""
+    overlay: Overlay | None
+    """Its groups count the plan's tokens."""
 
     @classmethod
-    def of(cls, plan: Plan, band: Band, kv_heads: int, budget: int) -> Timetable:
+    def of(cls, plan: Plan, band: Band, kv_heads: int, budget: int, overlay: Overlay | None = None) -> Timetable:
         """`budget` counts tokens, with all of `kv_heads`."""
-        reads = _by(np.concatenate([np.zeros(0, READ), *_reads(plan, band)]), "reader", plan.ring_size)
+        reads = _by(np.concatenate([np.zeros(0, READ), *_reads(plan, band, overlay)]), "reader", plan.ring_size)
         most, in_a_node = max(int(x["length"].sum()) for x in reads), len(plan.token_counts) <= NODE_SIZE
         groups, limit = _split(most, kv_heads, budget, in_a_node)
         reads = [_in_steps(x, limit) for x in reads]
         served, slices = _by(np.concatenate(reads), "owner", len(reads)), [int(x["step"].max(initial=0)) for x in reads]
-        return cls(plan, band, groups, budget * groups, reads, served, slices, max(slices))
+        return cls(plan, band, groups, budget * groups, reads, served, slices, max(slices), overlay)
 
     def rounds(self, reader: int, group: int, step: int) -> tuple[int, int]:
         """The round that brings a slice, and the one that takes its gradients back.
@@ -98,7 +101,7 @@ def holders_of(plan: Plan) -> dict[int, list[int]]:
     return {document: [rank for _, rank in sorted(x)] for document, x in sorted(holders.items()) if len(x) > 1}
 
 
-def _reads(plan: Plan, band: Band) -> Iterator[np.ndarray]:
+def _reads(plan: Plan, band: Band, overlay: Overlay | None) -> Iterator[np.ndarray]:
     """Each reader starts with the holder before it and goes round, so that no two read from one owner at a time."""
     left, right = band
     for document, holders in holders_of(plan).items():
@@ -108,6 +111,11 @@ def _reads(plan: Plan, band: Band) -> Iterator[np.ndarray]:
         # Queries read the start of a run that lies after them, and the end of one that lies before them.
         head = np.where(k0 >= q1, length if right is None else (q1 + right - k0).clip(0, length), 0)
         tail = np.where(k1 <= q0, length if left is None else (k1 - q0 + left).clip(0, length), 0)
+        for start, stop in overlay.groups_in(*plan.offsets[document : document + 2]) if overlay else ():
+            has_queries = (q0 < stop) & (q1 > start)
+            head = np.maximum(head, np.where(has_queries & (k0 >= q1), (stop - k0).clip(0, length), 0))
+            if overlay and overlay.passes_window:
+                tail = np.maximum(tail, np.where(has_queries & (k1 <= q0), (k1 - start).clip(0, length), 0))
         head, tail = np.maximum.reduceat(head, firsts), np.maximum.reduceat(tail, firsts)
         sizes = np.stack([head, np.minimum(tail, length - head)], 2)
         sizes[owner, np.arange(len(owner))] = 0
