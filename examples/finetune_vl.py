@@ -1,10 +1,11 @@
-"""Train a Qwen vision-language model on packed images and text. Run it directly, or under torchrun.
+"""Train a vision-language model on packed images and text. Run it directly, or under torchrun.
 
 The task is made up, so nothing is downloaded: say the colour of each picture. With no --model, the model is a small
-random one.
+random Qwen. Qwen's pictures are written out as patches here, and any other model's go through its processor.
 """
 
 import argparse
+import functools
 import random
 from collections.abc import Callable
 from typing import Any
@@ -53,23 +54,52 @@ def sample(seed: int, config: Any, encode: Callable[[str], list[int]]) -> dict[s
     return {"input_ids": ids, "pixel_values": patch + 0.3 * noise, "image_grid_thw": grid}
 
 
+def chat_sample(seed: int, processor: Any) -> dict[str, torch.Tensor]:
+    """One conversation, with labels on the answer alone."""
+    from PIL import Image
+
+    rng = random.Random(seed)
+    colour = rng.choice(list(COLOURS))
+    picture = Image.new("RGB", (32 * rng.randint(1, 4), 32 * rng.randint(1, 4)), colour)
+    question = [{"type": "image", "image": picture}, {"type": "text", "text": "Which colour is it?"}]
+    chat = [{"role": "user", "content": question}]
+    answer = {"role": "assistant", "content": [{"type": "text", "text": f"It is {colour}."}]}
+
+    options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    inputs = processor.apply_chat_template([*chat, answer], **options)
+    prompt = processor.apply_chat_template(chat, add_generation_prompt=True, **options)["input_ids"]
+    labels = inputs["input_ids"].clone()
+    labels[:, : prompt.shape[1]] = -100
+    return {**inputs, "labels": labels}
+
+
+def samples_for(name: str | None, config: Any) -> Callable[[int], dict[str, torch.Tensor]]:
+    if name is None:
+        return lambda seed: sample(seed, config, lambda text: list(text.encode()))
+    if config.model_type.startswith(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5")):
+        encode = functools.partial(training.tokenizer_of(name).encode, add_special_tokens=False)
+        return lambda seed: sample(seed, config, encode)
+    try:
+        processor = transformers.AutoProcessor.from_pretrained(name)
+    except Exception as error:  # For a missing file or package, the type depends on which it is.
+        raise mm.InputError(f"Cannot load the processor of {name}. {error}") from error
+    return lambda seed: chat_sample(seed, processor)
+
+
 def main(options: argparse.Namespace) -> None:
-    state, auto, tokenizer = training.start(options), transformers.AutoModelForImageTextToText, None
+    state, auto = training.start(options), transformers.AutoModelForImageTextToText
     if options.samples < state.dp_size:
         raise mm.InputError(f"--samples is {options.samples}. Pass at least one for each of {state.dp_size} replicas.")
     if options.model:
         model = training.load(options.model, auto, **training.sharding(options, state))
-        tokenizer = training.tokenizer_of(options.model)
     else:
         model = auto.from_config(small_config(options.family), attn_implementation="flash_attention_2")
         mm.parallelize_model(model.train(), **training.sharding(options, state))
-
-    def encode(text: str) -> list[int]:
-        return tokenizer.encode(text, add_special_tokens=False) if tokenizer else list(text.encode())
+    sample_at = samples_for(options.model, model.config)
 
     def batches_at(step: int) -> list[dict[str, torch.Tensor]]:
         seeds = range(step * options.samples, (step + 1) * options.samples)[state.dp_rank :: state.dp_size]
-        return [mm.pack_samples([sample(options.seed + seed, model.config, encode) for seed in seeds], model.config)]
+        return [mm.pack_samples([sample_at(options.seed + seed) for seed in seeds], model.config)]
 
     job = {"model": options.model or options.family, "samples": options.samples}
     training.train(model, batches_at, options, job)
@@ -77,7 +107,7 @@ def main(options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = common_options(__doc__, steps=60, rate=1e-3)
-    parser.add_argument("--model", help="a Qwen2.5-VL, Qwen3-VL or Qwen3.5 checkpoint, by hub name or folder")
+    parser.add_argument("--model", help="a vision-language checkpoint, by hub name or folder")
     parser.add_argument("--family", choices=FAMILIES, default="qwen3_vl", help="of the small model (%(default)s)")
     parser.add_argument("--samples", type=positive, default=6, help="in a step, over all replicas (%(default)s)")
     launch(main, parser.parse_args())

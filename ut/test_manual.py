@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import mm_fsdp_ops as mm
-from ut.sweep import outcomes
+from ut.sweep import outcomes, test_multimodal
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -97,3 +97,7 @@ def test_the_counts_of_the_sweep_are_those_of_its_table():
     assert f"Of the {families} that run" in " ".join(page.split())
     expected = [(str(x[outcomes.MATCHES]), str(x[outcomes.REFUSED])) for x in forms.values()]
     assert re.findall(r"\| (\d+) \| (\d+) \|$", page, re.MULTILINE) == expected
+    media, text = list(test_multimodal.recorded().values()), " ".join(page.split())
+    matching, refused = media.count(outcomes.MATCHES), media.count(outcomes.REFUSED)
+    assert f"the {len(media)} multimodal families" in text
+    assert f"works for {matching + refused}, and {matching} of those match" in text

@@ -7,6 +7,7 @@ import click
 
 from mm_fsdp_ops.cli import output
 from mm_fsdp_ops.cli.output import SIZE, Number
+from mm_fsdp_ops.core.errors import InputError
 
 GB = 2**30
 USABLE_GB = {24: 22.0, 32: 29.4, 40: 39.4, 48: 44.3, 64: 60.9, 80: 79.1, 96: 94.9, 141: 139.7}
@@ -18,7 +19,7 @@ MAX_TOKENS, MAX_ROWS = 2**24, 10
 HEADERS = ("setup", "tokens a rank", "device GB", "host GB", "speed", "")
 LOWER_BOUND = """\
 This is a lower bound. It counts live tensors, and leaves out fragmentation, kernel workspaces, communicators' buffers,
-the runtime's own memory, any vision tower's activations and uneven routing to experts. --spare is the room for those.
+the runtime's own memory, uneven routing to experts and, without --image-tokens, a tower. --spare is the room for those.
 It assumes that all weights train, in fp32, with bf16 compute and fused AdamW. A GB is 2^30 bytes.
 It needs the allocator's expandable segments, which init_parallel_state turns on unless you have chosen a setting.
 Speed is modelled, as a share of the fastest setup's, at {tflops:g} TFLOP/s, {ulysses_gbs:g} GB/s inside a node and \
@@ -35,6 +36,7 @@ Speed is modelled, as a share of the fastest setup's, at {tflops:g} TFLOP/s, {ul
 )
 @click.option("--host-memory", type=Number(1e-3, 1e9), default=2048.0, metavar="GB", help="Of one node.")
 @click.option("--mix", type=click.Choice(["short", "mixed", "long"]), help="Pack log-normal lengths, not one document.")
+@click.option("--image-tokens", type=click.IntRange(0), default=0, help="How many of --tokens stand for images.")
 @click.option("--accumulate", is_flag=True, help="Keep the gradients in memory, as accumulation does.")
 @click.option("--ulysses", type=SIZE, help="Try only this U.")
 @click.option("--ring", type=SIZE, help="Try only this R.")
@@ -55,6 +57,10 @@ def fit(model: str, ranks: int, tokens: int, mix: str | None, as_json: bool, **o
     from mm_fsdp_ops.ops import workloads
     from mm_fsdp_ops.patches.transformers.pretrained import Checkpoint
 
+    if options["image_tokens"] > tokens:
+        raise InputError(
+            f"--image-tokens is {options['image_tokens']}, but they are among the {tokens} --tokens of a row."
+        )
     shape.check_counts(model)
     lengths = workloads.sample_lengths(*workloads.MIXES[mix], tokens, seed=0) if mix else [tokens]
     machine = Machine(**{name: options[name] for name in Machine._fields if name in options})
@@ -62,7 +68,7 @@ def fit(model: str, ranks: int, tokens: int, mix: str | None, as_json: bool, **o
     device, node = usable * GB * (1 - options["spare"] / 100), options["host_memory"] * GB
     limits = search.Limits(device, node / min(ranks, machine.node_size))
     with fakes.patched():
-        job = Job(Checkpoint(model), tuple(lengths), ranks, options["accumulate"])
+        job = Job(Checkpoint(model), tuple(lengths), ranks, options["accumulate"], options["image_tokens"])
         speed = Speed(job, machine)
         setups = list(search.setups(job, speed, options["ulysses"], options["ring"]))
         estimates = list(search.search(job, speed, setups, limits))
@@ -124,6 +130,8 @@ def _lines(model: str, setup: Any) -> list[str]:
 
 def _advice(model: str, best: Any, memory: float) -> str:
     *device, (_, host) = best.usage.peak.items()
+    if tower := best.device_bytes - best.usage.device_bytes:
+        device.append(("tower", tower))
     kinds = ", ".join(f"{kind} {size / GB:.1f}" for kind, size in device)
     return (
         f"The busiest rank, {best.usage.rank}, peaks at {best.device_bytes / GB:.1f} GB, which leaves "

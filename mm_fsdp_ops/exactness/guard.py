@@ -22,6 +22,7 @@ from mm_fsdp_ops.core.patching import Editor
 from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.exactness.cases import Settings, case_of, has_outer_forward, has_users_hook, is_all_stock
 from mm_fsdp_ops.exactness.checker import check
+from mm_fsdp_ops.exactness.media import check_media
 from mm_fsdp_ops.exactness.outputs import class_name, without_pooled_rows
 from mm_fsdp_ops.exactness.runner import OBSERVER, Runner, takes_keyword
 from mm_fsdp_ops.exactness.verdict import Verdict
@@ -59,6 +60,8 @@ def check_model(model: nn.Module) -> None:
     by PEFT, in any dtype. The input is sharded under context parallelism, and otherwise packed and padded. Weights,
     gradients, mode and random state stay as they were.
 
+    For a model with towers, this call also makes up small images and sounds, and compares a few forward passes on them.
+
     Args:
         model: Takes `input_ids` and `position_ids` as keywords, and lies on this rank's device.
 
@@ -82,6 +85,7 @@ def check_model(model: nn.Module) -> None:
     verdict.raise_any_fault()
     if verdict.untested:
         raise verdict.untested
+    check_media(Runner(model, {}, _will_be_sharded(), with_labels=False))
 
 
 def check_if_possible(model: nn.Module) -> None:

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from mm_fsdp_ops.distributed.randomness import keeping_library_generators, own_stream
 
 LARGEST_RESTORED_BUFFER = 2**20
+HAS_RECORDING_HOOKS = "_output_capturing_hooks_installed"
+"""transformers hooks the layers when hidden states are first asked for, and again if this flag is gone."""
 
 
 @contextmanager
@@ -41,7 +43,9 @@ def left_as_found(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 def _plain_attributes(module: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if isinstance(value, int | float | list | Tensor)}
+    plain = {name: value for name, value in vars(module).items() if isinstance(value, int | float | list | Tensor)}
+    plain.pop(HAS_RECORDING_HOOKS, None)
+    return plain
 
 
 @contextmanager

@@ -24,7 +24,7 @@ from mm_fsdp_ops.patches.transformers.checkpointing import is_reentrant
 from mm_fsdp_ops.patches.transformers.forward import DELIVERED_BY_SCOPE
 from mm_fsdp_ops.patches.transformers.refusals import first_position
 from mm_fsdp_ops.patches.transformers.structure import submodels, without_balancing_loss
-from mm_fsdp_ops.sequence.batch import on_device, place_batch
+from mm_fsdp_ops.sequence.batch import Planner, on_device, place_batch
 from mm_fsdp_ops.sequence.plan import plan_sequence
 from mm_fsdp_ops.sequence.record import RECORD_KEY, BatchRecord, options_in
 from mm_fsdp_ops.sequence.scope import Scope
@@ -54,6 +54,7 @@ class Runner:
         self.host: Any = next(submodels(model), None)
         self.name = class_name(self.host or model)
         self.state = parallel.current if sharded else None
+        self.planner: Planner = plan_sequence if self.state and self.state.ring_engine == "mindspeed" else scattered
         self.device = next(model.parameters(), torch.empty(0)).device
         if parallel.current and isinstance(model, FSDPModule) and self.device.type != "meta":
             self.device = parallel.current.device  # The weights may be offloaded.
@@ -155,8 +156,7 @@ class Runner:
             keywords["position_ids"] = first + torch.arange(batch["input_ids"].shape[1], device="cpu")[None]
         for name, value in self._options.items():
             keywords[name] = _varied(name, value, batch[VARIATION]) if isinstance(value, Tensor) else value
-        planner = plan_sequence if self.state and self.state.ring_engine == "mindspeed" else scattered
-        local = on_device(place_batch(keywords, planner), self.device)
+        local = on_device(place_batch(keywords, self.planner), self.device)
         if self.with_labels:
             record = local[RECORD_KEY]
             local["num_items_in_batch"] = record.divisor = record.divisor_with_first_labels = divisor

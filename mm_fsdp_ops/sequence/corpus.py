@@ -3,6 +3,7 @@
 import hashlib
 import operator
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +27,8 @@ class Corpus(NamedTuple):
     max_tokens: int
     overlong: str
     digest: str
-    """The SHA-256 of the lengths, as little-endian 64-bit integers."""
+    """The SHA-256 of the lengths, as little-endian 64-bit integers. Any media costs follow them."""
+    media_costs: np.ndarray | None = None
 
     def kept(self) -> np.ndarray:
         """The documents of an epoch."""
@@ -34,7 +36,8 @@ class Corpus(NamedTuple):
 
     def sizes(self, documents: np.ndarray) -> np.ndarray:
         """The room that these documents take in a pack. An empty one takes a token's, so that packs stay bounded."""
-        return self.lengths[documents].clip(1, self.max_tokens)
+        media = 0 if self.media_costs is None else self.media_costs[documents]
+        return (self.lengths[documents] + media).clip(1, self.max_tokens)
 
     def needs_truncation(self) -> bool:
         return self.overlong == "truncate" and bool((self.lengths > self.max_tokens).any())
@@ -57,7 +60,7 @@ def checked_integer(value: Any, name: str, least: int) -> int:
     raise InputError(f"{name} is {value!r}. Pass an integer of at least {least}.")
 
 
-def read_corpus(lengths: Any, max_tokens: int, overlong: str) -> Corpus:
+def read_corpus(lengths: Any, max_tokens: int, overlong: str, media_costs: Any = None) -> Corpus:
     values = _checked_lengths(lengths)
     max_tokens = checked_integer(max_tokens, "max_tokens", 1)
     if max_tokens >= 2**31:
@@ -75,7 +78,21 @@ def read_corpus(lengths: Any, max_tokens: int, overlong: str) -> Corpus:
             f"Document {long[0]} has {values[long[0]]} tokens, but max_tokens is {max_tokens}. Of all documents, "
             f"{len(long)} would not fit. Pass max_tokens={values.max()} or more, or overlong='truncate' or 'drop'."
         )
-    return Corpus(values, max_tokens, overlong, hashlib.sha256(values.astype("<i8").tobytes()).hexdigest())
+    digest, costs = hashlib.sha256(values.astype("<i8").tobytes()), None
+    if media_costs is not None:
+        costs = _checked_media_costs(media_costs, len(values))
+        digest.update(costs.astype("<i8").tobytes())
+    return Corpus(values, max_tokens, overlong, digest.hexdigest(), costs)
+
+
+def _checked_media_costs(given: Any, documents: int) -> np.ndarray:
+    with suppress(InputError):
+        costs = _checked_lengths(given)
+        if len(costs) == documents and not _are_samples(given):
+            return costs.clip(0, 2**31)
+    raise InputError(
+        f"media_costs is {given!r:.80}. Pass an integer of 0 or more for each of the {documents} documents."
+    )
 
 
 def _checked_lengths(lengths: Any) -> np.ndarray:

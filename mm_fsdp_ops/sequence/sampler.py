@@ -35,6 +35,8 @@ class PackingSampler(Sampler[list[int]]):
         seed: Decides the packs and their order, together with the epoch. Pass the same on every rank.
         overlong: What to do with a document of more than `max_tokens`: "raise", "drop" it from every epoch, or
             "truncate" it. For the last, read the samples from `truncate(dataset)`.
+        media_costs: For each document, the number of text tokens that cost as much as encoding its images, video and
+            audio. They count towards a pack's work and its `max_tokens`, but never make a document too long.
 
     Raises:
         InputError: If an argument is malformed, a length is negative, every length is 1, a document is too long, or
@@ -50,8 +52,9 @@ class PackingSampler(Sampler[list[int]]):
         dp_size: int = 1,
         seed: int = 0,
         overlong: str = "raise",
+        media_costs: Any = None,
     ) -> None:
-        self._corpus = read_corpus(lengths, max_tokens, overlong)
+        self._corpus = read_corpus(lengths, max_tokens, overlong, media_costs)
         self._seed = checked_integer(seed, "seed", 0)
         self._dp_rank = checked_integer(dp_rank, "dp_rank", 0)
         self._dp_size = checked_integer(dp_size, "dp_size", 1)
@@ -257,5 +260,13 @@ def for_replica(sampler: PackingSampler, dp_rank: int, dp_size: int) -> PackingS
             f"The sampler is for replica {sampler._dp_rank} of {sampler._dp_size}, but this rank is in replica "
             f"{dp_rank} of {dp_size}. Leave out dp_rank and dp_size."
         )
-    lengths, max_tokens, overlong, _ = sampler._corpus
-    return PackingSampler(lengths, max_tokens, dp_rank=dp_rank, dp_size=dp_size, seed=sampler._seed, overlong=overlong)
+    lengths, max_tokens, overlong, _, media_costs = sampler._corpus
+    return PackingSampler(
+        lengths,
+        max_tokens,
+        dp_rank=dp_rank,
+        dp_size=dp_size,
+        seed=sampler._seed,
+        overlong=overlong,
+        media_costs=media_costs,
+    )

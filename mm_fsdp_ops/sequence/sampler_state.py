@@ -71,7 +71,7 @@ def read_position(state: Any, settings: Mapping[str, Any]) -> Position:
         raise InputError("This is not a PackingSampler's state. Pass what its state_dict returned.")
     for name, value in settings.items():
         if state[name] != value:
-            saved = "other lengths" if name == "lengths" else f"{name}={state[name]!r}, not {value!r}"
+            saved = "other lengths or media_costs" if name == "lengths" else f"{name}={state[name]!r}, not {value!r}"
             raise InputError(
                 f"The state was saved with {saved}, so it names other documents. Make the sampler as it was, or "
                 "start a new epoch with set_epoch and load no state."

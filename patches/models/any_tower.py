@@ -270,10 +270,12 @@ class _Samples:
 
         local = self._arguments["input_ids"]
         changes = {"position_ids": sent_to(local.device, positions[:, own].reshape(-1, *local.shape[:2]))}
-        if is_packed and shard.state is None:  # Such positions do not show where documents end.
-            offsets = [0, *shard.kept[shard.plan.offsets[1:-1]].tolist(), tokens]
-            return changes | {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
-        return changes
+        if shard.state is not None:
+            return changes
+        # Such positions do not show where documents end.
+        starts = shard.kept[shard.plan.offsets[1:-1]] if is_packed else np.arange(1, shard.shape[0]) * shard.shape[1]
+        offsets = [0, *starts.tolist(), tokens]
+        return changes | {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
 
 
 def _has_pixels_or_sound(value: Any) -> bool:

@@ -129,13 +129,16 @@ def with_shared_towers(model: Any, scope: Scope, arguments: dict[str, Any], enco
 def _ranks_for(model: Any, scope: Scope) -> Ranks:
     """All ranks, if all are sure to be making this call: they will reduce gradients together, or gather weights."""
     state, shard = parallel.current, scope.boundaries.shard
-    if state is None or state.presharded or scope.outermost.in_check:
+    if state is None or state.presharded:
         return Ranks()
+    replica = Ranks(shard.group, shard.group) if shard else Ranks()
+    if scope.outermost.in_check:
+        return replica
     is_a_step = torch.is_grad_enabled() or scope.outermost.record is not None
     gathered = model.modules() if is_a_step else tower_modules(model)
     if (model.training and torch.is_grad_enabled()) or any(isinstance(module, FSDPModule) for module in gathered):
         return Ranks(state.world_group)
-    return Ranks(shard.group, shard.group) if shard else Ranks()
+    return replica
 
 
 def _offer_of(batch: Batch) -> tuple[np.ndarray, Offer]:

@@ -15,6 +15,7 @@ from mm_fsdp_ops.core.patching import Editor, locate
 from mm_fsdp_ops.patches.transformers import balancing, checkpointing, keywords, loss, refusals
 from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, hooks_of, on_model_classes, scope_of
 from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
+from mm_fsdp_ops.patches.transformers.structure import is_stock
 from mm_fsdp_ops.sequence.boundaries import OFFSET_KEYS, mark_length_dynamic
 from mm_fsdp_ops.sequence.cpu_copies import one_forward_pass
 from mm_fsdp_ops.sequence.documents import read_documents, tokens_of
@@ -106,7 +107,7 @@ def _open_scope(
         if "position_ids" in parameters and not is_presharded(model.config._attn_implementation):
             arguments = _with_positions(arguments, outer)
         scope = scope_of(model, arguments, outer)
-        if not _reads_text(arguments, parameters):
+        if not _reads_text(arguments, parameters) or _has_rotary_axes_of_rows(scope):
             scope.boundaries.positions = None
         mark_length_dynamic(scope.boundaries.q_offsets)
         mark_length_dynamic(scope.boundaries.k_offsets)
@@ -114,6 +115,14 @@ def _open_scope(
             scope.outermost.innermost = scope
     scope.forward, scope.parameters = forward, parameters
     return scope, arguments
+
+
+def _has_rotary_axes_of_rows(scope: Scope) -> bool:
+    """Whether a stock model has worked these positions out for whole rows. In an image, they can seem to restart."""
+    positions, outer = scope.boundaries.positions, scope.outer
+    if outer is None or outer.boundaries.positions is not None or outer.is_sharded or not is_stock(outer.forward):
+        return False
+    return isinstance(positions, Tensor) and positions.dim() == 3
 
 
 def _on_entry(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from mm_fsdp_ops.bench.fit.job import Job, Savings, Setup
 from mm_fsdp_ops.bench.fit.speed import Speed
 from mm_fsdp_ops.bench.prices import Machine
 from mm_fsdp_ops.bench.recurrent_cost import State
+from mm_fsdp_ops.patches.models.trial_media import features_of, trial_samples
 from mm_fsdp_ops.patches.transformers.pretrained import Checkpoint
 from ut import models
 from ut.commands import EXAMPLES, assert_refused, command
@@ -169,3 +170,28 @@ def test_a_recurrence_is_priced_by_the_state_that_its_layer_really_has(tmp_path)
         job.shape.layers[0].states.clear()
         kernel = 2**18 * State(*state).token_seconds(machine)
         assert 1.4 * kernel < with_recurrence - Speed(job, machine).mixing_seconds(1, 4) < 1.5 * kernel
+
+
+@pytest.mark.skipif(models.VERSION < (5, 0), reason="there, the tower reads its grid's values from a fake tensor")
+def test_a_tower_keeps_what_it_does_in_a_real_pass(tmp_path):
+    models.build("qwen3_vl", "eager").save_pretrained(tmp_path)
+    with fakes.patched():
+        job = Job(Checkpoint(str(tmp_path)), (4096,), 2, image_tokens=2)
+        plain, recomputed = (job.tower_on_a_rank(Setup(savings=Savings(on))).kept_bytes for on in (False, True))
+        model, saved = models.build("qwen3_vl").bfloat16(), {}
+        sample = next(trial_samples(model.model, "image"))
+
+        def note(tensor):
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            features_of(model.model, "image", sample)
+    for weight in model.parameters():
+        saved.pop(weight.untyped_storage().data_ptr(), None)
+    assert plain == pytest.approx(sum(saved.values()), rel=0.2)
+    assert recomputed < 0.6 * plain
+
+    arguments = "fit", ".", "--ranks", 2, "--tokens", 4096, "--memory", 1, "--json"
+    reports = [json.loads(command(*arguments, "--image-tokens", n, folder=tmp_path).out) for n in (0, 2048)]
+    assert reports[1]["setups"][0]["device_bytes"] >= reports[0]["setups"][0]["device_bytes"] + 500 * plain

@@ -181,3 +181,15 @@ def test_truncation_counts_the_samples_that_lose_every_target(caplog, name, none
     data += data[2:] * len(name)  # A warning is given only once, so each case needs its own.
     mm.PackingSampler(data, 4, overlong="truncate").truncate(data)
     assert f"every target in 2 of {len(data)} samples" in caplog.text
+
+
+def test_media_take_room_in_a_pack_and_belong_to_the_state():
+    lengths, costs = [10] * 40, [0, 30, 0, 500] * 10
+    sampler = mm.PackingSampler(lengths, 100, media_costs=costs)
+    packs = list(sampler)
+    assert sorted(index for pack in packs for index in pack) == list(range(40))
+    assert all(len(pack) == 1 or sum(10 + costs[index] for index in pack) <= 100 for pack in packs)
+    with pytest.raises(mm.InputError, match="other lengths or media_costs"):
+        mm.PackingSampler(lengths, 100).load_state_dict(sampler.state_dict())
+    with pytest.raises(mm.InputError, match="for each of the 40 documents"):
+        mm.PackingSampler(lengths, 100, media_costs=costs[1:])

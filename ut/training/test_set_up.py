@@ -1,5 +1,6 @@
 """Models as users really hand them to parallelize_model."""
 
+import copy
 import logging
 
 import peft
@@ -13,6 +14,7 @@ from mm_fsdp_ops.ops.verification import assert_close
 from ut import models
 from ut.patches.transformers.test_heads import classifiers
 from ut.ranks import run_ranks
+from ut.training.test_fsdp import assert_matches, step
 
 DOCS = models.documents([25, 7, 6])
 
@@ -153,28 +155,34 @@ def test_generation_through_a_sharded_peft_model():
     run_ranks(2, _generation_with_lora)
 
 
-def _audio_on_one_replica():
-    mm.apply_transformers_attention_patch()
+def _audio_on_one_replica(skipped_families):
+    mm.apply_transformers_attention_patch(skip_families=skipped_families)
     state = mm.init_parallel_state(timeout=30)
     tower = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 16}
     tower |= {"num_mel_bins": 8, "max_source_positions": 4}
     config = transformers.Qwen2AudioConfig(
         audio_config=tower, text_config=models.GQA | {"model_type": "qwen2"}, audio_token_index=96
     )
-    model = transformers.Qwen2AudioForConditionalGeneration._from_config(
-        config, attn_implementation="flash_attention_2"
-    )
+    build = transformers.Qwen2AudioForConditionalGeneration._from_config
+    eager = build(copy.deepcopy(config), attn_implementation="eager")
+    model = build(config, attn_implementation="flash_attention_2")
+    model.load_state_dict(eager.state_dict())
     mm.parallelize_model(model)
     ids = torch.tensor([[5, 96, 96, 7]])
-    text = {"input_ids": DOCS[1][None], "labels": DOCS[1][None]}
+    text = {"input_ids": ids % 90, "labels": ids % 90}
     audio = {"input_ids": ids, "labels": ids, "attention_mask": torch.ones_like(ids)}
     audio |= {"input_features": torch.randn(1, 8, 8), "feature_attention_mask": torch.ones(1, 8, dtype=torch.long)}
-    with pytest.raises(mm.UnsupportedError, match="Only some ranks have images or audio"):
-        model(**mm.shard_batch([text, audio][state.dp_rank]))
+    batch = [text, audio][state.dp_rank]
+    if skipped_families:
+        with pytest.raises(mm.UnsupportedError, match="Only some ranks have images or audio"):
+            model(**mm.shard_batch(batch))
+    else:
+        assert_matches(step(model, [batch]), models.reference(eager, [text, audio]))
     for batch in text, audio:
         model(**mm.shard_batch(batch)).loss.backward()
     assert models.gradients(model)
 
 
-def test_a_tower_that_only_one_replica_would_run_is_refused_on_both():
-    run_ranks(2, _audio_on_one_replica)
+@pytest.mark.parametrize("skipped_families", [[], ["qwen2_audio"]], ids=["exact", "refused"])
+def test_a_tower_that_only_one_replica_has_input_for(skipped_families):
+    run_ranks(2, _audio_on_one_replica, skipped_families)

@@ -1,6 +1,5 @@
 """Takes one rank through the package's real training step on fake tensors, and finds its peak."""
 
-import functools
 import gc
 from typing import Any, NamedTuple
 
@@ -87,7 +86,7 @@ def dry_run(job: Job, setup: Setup, depth: int | None = None) -> Usage:
 
 def _step(model: Any, local: dict[str, Any], job: Job, setup: Setup, memory: Memory) -> list[int]:
     """Returns the places in the history where each layer starts, and where the last one's backward pass ends."""
-    _make_fake(model)
+    fakes.make_fake(model)
     parallelize_model(model, check=False, **setup.model_options())
     weights, optimiser = (HOST, HOST) if setup.savings.offload_weights else (WEIGHTS, OPTIMISER)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
@@ -120,14 +119,3 @@ def _step(model: Any, local: dict[str, Any], job: Job, setup: Setup, memory: Mem
     clip_grad_norm(model, 1.0)
     optimizer.step()
     return marks
-
-
-def _make_fake(model: nn.Module) -> None:
-    @functools.cache
-    def fake(x: Tensor) -> Tensor:
-        y = torch.zeros(x.shape, dtype=x.dtype)
-        return nn.Parameter(y, x.requires_grad) if isinstance(x, nn.Parameter) else y
-
-    for module in model.modules():
-        for tensors in module._parameters, module._buffers:
-            tensors.update({name: fake(x) for name, x in tensors.items() if x is not None})  # type: ignore[misc]

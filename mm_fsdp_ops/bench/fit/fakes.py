@@ -3,6 +3,7 @@
 Floating-point tensors are fake: they have a shape and no values. Integers stay real, since the code plans by them.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -11,7 +12,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -89,6 +90,17 @@ def faking(memory: Memory) -> Iterator[None]:
         for context in mock.patch.multiple(CpuFlash, **kernel), memory.following_resizes(), _Faking(memory):
             stack.enter_context(context)
         yield
+
+
+def make_fake(model: nn.Module) -> None:
+    @functools.cache
+    def fake(x: Tensor) -> Tensor:
+        y = torch.zeros(x.shape, dtype=x.dtype)
+        return nn.Parameter(y, x.requires_grad) if isinstance(x, nn.Parameter) else y
+
+    for module in model.modules():
+        for tensors in module._parameters, module._buffers:
+            tensors.update({name: fake(x) for name, x in tensors.items() if x is not None})  # type: ignore[misc]
 
 
 class _Faking(TorchDispatchMode):

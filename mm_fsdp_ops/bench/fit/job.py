@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mm_fsdp_ops.bench.fit.shape import Layer, Shape
+from mm_fsdp_ops.bench.fit.tower import Tower
 from mm_fsdp_ops.patches.transformers.pretrained import Checkpoint
 from mm_fsdp_ops.sequence.plan import Plan, plan_sequence
 
@@ -68,6 +69,8 @@ class Job:
     ranks: int
     accumulates: bool = False
     """If so, gradients are in memory throughout."""
+    image_tokens: int = 0
+    """How many of a row's tokens are placeholders of images."""
 
     @functools.cached_property
     def shape(self) -> Shape:
@@ -79,6 +82,15 @@ class Job:
 
     def tokens_on_a_rank(self, setup: Setup) -> int:
         return max(self.plan(setup.ulysses, setup.ring).token_counts)
+
+    @functools.cache  # noqa: B019
+    def _tower(self, recomputed: bool) -> Tower:
+        return Tower.of(self.checkpoint, recomputed) if self.image_tokens else Tower()
+
+    def tower_on_a_rank(self, setup: Setup) -> Tower:
+        return Tower(
+            *(cost * self.image_tokens / setup.context_ranks for cost in self._tower(setup.savings.checkpointing))
+        )
 
     def saved_by(self, layer: Layer, setup: Setup) -> float:
         """The least bytes that a rank keeps of a layer's forward pass."""

@@ -147,14 +147,15 @@ def search(job: Job, speed: Speed, candidates: list[Setup], limits: Limits) -> I
 def _examine(job: Job, setup: Setup, rate: float, limits: Limits, known: list[_Working]) -> Estimate:
     plain = setup._replace(savings=setup.savings._replace(checkpointing=False))
     recomputed = setup.savings.checkpointing * job.saved_by(job.shape.layers[-1], plain) / 2
+    tower = job.tower_on_a_rank(setup).kept_bytes
 
     def so_far() -> Estimate:
         workings = [_Working(setup, recomputed, 0, 0), *(x for x in known if x.bounds(setup))]
-        return Estimate(setup, rate, max(x.least(job, setup) for x in workings), _Count.of(job, setup).host)
+        return Estimate(setup, rate, tower + max(x.least(job, setup) for x in workings), _Count.of(job, setup).host)
 
     if so_far().excess(limits) <= 1 and len(job.shape.layers) > FEW_LAYERS:
         known.append(_Working.of(job, setup))
     if so_far().excess(limits) > 1:
         return so_far()
     usage = dry_run(job, setup)
-    return Estimate(setup, rate, usage.device_bytes, usage.peak[HOST], usage)
+    return Estimate(setup, rate, tower + usage.device_bytes, usage.peak[HOST], usage)

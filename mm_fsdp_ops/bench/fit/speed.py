@@ -43,6 +43,8 @@ class Speed:
         job, shape = self._job, self._job.shape
         seconds = sum(self._layer_seconds(layer, setup) for layer in shape.layers)
         seconds += 6 * shape.hidden * shape.vocabulary * job.tokens_on_a_rank(setup) / (self._machine.tflops * 1e12)
+        tower_flops = (3 + setup.savings.checkpointing) * job.tower_on_a_rank(setup).forward_flops
+        seconds += tower_flops / (self._machine.tflops * 1e12)
         rate = HOST_GBS if setup.savings.offload_weights else self._machine.memory_gbs
         seconds += shape.weights / job.ranks * ADAM_BYTES / (rate * 1e9)
         return sum(job.lengths) * (job.ranks // setup.context_ranks) / seconds

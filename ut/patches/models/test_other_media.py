@@ -1,14 +1,18 @@
-"""Packed images in families with no hook match one eager process that sees each sample alone, or are refused."""
+"""Media in families that have no code of their own here match eager on each sample alone, or are refused."""
 
 import copy
+import pickle
 
 import pytest
 import torch
 import transformers
+from torch.distributed.fsdp import fully_shard
 
 import mm_fsdp_ops as mm
 from ut import models
-from ut.training.test_fsdp import assert_matches
+from ut.ranks import run_ranks
+from ut.sweep import media
+from ut.training.test_fsdp import assert_matches, step
 
 GLM_TOKENS = {"image_start_token_id": models.VISION_START, "image_end_token_id": models.VISION_END}
 GLM_TOKENS |= {"video_start_token_id": models.VOCAB - 6, "video_end_token_id": models.VOCAB - 5}
@@ -40,18 +44,14 @@ def assert_exact(model, batch, eager, samples):
     assert_matches((loss, models.gradients(model)), models.reference(eager, samples))
 
 
-@pytest.mark.parametrize("name", ["Qwen2VL", "Glm4v"])
-def test_images_need_positions_on_several_axes(patched, name):
-    model, eager = build(name, "flash_attention_2"), build(name, "eager")
+@pytest.mark.skipif(models.VERSION < (5, 0), reason="there, the stock model fails on any batch with no mask")
+def test_images_need_positions_on_several_axes(patched):
+    model, eager = build("Glm4v", "flash_attention_2"), build("Glm4v", "eager")
     samples = [models.sample("qwen2_5_vl", 2, (4, 6), 3), models.sample("qwen2_5_vl", 1, (4, 2), 2, seed=1)]
     assert_exact(model, models.collated(samples), eager, samples)
-    if name == "Glm4v" and models.VERSION < (5, 0):  # There, the stock model fails on any batch with no mask.
-        with pytest.raises(mm.UnsupportedError, match="cannot pack for glm4v"):
-            mm.pack_samples(samples, model)
-    else:
-        assert_exact(model, mm.pack_samples(samples, model), eager, samples)
-        docs = models.documents([5, 4])
-        assert_exact(model, models.packed(docs), eager, docs)
+    assert_exact(model, mm.pack_samples(samples, model), eager, samples)
+    docs = models.documents([5, 4])
+    assert_exact(model, models.packed(docs), eager, docs)
 
     batch = mm.pack_samples(samples, transformers.Qwen2VLConfig(**copy.deepcopy(SETTINGS["Qwen2VL"])))
     positions = batch.pop("position_ids")
@@ -80,3 +80,118 @@ def test_stock_attention(patched, name, with_images):
             model(**mm.shard_batch(batch))
     else:
         assert_exact(model, batch, build(name, "eager"), samples)
+
+
+needs_the_sweeps_release = pytest.mark.skipif(
+    models.VERSION < (5, 27), reason="the sweep shrinks that release's models"
+)
+
+
+def _replicas_that_differ(folder, sizes, pickled):
+    """The first replica has every sample but the text, so the second one's ranks encode some of them."""
+    samples, expected = pickle.loads(pickled)
+    mm.apply_transformers_attention_patch()
+    state = mm.init_parallel_state(*sizes, timeout=60)
+    model = mm.load_model(folder, activation_checkpointing=True)
+    mm.fuse_model(model)
+    own = [sample for sample in samples if state.dp_size == 1 or (len(sample) == 2) == state.dp_rank]
+    assert_matches(step(model, [mm.pack_samples(own, model.config)]), expected)
+    with torch.no_grad():
+        assert model(**mm.shard_batch(mm.pack_samples(own, model.config))).loss.isfinite()
+
+
+@pytest.mark.slow
+@needs_the_sweeps_release
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        *((family, (1, 2)) for family in ("gemma4", "internvl", "mistral3", "kimi_k25", "qwen3_omni_moe_thinker")),
+        ("gemma3", (2, 2)),
+        *((family, (2, 1)) for family in ("glm4v", "llama4")),
+    ],
+    ids=str,
+)
+def test_from_load_model_on_four_ranks(tmp_path, family, sizes):
+    media.build(family, "eager").save_pretrained(tmp_path)
+    eager = getattr(transformers, media.FAMILIES[family]).from_pretrained(tmp_path, attn_implementation="eager")
+    samples = media.samples_for(eager)
+    run_ranks(4, _replicas_that_differ, str(tmp_path), sizes, pickle.dumps((samples, models.reference(eager, samples))))
+
+
+def gemma3_samples():
+    """One ends with an image and the next starts with one. The window is shorter than an image."""
+    docs = models.documents([7, 9, 5])
+    docs[0][3:] = docs[1][:4] = models.IMAGE
+    samples = [{"input_ids": doc[None], "token_type_ids": (doc[None] == models.IMAGE).long()} for doc in docs]
+    for sample in samples[:2]:
+        sample["pixel_values"] = torch.randn(1, 3, 4, 4)
+    return [sample | {"labels": sample["input_ids"]} for sample in samples]
+
+
+def padded_by_a_processor(samples):
+    batch = models.padded([sample["input_ids"][0] for sample in samples])
+    pixels = torch.cat([sample["pixel_values"] for sample in samples[:2]])
+    return batch | {"pixel_values": pixels, "token_type_ids": (batch["input_ids"] == models.IMAGE).long()}
+
+
+def _image_blocks(sizes):
+    mm.apply_transformers_attention_patch()
+    mm.init_parallel_state(*sizes, timeout=30)
+    samples = gemma3_samples()
+    expected = models.reference(build("Gemma3", "eager"), samples)
+    model = mm.parallelize_model(build("Gemma3", "flash_attention_2"), check=False)
+    for batch in mm.pack_samples(samples, model), padded_by_a_processor(samples):
+        with mm.record_routes() as routes:
+            assert_matches(step(model, [batch]), expected)
+        assert not any("4-D" in route.reason for route in routes)
+    mm.check_model(model)
+
+    samples[1]["pixel_values"] = torch.randn(2, 3, 4, 4)
+    with pytest.raises(mm.InputError, match=r"Sample 1: .* cannot merge its media"):
+        model(**mm.shard_batch(mm.pack_samples(samples, model)))
+    samples[0]["input_features"] = torch.randn(1, 8, 8)
+    with pytest.raises(mm.InputError, match=r"Sample 0 has input_features, which .* does not take"):
+        model(**mm.shard_batch(mm.pack_samples(samples, model)))
+
+
+@pytest.mark.skipif(not hasattr(transformers.masking_utils, "blockwise_overlay"), reason="it has no image blocks")
+@pytest.mark.parametrize("sizes", [(1, 1), (1, 2)], ids=["two replicas", "a ring"])
+def test_image_blocks_run_on_the_fused_kernels_and_a_bad_sample_is_named(sizes):
+    run_ranks(2, _image_blocks, sizes)
+
+
+def llava_samples():
+    return [{name: sample[name] for name in sample if name != "token_type_ids"} for sample in gemma3_samples()]
+
+
+def _towers_that_are_gathered():
+    mm.apply_transformers_attention_patch()
+    state = mm.init_parallel_state(timeout=30)
+    model = build("Llava", "flash_attention_2")
+    fully_shard(model.model.vision_tower, mesh=state.fsdp_mesh)
+    fully_shard(model, mesh=state.fsdp_mesh)
+    with pytest.raises(mm.UnsupportedError, match="FSDP2 gathers parts of them"):
+        model(**mm.shard_batch(mm.pack_samples(llava_samples(), model)))
+
+
+def test_towers_that_the_user_has_sharded_are_refused_and_do_not_hang():
+    run_ranks(2, _towers_that_are_gathered)
+
+
+def test_packed_media_are_never_dropped_without_the_patch():
+    model = build("Llava", "eager")
+    with pytest.raises(AttributeError, match="apply_transformers_attention_patch"):
+        model(**mm.pack_samples(llava_samples(), model))
+
+
+def test_check_model_finds_a_fault_that_only_images_show(patched):
+    def add_mean_pixel(model, args, kwargs, output):
+        if isinstance(kwargs.get("pixel_values"), torch.Tensor):
+            output.last_hidden_state += kwargs["pixel_values"].mean()
+
+    model = build("Llava", "flash_attention_2")
+    mm.check_model(model)
+    assert_exact(model, mm.pack_samples(samples := llava_samples(), model), build("Llava", "eager"), samples)
+    model.model.register_forward_hook(add_mean_pixel, with_kwargs=True)
+    with pytest.raises(mm.UnsupportedError, match="not exact on packed or sharded images"):
+        mm.check_model(model)

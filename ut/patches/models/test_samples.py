@@ -116,8 +116,10 @@ def test_other_kinds_of_model():
     text, llava = {"input_ids": [5, 1, 7], "mm_token_type_ids": [0, 0, 0]}, transformers.LlavaConfig()
     assert mm.pack_samples([text] * 2, llava)["position_ids"].tolist() == [[0, 1, 2, 0, 1, 2]]
     for pixels in torch.ones(1, 3, 2, 2), [torch.ones(3, 2, 2)]:
-        with pytest.raises(mm.UnsupportedError, match="Sample 0: It has pixel_values"):
+        with pytest.raises(mm.InputError, match="Sample 0: It has pixel_values, but no placeholder"):
             mm.pack_samples([text | {"pixel_values": pixels}], llava)
+    with pytest.raises(mm.InputError, match="Sample 1: It has 2 placeholders, but no image"):
+        mm.pack_samples([text, {"input_ids": [5, *[llava.image_token_index] * 2]}], llava)
     for config in transformers.T5Config(), "llama":
         with pytest.raises(mm.UnsupportedError, match="config of a causal LM"):
             mm.pack_samples([text], config)
@@ -142,7 +144,7 @@ def test_no_input_is_dropped(config):
     assert mm.pack_samples([text] * 2, config)["input_ids"].shape == (1, 6)
     inputs = {"input_features": torch.ones(1, 8, 9), "input_values": [0.5] * 9, "patches": torch.ones(4, 8)}
     for name, value in inputs.items():
-        with pytest.raises(mm.UnsupportedError, match=f"It has {name}"):
+        with pytest.raises(mm.MMError, match=f"It has {name}"):
             mm.pack_samples([text | {name: value}], config)
 
 

@@ -199,10 +199,6 @@ def test_a_mask_overlay_is_honoured_alone_and_refused_with_packing(backend):
     masks = transformers.masking_utils
     create = functools.partial(masks.create_causal_mask, or_mask_function=lambda row, head, q, k: (q < 3) & (k < 3))
     with mock.patch("transformers.models.llama.modeling_llama.create_causal_mask", create):
-        if hasattr(masks, "_raise_if_flash_attention_drops_overlays"):  # transformers refuses before we are asked.
-            with pytest.raises(ValueError, match="mask overlays"):
-                ours(**models.packed(models.documents([7])))
-            return
         assert_same_step(ours, eager, models.packed(models.documents([7])) | {"use_cache": False})
         with pytest.raises(mm.UnsupportedError, match="a pattern of its own"):
             ours(**models.packed(models.documents([3, 5])))
