@@ -7,9 +7,15 @@ from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor
 
-MEDIA_NAMES = re.compile("pixel|image|video|vision|visual|audio|feature|input_values|grid|aspect_ratio|rope_deltas")
+MEDIA_NAMES = re.compile(
+    "pixel|image|video|vision|visual|audio|feature|input_values|grid|aspect_ratio|rope_deltas|patches|target_sizes|"
+    "spatial_shapes"
+)
 """Matches the inputs and outputs that belong to a batch's images or sounds, and not to its rows or tokens."""
-MEDIA_SUFFIXES = ("pixel_values", "pixel_values_videos", "grid_thw", "image_sizes", "second_per_grid_ts")
+MEDIA_SUFFIXES = (
+    *("pixel_values", "pixel_values_videos", "pixel_attention_mask", "grid_thw", "image_sizes", "second_per_grid_ts"),
+    *("input_features", "input_features_mask", "feature_attention_mask", "input_values"),
+)
 """Their shapes can match a batch's by chance, but these never have a value for each token."""
 
 

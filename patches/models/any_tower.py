@@ -6,6 +6,8 @@ What it was about to hand over has the features, the rotary positions and the gr
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Collection
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
@@ -13,9 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers import masking_utils
 
 from mm_fsdp_ops.core.devices import sent_to
 from mm_fsdp_ops.core.errors import InputError, MMError, UnsupportedError
@@ -28,7 +32,7 @@ from mm_fsdp_ops.patches.transformers.refusals import lacks_media_positions, ref
 from mm_fsdp_ops.patches.transformers.structure import media_in
 from mm_fsdp_ops.patches.transformers.towers import host_in, language_model_of, media_tokens_of, tower_modules
 from mm_fsdp_ops.sequence.cpu_copies import values_on_cpu
-from mm_fsdp_ops.sequence.media import PackedMedia
+from mm_fsdp_ops.sequence.media import MEDIA_NAMES, PackedMedia
 from mm_fsdp_ops.sequence.scope import SCOPE, Boundaries, Scope
 from mm_fsdp_ops.sequence.selection import among_zeros
 
@@ -47,7 +51,10 @@ def install(editor: Editor, skipped_families: Collection[str]) -> None:
         module = model_class.__module__
         if not module.startswith("transformers.models.") or module.split(".")[2] in skipped_families:
             return
-        if (model_class, VISION) not in HOOKS and _MERGING.intersection(names_used_by(model_class.forward)):
+        if (model_class, VISION) in HOOKS or _MERGING.isdisjoint(names_used_by(model_class.forward)):
+            return
+        pixels = inspect.signature(model_class.forward).parameters.get("pixel_values")
+        if pixels is None or pixels.default is None:  # BLIP-2 cannot run without them.
             editor.set(HOOKS, (model_class, VISION), _with_any_tower)
 
     on_model_classes(editor, look_at)
@@ -58,6 +65,10 @@ def modules_called_unevenly(model: nn.Module) -> set[nn.Module]:
     host = host_in(model)
     if host is None or hooks_of(host)[VISION] is not _with_any_tower:
         return set()
+    return _called_for_each_sample(host)
+
+
+def _called_for_each_sample(host: Any) -> set[nn.Module]:
     embeddings = (module for module in host.modules() if isinstance(module, nn.Embedding))
     return {*tower_modules(host), *embeddings, *host.get_input_embeddings().modules()}
 
@@ -97,11 +108,34 @@ class _Stop(Exception):
     """Ends a forward pass where it calls the language model."""
 
 
+class _Watcher(TorchFunctionMode):
+    """Finds what a stock forward would drop in silence: an input, or features for which there is no placeholder."""
+
+    def __init__(self, doubtful: dict[str, Any]) -> None:
+        super().__init__()
+        self.unread = {id(leaf): name for name, value in doubtful.items() for leaf in tree_leaves(value)}
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for leaf in tree_leaves((args, kwargs)) if self.unread else ():
+            self.unread.pop(id(leaf), None)
+        if function is Tensor.masked_scatter and len(args) == 3 and args[0].dim() == 3:
+            embeds, mask, features = args
+            placeholders, rows = int(mask.expand_as(embeds)[..., 0].sum()), features.numel() // embeds.shape[-1]
+            if placeholders != rows:
+                raise ValueError(f"There are {placeholders} placeholders for {rows} features.")
+        return function(*args, **kwargs or {})
+
+
 class _Samples:
     def __init__(self, model: Any, scope: Scope, arguments: dict[str, Any]) -> None:
         self._model, self._scope, self._arguments = model, scope, arguments
         self._layouts: list[_Layout] = []
         self._batch = Batch()
+
+    @functools.cached_property
+    def _weights(self) -> list[Tensor]:
+        modules = tower_modules(self._model)
+        return list(dict.fromkeys(weight for module in modules for weight in module.parameters(recurse=False)))
 
     def read(self) -> Batch:
         """Media from `pack_samples` give an item for each sample. Any others are one item, with the whole batch."""
@@ -116,14 +150,21 @@ class _Samples:
             refuse_media_positions(scope)
         if whole.get("input_ids") is None or scope.dense_mask:
             if stock_serves:
-                return Batch(None, (), names)
+                return Batch(None, (), names, needs_stock=True)
             raise UnsupportedError(f"{scope.model} finds its placeholders in input_ids. Pass those, and no 4-D mask.")
+
+        if (
+            not stock_serves
+            and "token_type_ids" in scope.parameters
+            and not hasattr(masking_utils, "blockwise_overlay")
+        ):
+            refuse(scope, "drops its image blocks in this release of transformers", "Install a newer one.")
 
         ids = values_on_cpu(whole["input_ids"]).ravel()
         if packed is None:
             samples = [self._sample(WHOLE_BATCH, 0, whole, ids)]
         else:
-            switches = {name: value for name, value in whole.items() if isinstance(value, bool | int | str)}
+            switches = {name: value for name, value in whole.items() if name not in names and not _has_tensors(value)}
             samples = []
             for number, start, inputs in packed.samples:
                 own_ids = inputs["input_ids"].flatten().numpy()
@@ -137,18 +178,22 @@ class _Samples:
     def _sample(self, name: str, start: int, given: dict[str, Any], ids: np.ndarray) -> _Sample:
         inputs = {}
         for key, value in given.items():
-            if key in self._scope.parameters:
-                if key not in _NOT_FOR_TOWERS and value is not None:
-                    inputs[key] = value
-            elif name != WHOLE_BATCH and _has_pixels_or_sound(value):
-                raise InputError(f"{name} has {key}, which {self._scope.model} does not take. Remove it.")
+            if key in _NOT_FOR_TOWERS or value is None:
+                continue
+            # A decorator may rename a keyword that the forward does not list, so `_Watcher` tells whether it is read.
+            is_an_input = _has_pixels_or_sound(value) or (
+                _has_tensors(value) and key in self._scope.outermost.parameters
+            )
+            if key in self._scope.parameters or (is_an_input and (name != WHOLE_BATCH or MEDIA_NAMES.search(key))):
+                inputs[key] = value
         return _Sample(name, start, inputs, np.flatnonzero(np.isin(ids, media_tokens_of(self._model.config))))
 
     def encode(self, inputs: list[_Sample], ranks: Ranks, readers: list[list[int]], device: torch.device) -> Tensor:
-        modules = list(tower_modules(self._model))
-        weights = list(dict.fromkeys(weight for module in modules for weight in module.parameters(recurse=False)))
+        if any(name.endswith("_loss_mask") for name in self._scope.outermost.parameters):
+            refuse(self._scope, "computes a loss from its media, after the language model")
+        weights = self._weights
         if ranks.group and ranks.group.size() > 1:
-            self._require_local_towers(modules, weights)
+            self._require_local_towers(weights)
         anchor, rows, layouts = Anchor(weights), [], []
 
         def encode_all() -> _Report:
@@ -174,10 +219,13 @@ class _Samples:
         hidden = self._model.config.get_text_config().hidden_size
         return torch.cat([nothing.view(0, levels, hidden), *(with_levels(x.to(table.dtype), levels) for x in rows)])
 
-    def _require_local_towers(self, modules: list[nn.Module], weights: list[Any]) -> None:
-        called = *modules[1:], self._model.get_input_embeddings()
-        if any(isinstance(module, FSDPModule) for module in called):
-            cause, remedy = "FSDP2 gathers parts of them on their own", "Shard the model with parallelize_model."
+    def _require_local_towers(self, weights: list[Any]) -> None:
+        called = _called_for_each_sample(self._model) - {self._model}
+        is_gathered = any(isinstance(module, FSDPModule | FullyShardedDataParallel) for module in called)
+        if is_gathered or any(hasattr(weight, "ds_id") for weight in weights):
+            cause, remedy = "FSDP or DeepSpeed gathers parts of them in each call", "Shard it with parallelize_model."
+        elif any(isinstance(module, nn.SyncBatchNorm) and module.training for module in called):
+            cause, remedy = "they have a SyncBatchNorm", "Keep the plain BatchNorm, or put the tower in eval mode."
         elif any(isinstance(weight, DTensor) and weight.requires_grad for weight in weights):
             cause = "they train weights of another dtype than the rest"
             remedy = "Freeze those, load the model in fp32, or pass autocast_adapter_dtype=False to PEFT."
@@ -191,7 +239,7 @@ class _Samples:
         own_scope, handed = self._until_language_model(sample)
         for name, value in handed.items():
             is_known = name in _READ_HERE or name.endswith(_SAME_WITHOUT_MEDIA)
-            if not is_known and any(isinstance(leaf, Tensor) for leaf in tree_leaves(value)):
+            if not is_known and _has_tensors(value):
                 refuse(self._scope, f"gives its language model {name}, which cannot be shared out")
         has_dense_mask = any(getattr(mask, "ndim", 0) == 4 for mask in tree_leaves(handed.get("attention_mask")))
         if has_dense_mask and is_ours(self._model.config.get_text_config()._attn_implementation):
@@ -214,11 +262,12 @@ class _Samples:
     def _until_language_model(self, sample: _Sample) -> tuple[Scope, dict[str, Any]]:
         model, scope, handed = self._model, self._scope, {}
         table, own_scope = model.get_input_embeddings().weight, Scope(scope.model, Boundaries(), outer=scope)
+        has_one_dtype = all(weight.dtype == table.dtype for weight in self._weights)
 
         def placed(tensor: Tensor) -> Tensor:
             """FSDP2 casts a model's inputs in the same way. A list of numbers, such as seconds, keeps its precision."""
             moved = sent_to(table.device, tensor)
-            return moved.to(table.dtype) if tensor.is_floating_point() and tensor.dim() > 1 else moved
+            return moved.to(table.dtype) if has_one_dtype and tensor.is_floating_point() and tensor.dim() > 1 else moved
 
         def stop(language_model: Any, args: Any, kwargs: dict[str, Any]) -> None:
             if SCOPE.get() is own_scope:
@@ -230,8 +279,9 @@ class _Samples:
         hook = language_model_of(model).register_forward_pre_hook(stop, with_kwargs=True, prepend=True)
         assert scope.forward is not None
         own_scope.encodes_media = True
+        watcher = _Watcher({key: value for key, value in inputs.items() if key not in scope.parameters})
         try:
-            with hook, own_scope.entered(), suppress(_Stop):
+            with hook, own_scope.entered(), watcher, suppress(_Stop):
                 scope.forward(model, **inputs, use_cache=False)
         except (MMError, torch.OutOfMemoryError):
             raise
@@ -240,6 +290,8 @@ class _Samples:
                 f"{sample.name}: {scope.model} cannot merge its media into its tokens. Pass all that the processor "
                 f"made, and do not truncate it. The model says: {error!r:.300}"
             ) from error
+        for key in watcher.unread.values():
+            raise InputError(f"{sample.name} has {key}, which {scope.model} does not take. Remove it.")
         return own_scope, handed
 
     def language_model_arguments(self) -> dict[str, Any]:
@@ -276,6 +328,10 @@ class _Samples:
         starts = shard.kept[shard.plan.offsets[1:-1]] if is_packed else np.arange(1, shard.shape[0]) * shard.shape[1]
         offsets = [0, *starts.tolist(), tokens]
         return changes | {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+
+
+def _has_tensors(value: Any) -> bool:
+    return any(isinstance(leaf, Tensor) for leaf in tree_leaves(value))
 
 
 def _has_pixels_or_sound(value: Any) -> bool:

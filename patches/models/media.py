@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from mm_fsdp_ops.core.devices import sent_to
+from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.distributed.agreement import on_every_rank, to_each_rank
 from mm_fsdp_ops.patches.transformers.towers import language_model_of, tower_modules
@@ -44,6 +45,8 @@ class Batch(NamedTuple):
     """The arguments that the items have taken over."""
     stock_serves: bool = False
     """Whether the model's own forward is right for this batch, so long as every rank has the same `names`."""
+    needs_stock: bool = False
+    """Whether it has media that could not be made into items."""
 
 
 class Ranks(NamedTuple):
@@ -88,18 +91,24 @@ def with_shared_towers(model: Any, scope: Scope, arguments: dict[str, Any], enco
 
     ranks, batch, places = _ranks_for(model, scope), Batch(), np.zeros(0, np.int64)
 
-    def read() -> tuple[Offer, Sequence[str], bool]:
+    def read() -> tuple[Offer, Sequence[str], bool, bool]:
         nonlocal batch, places
         batch = encoder.read()
         places, offer = _offer_of(batch)
-        return offer, batch.names, batch.stock_serves or not batch.items
+        return offer, batch.names, batch.stock_serves or not batch.items, batch.needs_stock
 
     if ranks.host_group is not None and not (scope.boundaries.shard and scope.boundaries.shard.media):
         ranks = Ranks()  # The whole replica knows that there is nothing to share.
-    offers, names, stock_serves = zip(*ranks.agree(read), strict=True)
+    offers, names, stock_serves, needs_stock = zip(*ranks.agree(read), strict=True)
     if all(stock_serves) and all(of_a_rank == names[0] for of_a_rank in names):
         yield {}
         return
+
+    if any(needs_stock):
+        raise UnsupportedError(
+            f"The ranks have different kinds of media, so {scope.model} must share them out, and finds its "
+            "placeholders in input_ids. Pass those, and no inputs_embeds or 4-D mask."
+        )
 
     features = _features(encoder, batch, Sharing(offers), ranks, tokens.device)
     is_placeholder = np.zeros(tokens.shape[:2], bool)

@@ -13,7 +13,7 @@ from mm_fsdp_ops.patches.transformers.towers import placeholders_of
 from mm_fsdp_ops.sequence.documents import IGNORED
 from mm_fsdp_ops.sequence.media import MEDIA_NAMES, MediaSample, PackedMedia
 
-_INPUTS_FOR = {"image": "pixel|image|patch", "video": "pixel|video", "audio": "input_features|input_values|audio"}
+_INPUTS_FOR = {"image": "pixel|image|patch", "video": "video", "audio": "input_features|input_values|audio"}
 _MAIN_INPUTS = "pixel_values", "pixel_values_videos", "input_features", "input_values"
 
 

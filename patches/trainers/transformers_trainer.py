@@ -15,7 +15,9 @@ from mm_fsdp_ops.core.patching import locate
 from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.patches.trainers import own_compute_loss, replicas, tools, trainer_packs
 from mm_fsdp_ops.patches.trainers.own_compute_loss import LossWatch, owner_of_loss, stock_owner_of_loss
+from mm_fsdp_ops.patches.transformers.checkpointing import is_reentrant
 from mm_fsdp_ops.patches.transformers.structure import windows_of
+from mm_fsdp_ops.patches.transformers.towers import host_in, tower_modules
 from mm_fsdp_ops.sequence.batch import shard_batch
 from mm_fsdp_ops.sequence.counts import count_targets
 from mm_fsdp_ops.sequence.documents import read_documents
@@ -49,6 +51,18 @@ def attach(trainer: Any, state: ParallelState, sampler: PackingSampler | None) -
     trainer._windows = windows_of(trainer.model.config)
     # The patch makes every head take the divisor. See compute_loss for the averaging.
     trainer.model_accepts_loss_kwargs, trainer.args.average_tokens_across_devices = True, False
+    _let_towers_idle(trainer)
+
+
+def _let_towers_idle(trainer: Any) -> None:
+    """A step may end on text alone. DDP would wait for the towers' gradients, unless it looks for unused weights."""
+    host, handler, arguments = host_in(trainer.model), trainer.accelerator.ddp_handler, trainer.args
+    if host is None or handler is None or arguments.ddp_find_unused_parameters is not None:
+        return
+    trains = any(weight.requires_grad for part in tower_modules(host) for weight in part.parameters(recurse=False))
+    cannot_look = is_reentrant(trainer.model) or (arguments.gradient_checkpointing_kwargs or {}).get("use_reentrant")
+    if trains and not cannot_look:
+        handler.find_unused_parameters = True
 
 
 def _replaced_losses(trainer: Any) -> Iterator[str]:

@@ -46,7 +46,7 @@ def layer_mask(
     overlay = None
     if pattern is not None and (pattern.groups is not None or pattern.chunk):
         has_cached_keys = bool(kv_offset) or _q_length(kwargs) != kv_length
-        overlay = None if has_cached_keys or sliced else _overlay_of(pattern, scope)
+        overlay = None if has_cached_keys or sliced else _overlay_of(pattern, attention_mask, scope)
         if overlay is None:
             pattern = None
         elif not overlay.chunk and not len(overlay.groups):
@@ -66,11 +66,13 @@ def layer_mask(
     return LayerMask(pattern.band, attention_mask, kv_offset, filled, scope.boundaries if scope else None, overlay)
 
 
-def _overlay_of(pattern: Pattern, scope: Scope | None) -> Overlay | None:
+def _overlay_of(pattern: Pattern, padding: Tensor | None, scope: Scope | None) -> Overlay | None:
     """None if the groups are no ranges of tokens, or if those of the whole batch are not known."""
     if pattern.groups is None:
         return Overlay(chunk=pattern.chunk)
     groups = values_on_cpu(pattern.groups)
+    if padding is not None and padding.shape == groups.shape:
+        groups = np.where(values_on_cpu(padding), groups, -1)
     if scope is not None and scope.encodes_media:
         scope.groups = groups.ravel()
         return Overlay()  # No layer will run.

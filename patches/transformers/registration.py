@@ -28,9 +28,17 @@ from mm_fsdp_ops.patches.transformers.names import (
 from mm_fsdp_ops.patches.transformers.towers import placeholders_of
 
 MASK_FUNCTIONS = "transformers.masking_utils:ALL_MASK_ATTENTION_FUNCTIONS"
-_ASKING_ABOUT_FLASH = "masking_utils", "models.gemma4.modeling_gemma4", "models.gemma4_unified.modeling_gemma4_unified"
-_REFUSING_OVERLAYS = "_raise_if_flash_attention_drops_overlays", "create_chunked_causal_mask", LOAD_CHECK.split(".")[-1]
-"""The functions there that ask in order to refuse. Others ask in order to choose a form of mask."""
+_ASKING_ABOUT_FLASH = (
+    "masking_utils",
+    *(f"models.{family}.modeling_{family}" for family in ("gemma4", "gemma4_unified", "unlimited_ocr")),
+)
+_REFUSING_OVERLAYS = (
+    "_raise_if_flash_attention_drops_overlays",
+    "create_chunked_causal_mask",
+    "create_reference_sliding_window_causal_mask",
+    LOAD_CHECK.rpartition(".")[2],
+)
+"""The functions there that ask in order to refuse or to drop a pattern. Others ask to choose a form of mask."""
 
 
 def _register(editor: Editor, name: str, attention: Callable[..., Any], watched: bool = True) -> None:

@@ -41,6 +41,7 @@ OVERRIDES = {
     "muse_glimmer": {"out_hidden_size": 4 * WIDTH},
     "qwen2_5_omni_thinker": _OMNI,
     "qwen3_omni_moe_thinker": _OMNI,
+    "unlimited_ocr_text": {"num_key_value_heads": 4},
 }
 """By the model type of a config or of a config within it. They come after the rules."""
 PARTS_LEFT_OUT = {"gemma4": ["vision", "audio"], "gemma4_unified": ["vision", "audio"]}

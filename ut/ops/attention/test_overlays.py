@@ -11,7 +11,7 @@ from mm_fsdp_ops.ops.attention.kernels.interface import Band
 from mm_fsdp_ops.ops.attention.layer_mask import LayerMask
 from mm_fsdp_ops.ops.attention.overlay import Overlay
 from mm_fsdp_ops.ops.attention.verify import oracle
-from mm_fsdp_ops.ops.verification import assert_close
+from mm_fsdp_ops.ops.verification import TOLERANCE, assert_close
 from mm_fsdp_ops.sequence.record import shard_in
 from mm_fsdp_ops.sequence.scope import Boundaries
 from ut.ranks import run_ranks
@@ -30,7 +30,7 @@ def drawn(positions, left, overlay):
     return seen & (document[:, None] == document)
 
 
-def check_cases(cases):
+def check_cases(cases, device="cpu", dtype=torch.float32):
     rng = random.Random(0)
     for case in range(cases):
         positions = torch.cat([torch.arange(rng.randint(1, 30)) for _ in range(rng.randint(1, 3))])
@@ -39,7 +39,7 @@ def check_cases(cases):
         overlay = Overlay(groups.reshape(-1, 2), rng.random() < 0.5) if case % 4 else Overlay(chunk=rng.randint(1, 9))
         left = rng.choice([None, 0, 3])
         torch.manual_seed(case)
-        *inputs, d_out = torch.randn(4, 1, 2, len(positions), 8)
+        *inputs, d_out = torch.randn(4, 1, 2, len(positions), 16).to(dtype)
         exact = [tensor.double().requires_grad_() for tensor in inputs]
         expected = oracle.attention(*exact, drawn(positions, left, overlay)).transpose(1, 2)
         expected = [expected, *torch.autograd.grad(expected, exact, d_out.double())]
@@ -48,16 +48,21 @@ def check_cases(cases):
         shard = shard_in(local)
         own = torch.from_numpy(shard.own_tokens) if shard else slice(None)
         mask = LayerMask(Band(left, 0), None, 0, None, Boundaries(local["position_ids"], shard=shard), overlay)
-        leaves = [tensor[:, :, own].clone().requires_grad_() for tensor in inputs]
+        leaves = [tensor[:, :, own].to(device, copy=True).requires_grad_() for tensor in inputs]
         out = mm.flash_attention_forward(None, *leaves, mask)[0].transpose(1, 2)
-        actual = [out, *torch.autograd.grad(out, leaves, d_out[:, :, own])]
+        actual = [out, *torch.autograd.grad(out, leaves, d_out[:, :, own].to(device))]
         for ours, right in zip(actual, expected, strict=True):
             if shard is None or shard.count:
-                assert_close(ours, right[:, :, own], 1e-5, f"case {case}", floor=1.0)
+                assert_close(ours, right[:, :, own], TOLERANCE[dtype], f"case {case}", floor=1.0)
 
 
 def test_on_one_rank(backend):
     check_cases(40)
+
+
+@pytest.mark.parametrize("device", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("cuda", "npu")])
+def test_on_a_device(patched, device):
+    check_cases(12, device, torch.bfloat16)
 
 
 def _across_ranks(sizes, backend):

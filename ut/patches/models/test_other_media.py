@@ -149,6 +149,7 @@ def _image_blocks(sizes):
     samples[1]["pixel_values"] = torch.randn(2, 3, 4, 4)
     with pytest.raises(mm.InputError, match=r"Sample 1: .* cannot merge its media"):
         model(**mm.shard_batch(mm.pack_samples(samples, model)))
+    samples[1]["pixel_values"] = samples[0]["pixel_values"]
     samples[0]["input_features"] = torch.randn(1, 8, 8)
     with pytest.raises(mm.InputError, match=r"Sample 0 has input_features, which .* does not take"):
         model(**mm.shard_batch(mm.pack_samples(samples, model)))
@@ -170,12 +171,76 @@ def _towers_that_are_gathered():
     model = build("Llava", "flash_attention_2")
     fully_shard(model.model.vision_tower, mesh=state.fsdp_mesh)
     fully_shard(model, mesh=state.fsdp_mesh)
-    with pytest.raises(mm.UnsupportedError, match="FSDP2 gathers parts of them"):
+    with pytest.raises(mm.UnsupportedError, match="gathers parts of them"):
         model(**mm.shard_batch(mm.pack_samples(llava_samples(), model)))
 
 
 def test_towers_that_the_user_has_sharded_are_refused_and_do_not_hang():
     run_ranks(2, _towers_that_are_gathered)
+
+
+def _a_dense_mask_beside_text():
+    mm.apply_transformers_attention_patch()
+    state = mm.init_parallel_state(timeout=30)
+    batch = llava_samples()[[0, 2][state.dp_rank]]
+    mask = torch.ones(1, 1, *[batch["input_ids"].numel()] * 2, dtype=torch.bool).tril()
+    with pytest.raises(mm.UnsupportedError, match="no inputs_embeds or 4-D mask"):
+        build("Llava", "flash_attention_2").train()(**batch, attention_mask=mask)
+
+
+def test_media_that_cannot_be_shared_out_are_not_dropped():
+    run_ranks(2, _a_dense_mask_beside_text)
+
+
+def test_the_models_own_keywords_reach_its_tower(patched):
+    samples, keywords = llava_samples(), {"vision_feature_layer": [0]}
+    model, eager = build("Llava", "flash_attention_2"), build("Llava", "eager")
+    assert_exact(model, mm.pack_samples(samples, model) | keywords, eager, [sample | keywords for sample in samples])
+
+
+@needs_the_sweeps_release
+def test_an_input_under_a_name_that_a_decorator_takes(patched):
+    eager = media.build("video_llava", "eager")
+    samples = media.samples_for(eager)
+    samples[0]["pixel_values_images"] = samples[0].pop("pixel_values")
+    model = media.build("video_llava", "flash_attention_2")
+    assert_exact(model, mm.pack_samples(samples, model), eager, samples)
+
+
+@needs_the_sweeps_release
+def test_a_truncated_sound_is_named_although_the_model_does_not_check(patched):
+    sound = media.samples_for(media.build("qwen2_5_omni_thinker", "eager"))[-1]
+    model = media.build("qwen2_5_omni_thinker", "flash_attention_2")
+    sound |= {name: sound[name][:, :10] for name in ("input_ids", "labels")}
+    with pytest.raises(mm.InputError, match=r"Sample 0: .* 6 placeholders for 24 features"):
+        model(**mm.shard_batch(mm.pack_samples([sound], model)))
+
+
+@needs_the_sweeps_release
+def test_a_pattern_that_stock_flash_attention_would_drop_is_kept(patched):
+    """Unlimited-OCR's window holds only for the tokens that it generates."""
+    ours, eager = (media.build("unlimited_ocr", name) for name in ("flash_attention_2", "eager"))
+    ids = models.documents([20])[0][None] % 50
+    torch.testing.assert_close(ours(input_ids=ids).logits, eager(input_ids=ids).logits, rtol=1e-4, atol=1e-4)
+
+
+def _trainer_step_that_ends_on_text(folder):
+    mm.apply_transformers_attention_patch()
+    model, eager, samples = build("Llava", "flash_attention_2"), build("Llava", "eager"), llava_samples()[1:]
+    options = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "max_steps": 1, "save_strategy": "no"}
+    options |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "gradient_checkpointing": True}
+    options |= {"remove_unused_columns": False, "train_sampling_strategy": "sequential"}
+    arguments = transformers.TrainingArguments(folder, use_cpu=True, report_to="none", disable_tqdm=True, **options)
+    trainer = transformers.Trainer(model, arguments, lambda rows: mm.pack_samples(rows, model.config), samples)
+    mm.parallelize_trainer(trainer, ring_size=2).train()
+    models.reference(eager, samples)
+    torch.optim.SGD(eager.parameters(), 1.0).step()
+    torch.testing.assert_close(model.state_dict(), eager.state_dict(), rtol=0, atol=1e-5)
+
+
+@needs_the_sweeps_release
+def test_a_trainers_step_may_end_on_text_alone(tmp_path):
+    run_ranks(2, _trainer_step_that_ends_on_text, str(tmp_path), fresh=True)
 
 
 def test_packed_media_are_never_dropped_without_the_patch():
