@@ -17,7 +17,7 @@ from mm_fsdp_ops.patches.trainers import own_compute_loss, replicas, tools, trai
 from mm_fsdp_ops.patches.trainers.own_compute_loss import LossWatch, owner_of_loss, stock_owner_of_loss
 from mm_fsdp_ops.patches.transformers.checkpointing import is_reentrant
 from mm_fsdp_ops.patches.transformers.structure import windows_of
-from mm_fsdp_ops.patches.transformers.towers import host_in, tower_modules
+from mm_fsdp_ops.patches.transformers.towers import host_in, tower_weights
 from mm_fsdp_ops.sequence.batch import shard_batch
 from mm_fsdp_ops.sequence.counts import count_targets
 from mm_fsdp_ops.sequence.documents import read_documents
@@ -59,7 +59,7 @@ def _let_towers_idle(trainer: Any) -> None:
     host, handler, arguments = host_in(trainer.model), trainer.accelerator.ddp_handler, trainer.args
     if host is None or handler is None or arguments.ddp_find_unused_parameters is not None:
         return
-    trains = any(weight.requires_grad for part in tower_modules(host) for weight in part.parameters(recurse=False))
+    trains = any(weight.requires_grad for weight in tower_weights(host))
     cannot_look = is_reentrant(trainer.model) or (arguments.gradient_checkpointing_kwargs or {}).get("use_reentrant")
     if trains and not cannot_look:
         handler.find_unused_parameters = True

@@ -52,3 +52,8 @@ def tower_modules(host: Any) -> Iterator[nn.Module]:
     for child in host.children():
         if child is not language_model:
             yield from child.modules()
+
+
+def tower_weights(host: Any) -> list[nn.Parameter]:
+    """In the same order on every rank."""
+    return list(dict.fromkeys(weight for module in tower_modules(host) for weight in module.parameters(recurse=False)))
