@@ -48,7 +48,7 @@ def install(editor: Editor, skipped_families: Collection[str]) -> None:
             return
         pixels = inspect.signature(model_class.forward).parameters.get("pixel_values")
         if pixels is None or pixels.default is None:  # BLIP-2 cannot run without them.
-            editor.set(HOOKS, (model_class, VISION), _with_any_tower)
+            editor.set(HOOKS, (model_class, VISION), _with_any_tower, watched=False)  # A family may have its own.
 
     on_model_classes(editor, look_at)
 

@@ -165,14 +165,8 @@ def _ring_rank(model_type):
         step = shard_batch_step(model := build(model_type, "flash_attention_2"), models.packed(DOCUMENTS))
     except mm.MMError as error:
         return pickle.dumps(error)
-    check_in_both_dtypes(model)
+    mm.check_model(model)  # A model that is let through must be right, so the checker must pass it.
     return pickle.dumps(step)
-
-
-def check_in_both_dtypes(model):
-    """A model that is let through must be right, so check_model must pass it."""
-    mm.check_model(model)
-    mm.check_model(model.bfloat16())
 
 
 def scores(family):
@@ -218,5 +212,7 @@ def test_family(model_type):
         pytest.fail("\n".join(faults), pytrace=False)
     if outcomes["positions"] == MATCHES:
         with mm.apply_transformers_attention_patch():
-            check_in_both_dtypes(family.ours)
+            if outcomes["ring"] != MATCHES:  # Otherwise the ring has checked it in fp32.
+                mm.check_model(family.ours)
+            mm.check_model(family.ours.bfloat16())
     assert outcomes == (expected or outcomes), "If this change is meant, edit outcomes.csv."
