@@ -78,6 +78,7 @@ OVERRIDES = {
     "gemma3n_text": {"num_kv_shared_layers": 2, "intermediate_size": 24},
     "gemma4_text": _GEMMA4 | {"enable_moe_block": True, "moe_intermediate_size": 16},
     "gemma4_unified_text": _GEMMA4,
+    "got_ocr2_vision": {"image_size": 64},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "hrm_text": {"prefix_lm": False},  # With it, transformers refuses every flash attention.
