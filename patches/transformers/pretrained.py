@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -61,6 +62,20 @@ def local_weight_files(folder: Path, named: str | None) -> list[Path]:
 
 def _files_in_index(index: Path) -> list[str]:
     return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+
+
+@contextmanager
+def _without_loader_threads() -> Iterator[None]:
+    """They have nothing to read here. And a new thread is on device 0, which it would open if it freed a tensor."""
+    name = "HF_DEACTIVATE_ASYNC_LOAD"
+    before, os.environ[name] = os.environ.get(name), "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = before
 
 
 class Checkpoint:
@@ -155,7 +170,7 @@ class Checkpoint:
         """The stock model, with `weights` renamed, joined and cast as `from_pretrained` does it."""
         empty = self.on_meta(model_class, dtype)
         options = {"attn_implementation": ATTENTION, "ignore_mismatched_sizes": True, "output_loading_info": True}
-        with self._reporting_errors(), self._refusing_missing_layers(type(empty)):
+        with self._reporting_errors(), self._refusing_missing_layers(type(empty)), _without_loader_threads():
             model, report = type(empty).from_pretrained(
                 None, config=empty.config, state_dict=dict(weights), dtype=dtype, **options
             )
