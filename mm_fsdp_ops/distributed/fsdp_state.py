@@ -3,6 +3,7 @@
 ut/exactness/test_guard.py and ut/training/test_life_of_a_job.py fail if any of these names moves.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -67,6 +68,25 @@ def leave_backward_pass(model: nn.Module) -> None:
     for state in _states(model):
         if state._is_root and state._state_ctx.post_backward_final_callback_queued:
             state._root_post_backward_final_callback()
+
+
+def weights_with_unreduced_gradients(groups: list[Any]) -> Iterator[nn.Parameter]:
+    """The stored weights whose gradient FSDP2 holds back, whole or before HSDP's all-reduce."""
+    for group in groups:
+        for weight in group.fsdp_params if not (group.reduce_grads and group.all_reduce_grads) else ():
+            gathered = getattr(weight, "_unsharded_param", None)
+            is_whole = weight.unsharded_accumulated_grad is not None or getattr(gathered, "grad", None) is not None
+            if is_whole or (group._partial_reduce_output is not None and weight.sharded_param.requires_grad):
+                yield weight.sharded_param
+
+
+def drop_unreduced_gradients(groups: list[Any]) -> None:
+    for group in groups:
+        group._partial_reduce_output = None
+        for weight in group.fsdp_params:
+            weight.unsharded_accumulated_grad = None
+            if hasattr(weight, "_unsharded_param"):
+                weight._unsharded_param.grad = None
 
 
 def mark_as_recomputing(unit: Any) -> None:

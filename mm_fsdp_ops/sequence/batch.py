@@ -22,7 +22,7 @@ from mm_fsdp_ops.sequence import recent_shards
 from mm_fsdp_ops.sequence.boundaries import OFFSET_KEYS
 from mm_fsdp_ops.sequence.counts import Count, Tally, tallies_of_replicas, total_of
 from mm_fsdp_ops.sequence.documents import IGNORED, Documents, read_documents, refuse_unread_boundaries
-from mm_fsdp_ops.sequence.media import PackedMedia, is_media
+from mm_fsdp_ops.sequence.media import PackedMedia, is_media, with_pixels_held_back
 from mm_fsdp_ops.sequence.plan import Plan, checked_windows, plan_sequence
 from mm_fsdp_ops.sequence.record import READ_ON_HOST, RECORD_KEY, BatchRecord, option_names
 from mm_fsdp_ops.sequence.shard import Shard
@@ -59,7 +59,8 @@ def shard_batch(
         A new dictionary to pass whole, as `model(**result)`, on this rank's device. Its `batch_record` holds what
         this call has found out. With labels it has `shift_labels`, the target that each token predicts, and
         `num_items_in_batch`. Under context parallelism it is one row with no padding, and every tensor that was
-        shaped `[rows, tokens, ...]` is cut with its tokens.
+        shaped `[rows, tokens, ...]` is cut with its tokens. On several ranks, pixels that can be shared out stay on
+        the host, in a form that only the patched model reads.
 
     Raises:
         InputError: On every rank, if a batch is malformed or sharded already, or ranks of one replica disagree.
@@ -121,6 +122,8 @@ def place_batch(batch: Mapping[str, Any], planner: Planner) -> dict[str, Any]:
         local = _tokens_of_shard(local, record.shard)
     elif documents.is_packed and settings.active is None:
         _drop_needless_mask(local, documents)
+    elif state is not None and state.dp_size > 1 and settings.active is not None:
+        local = with_pixels_held_back(local)
     return local | {RECORD_KEY: record}
 
 

@@ -17,6 +17,7 @@ MEDIA_SUFFIXES = (
     *("input_features", "input_features_mask", "feature_attention_mask", "input_values"),
 )
 """Their shapes can match a batch's by chance, but these never have a value for each token."""
+GRIDS = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_thw"}
 
 
 class MediaSample(NamedTuple):
@@ -46,6 +47,22 @@ class PackedMedia:
             f"The media from pack_samples are no tensor, and have no {name}. Call "
             "apply_transformers_attention_patch(), and give the model the result of shard_batch."
         )
+
+
+class HostPixels:
+    """Pixels that other replicas may help to encode, so that `shard_batch` leaves them on the host.
+
+    The patched model takes the tensor out. This is a plain class, for the same reason as `PackedMedia`.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+def with_pixels_held_back(batch: dict[str, Any]) -> dict[str, Any]:
+    """Only pixels that come with their grids can be split by frames."""
+    has_grids = [pixels for pixels, grids in GRIDS.items() if batch.get(grids) is not None]
+    return batch | {name: HostPixels(batch[name]) for name in has_grids if isinstance(batch.get(name), Tensor)}
 
 
 def is_media(name: str, value: Any, shape: tuple[int, ...] | None) -> bool:

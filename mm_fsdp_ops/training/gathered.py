@@ -17,10 +17,11 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import register_fsdp_forward_method
 from torch.utils._pytree import tree_leaves
 
-from mm_fsdp_ops.core.autograd import in_backward_pass
+from mm_fsdp_ops.core.autograd import after_backward_pass, in_backward_pass
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.distributed import fsdp_state
 from mm_fsdp_ops.patches.transformers.structure import submodels
+from mm_fsdp_ops.training.unreduced import UnreducedGradients
 
 
 def release_after_passes(model: nn.Module) -> None:
@@ -56,6 +57,7 @@ class _PassTracker:
         self._awaits_backward = False
         """Whether that pass left weights gathered for a backward pass, which has not come yet."""
         self._copies: list[_GatheredCopy] = []
+        self._unreduced = UnreducedGradients(model)
 
     def _current_weights(self) -> list[Any]:
         return [module._parameters.get(name) for module, name in self._places]
@@ -93,6 +95,8 @@ class _PassTracker:
         self._sync_requires_grad()
         self._awaits_backward = False
         self._copies = []
+        self._unreduced.drop_if_cleared()
+        after_backward_pass(self._unreduced.mark)
 
     def _sync_requires_grad(self) -> None:
         """A user who freezes or unfreezes a gathered copy, or its stored weight, means both."""

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Collection
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ from mm_fsdp_ops.core.patching import Editor, names_used_by
 from mm_fsdp_ops.patches.models.media import Batch, Item, Ranks, with_levels, with_shared_towers
 from mm_fsdp_ops.patches.models.one_sample import WHOLE_BATCH, Layout, Sample, encode_sample, has_tensors, sample_of
 from mm_fsdp_ops.patches.models.unused_weights import Anchor
-from mm_fsdp_ops.patches.transformers.hooks import HOOKS, VISION, hooks_of, on_model_classes, shard_of
+from mm_fsdp_ops.patches.transformers.hooks import HOOKS, VISION, add_hook, hooks_of, on_model_classes, shard_of
 from mm_fsdp_ops.patches.transformers.refusals import lacks_media_positions, refuse, refuse_media_positions
 from mm_fsdp_ops.patches.transformers.structure import media_in
 from mm_fsdp_ops.patches.transformers.towers import (
@@ -32,7 +32,8 @@ from mm_fsdp_ops.patches.transformers.towers import (
     tower_weights,
 )
 from mm_fsdp_ops.sequence.cpu_copies import values_on_cpu
-from mm_fsdp_ops.sequence.media import PackedMedia
+from mm_fsdp_ops.sequence.documents import tokens_of
+from mm_fsdp_ops.sequence.media import HostPixels, PackedMedia
 from mm_fsdp_ops.sequence.scope import Scope
 
 _MERGING = {"get_image_features", "get_video_features", "get_audio_features", "masked_scatter"}
@@ -50,7 +51,18 @@ def install(editor: Editor, skipped_families: Collection[str]) -> None:
         if pixels is None or pixels.default is None:  # BLIP-2 cannot run without them.
             editor.set(HOOKS, (model_class, VISION), _with_any_tower, watched=False)  # A family may have its own.
 
+    add_hook(editor, "pixels", _with_pixels_as_tensors)
     on_model_classes(editor, look_at)
+
+
+@torch.compiler.disable
+def _with_pixels_as_tensors(model: Any, scope: Scope, arguments: dict[str, Any]) -> AbstractContextManager[Any]:
+    """They stay on the host only for a family that splits them by frames."""
+    pixels = {name: value.tensor for name, value in arguments.items() if isinstance(value, HostPixels)}
+    host, tokens = host_in(model) if pixels else None, tokens_of(arguments)
+    if tokens is not None and (host is None or hooks_of(host)[VISION] is _with_any_tower):
+        pixels = {name: sent_to(tokens.device, tensor) for name, tensor in pixels.items()}
+    return nullcontext(pixels)
 
 
 def modules_called_unevenly(model: nn.Module) -> set[nn.Module]:

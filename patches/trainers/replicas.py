@@ -82,6 +82,19 @@ class TrainerMixin:
             vars(self.model).pop("_is_accelerate_prepared", None)
         return self._stock().train(*args, **kwargs)
 
+    def training_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        """If DDP waits in vain for a gradient, it averages none. It says so only in the next step, if there is one."""
+        loss = self._stock().training_step(model, *args, **kwargs)
+        if isinstance(model, DistributedDataParallel) and self.accelerator.sync_gradients:
+            try:
+                model._check_reducer_finalized()
+            except RuntimeError as error:
+                raise UnsupportedError(
+                    "A trained weight got no gradient in the step's last batch, so DDP has not averaged the gradients. "
+                    "Set ddp_find_unused_parameters=True, and use checkpointing with use_reentrant=False."
+                ) from error
+        return loss
+
     def get_total_train_batch_size(self, args: Any) -> int:
         return self._stock().get_total_train_batch_size(args) // self._parallel_state.cp_size
 

@@ -55,14 +55,18 @@ def attach(trainer: Any, state: ParallelState, sampler: PackingSampler | None) -
 
 
 def _let_towers_idle(trainer: Any) -> None:
-    """A step may end on text alone. DDP would wait for the towers' gradients, unless it looks for unused weights."""
-    host, handler, arguments = host_in(trainer.model), trainer.accelerator.ddp_handler, trainer.args
-    if host is None or handler is None or arguments.ddp_find_unused_parameters is not None:
+    """A step may end on text alone. DDP would wait for the towers' gradients, unless it looks for unused weights.
+
+    It cannot look inside a reentrant checkpoint. Neither of the two settings changes any result.
+    """
+    host, arguments = host_in(trainer.model), trainer.args
+    if host is None or is_reentrant(trainer.model) or not any(x.requires_grad for x in tower_weights(host)):
         return
-    trains = any(weight.requires_grad for weight in tower_weights(host))
-    cannot_look = is_reentrant(trainer.model) or (arguments.gradient_checkpointing_kwargs or {}).get("use_reentrant")
-    if trains and not cannot_look:
-        handler.find_unused_parameters = True
+    for name in vars(arguments).keys() & {"gradient_checkpointing_kwargs", "activation_checkpointing_kwargs"}:
+        setattr(arguments, name, (getattr(arguments, name) or {}) | {"use_reentrant": False})
+    arguments.ddp_find_unused_parameters = True
+    if trainer.accelerator.ddp_handler is not None:  # transformers 4 makes it later.
+        trainer.accelerator.ddp_handler.find_unused_parameters = True
 
 
 def _replaced_losses(trainer: Any) -> Iterator[str]:

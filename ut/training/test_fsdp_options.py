@@ -68,3 +68,32 @@ def _seeded_by_rank():
 
 def test_ranks_start_from_rank_zeros_weights():
     run_ranks(2, _seeded_by_rank)
+
+
+def _abandoned_step(switch):
+    mm.init_parallel_state(dp_replicate_size=2 if switch == "set_requires_all_reduce" else 1, timeout=60)
+    model = mm.parallelize_model(nn.Sequential(nn.Linear(1, 2, bias=False)), [nn.Linear], param_dtype=torch.bfloat16)
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def micro_batch(value, is_last=False):
+        getattr(model, switch)(is_last)
+        model(torch.tensor([[value]])).sum().backward()
+
+    micro_batch(64.0)
+    optimizer.zero_grad()
+    micro_batch(1.0)
+    micro_batch(2.0)
+    micro_batch(4.0, is_last=True)
+    assert model[0].weight.grad.full_tensor().tolist() == [[7.0]] * 2
+
+    micro_batch(1.0)
+    optimizer.zero_grad(set_to_none=False)
+    with pytest.raises(mm.UnsupportedError, match="set_to_none"):
+        micro_batch(1.0, is_last=True)
+
+
+@pytest.mark.parametrize("switch", ["set_requires_gradient_sync", "set_requires_all_reduce"])
+def test_zero_grad_reaches_gradients_that_are_not_reduced_yet(switch):
+    if switch == "set_requires_all_reduce" and torch.__version__ < "2.8":
+        pytest.skip("gloo cannot run HSDP in this release")
+    run_ranks(2, _abandoned_step, switch)

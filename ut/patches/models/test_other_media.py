@@ -224,23 +224,32 @@ def test_a_pattern_that_stock_flash_attention_would_drop_is_kept(patched):
     torch.testing.assert_close(ours(input_ids=ids).logits, eager(input_ids=ids).logits, rtol=1e-4, atol=1e-4)
 
 
-def _trainer_step_that_ends_on_text(folder):
+def _trainer_step_that_ends_on_text(folder, is_reentrant):
     mm.apply_transformers_attention_patch()
     model, eager, samples = build("Llava", "flash_attention_2"), build("Llava", "eager"), llava_samples()[1:]
     options = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "max_steps": 1, "save_strategy": "no"}
     options |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "gradient_checkpointing": True}
     options |= {"remove_unused_columns": False, "train_sampling_strategy": "sequential"}
+    options |= {"ddp_find_unused_parameters": False, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
+    if is_reentrant:
+        model.gradient_checkpointing_enable({"use_reentrant": True})
     arguments = transformers.TrainingArguments(folder, use_cpu=True, report_to="none", disable_tqdm=True, **options)
     trainer = transformers.Trainer(model, arguments, lambda rows: mm.pack_samples(rows, model.config), samples)
-    mm.parallelize_trainer(trainer, ring_size=2).train()
+    mm.parallelize_trainer(trainer, ring_size=2)
+    if is_reentrant:
+        with pytest.raises(mm.UnsupportedError, match="DDP has not averaged"):
+            trainer.train()
+        return
+    trainer.train()
     models.reference(eager, samples)
     torch.optim.SGD(eager.parameters(), 1.0).step()
     torch.testing.assert_close(model.state_dict(), eager.state_dict(), rtol=0, atol=1e-5)
 
 
 @needs_the_sweeps_release
-def test_a_trainers_step_may_end_on_text_alone(tmp_path):
-    run_ranks(2, _trainer_step_that_ends_on_text, str(tmp_path), fresh=True)
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_trainers_step_that_ends_on_text_alone_is_exact_or_refused(tmp_path, is_reentrant):
+    run_ranks(2, _trainer_step_that_ends_on_text, str(tmp_path), is_reentrant, fresh=True)
 
 
 def test_packed_media_are_never_dropped_without_the_patch():

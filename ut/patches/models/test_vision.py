@@ -4,6 +4,8 @@ import math
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ import transformers
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import mm_fsdp_ops as mm
+from mm_fsdp_ops.core.devices import sent_to
 from mm_fsdp_ops.ops.verification import assert_close
 from mm_fsdp_ops.sequence.media_sharing import Offer, Sharing
 from ut import models
@@ -123,6 +126,28 @@ def _tower_work():
 
 def test_the_tower_is_shared_runs_no_exchange_and_may_be_frozen():
     assert run_ranks(2, _tower_work) == [([16], ["local", "local", "ulysses", "ulysses"])] * 2
+
+
+def _pixels_moved():
+    mm.apply_transformers_attention_patch()
+    state = mm.init_parallel_state(timeout=20)
+    model = mm.parallelize_model(models.build("qwen3_vl"), check=False)
+    samples, moved = samples_of("qwen3_vl", [(1, (4, 4), 1, (4, 4)), (5,)]), []
+
+    def counting(device, values):
+        moved.append(len(values) if values.shape[1:] == (models.PATCH_VALUES,) else 0)
+        return sent_to(device, values)
+
+    with ExitStack() as stack:
+        for module in "sequence.batch", "patches.models.any_tower", "patches.models.qwen_vl":
+            stack.enter_context(mock.patch(f"mm_fsdp_ops.{module}.sent_to", counting))
+        actual = step(model, [mm.pack_samples([samples[state.dp_rank]], model.config)])
+    assert_matches(actual, models.expected("qwen3_vl", samples))
+    return sum(moved)
+
+
+def test_a_rank_moves_only_the_pixels_that_it_encodes_without_context_parallelism_too():
+    assert run_ranks(2, _pixels_moved) == [16, 16]
 
 
 @pytest.mark.parametrize(("replicas", "ranks"), [(1, 2), (1, 8), (4, 8)])
