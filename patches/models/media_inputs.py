@@ -38,7 +38,9 @@ def media_row(sample: Mapping[str, Any], config: Any) -> MediaRow:
     for kind, token in placeholders.items():
         count = int((row["input_ids"] == token).sum())
         is_shared = list(placeholders.values()).count(token) > 1
-        if count and not any(is_shared or re.search(_INPUTS_FOR[kind], name) for name in names):
+        # A model that takes no images may call a video's frames pixel_values.
+        inputs = "pixel|video" if kind == "video" and "image" not in placeholders else _INPUTS_FOR[kind]
+        if count and not any(is_shared or re.search(inputs, name) for name in names):
             raise InputError(f"It has {count} placeholders, but no {kind}. Pass all that its processor made.")
     if sample.get("labels") is None:
         row["labels"][is_placeholder] = IGNORED

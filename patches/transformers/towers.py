@@ -20,15 +20,24 @@ _PLACEHOLDER = re.compile(r"(image|video|audio)_token_(id|index)")
 _MEDIA_TOKEN = re.compile(r".*(image|video|audio|vision|visual|speech).*_token_(ids?|index)")
 
 
+def _settings_of(config: Any) -> dict[str, Any]:
+    """A config may give a token its usual name only as an alias, or list it in the vocabulary of an image codebook."""
+    own = vars(config)
+    aliases = {alias: own.get(name) for alias, name in config.attribute_map.items()}
+    vocabulary = own.get("vocabulary_map") or {}
+    return {"image_token_id": vocabulary.get("<image>")} | aliases | own
+
+
 def placeholders_of(config: Any) -> dict[str, int]:
     """The placeholder token for each of `image`, `video` and `audio` that the config has."""
-    found = ((_PLACEHOLDER.fullmatch(name), token) for name, token in vars(config).items())
+    found = ((_PLACEHOLDER.fullmatch(name), token) for name, token in _settings_of(config).items())
     return {match[1]: token for match, token in found if match and isinstance(token, int)}
 
 
 def media_tokens_of(config: Any) -> list[int]:
     """The placeholders, and the markers round them, which some hosts replace too."""
-    values = (value for name, value in vars(config).items() if _MEDIA_TOKEN.fullmatch(name) and value is not None)
+    settings = _settings_of(config)
+    values = (value for name, value in settings.items() if _MEDIA_TOKEN.fullmatch(name) and value is not None)
     return [token for value in values for token in (value if isinstance(value, list | tuple) else [value])]
 
 
