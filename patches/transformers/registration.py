@@ -106,8 +106,10 @@ def _supports_flash(model: type) -> bool:
 
 def _is_tower_without_flash(model: Any) -> bool:
     """A tower gets whole images or sounds, so any attention is right for it."""
-    if _supports_flash(model) or model.forward is nn.Module.forward:
+    if _supports_flash(model):
         return False
+    if model.forward is nn.Module.forward:  # An image tokeniser may have only an `encode`.
+        return bool(model.main_input_name != "input_ids")
     return not any(name.endswith("input_ids") for name in inspect.signature(model.forward).parameters)
 
 
