@@ -18,7 +18,7 @@ from mm_fsdp_ops.core.devices import sent_to
 from mm_fsdp_ops.core.errors import InputError, MMError
 from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS
 from mm_fsdp_ops.patches.transformers.names import is_ours
-from mm_fsdp_ops.patches.transformers.refusals import refuse
+from mm_fsdp_ops.patches.transformers.refusals import is_for_media_loss, refuse, refuse_media_labels
 from mm_fsdp_ops.patches.transformers.towers import language_model_of, media_tokens_of, tower_weights
 from mm_fsdp_ops.sequence.media import MEDIA_NAMES
 from mm_fsdp_ops.sequence.scope import SCOPE, Boundaries, Scope
@@ -81,6 +81,7 @@ def sample_of(model: Any, scope: Scope, name: str, start: int, given: dict[str, 
             continue
         # A decorator may rename a keyword that the forward does not list, so `_Watcher` tells whether it is read.
         is_an_input = _has_pixels_or_sound(value) or (has_tensors(value) and key in scope.outermost.parameters)
+        is_an_input = is_an_input or is_for_media_loss(scope.outermost, key)
         if key in scope.parameters or (is_an_input and (name != WHOLE_BATCH or MEDIA_NAMES.search(key))):
             inputs[key] = value
     return Sample(name, start, inputs, np.flatnonzero(np.isin(ids, media_tokens_of(model.config))))
@@ -88,6 +89,7 @@ def sample_of(model: Any, scope: Scope, name: str, start: int, given: dict[str, 
 
 def encode_sample(model: Any, scope: Scope, sample: Sample) -> tuple[Tensor, Layout]:
     """The features are `[media tokens, levels, hidden]`."""
+    _refuse_inputs_that_need_media(scope, sample)
     own_scope, handed = _until_language_model(model, scope, sample)
     for name, value in handed.items():
         is_known = name in _READ_HERE or name.endswith(_SAME_WITHOUT_MEDIA)
@@ -112,6 +114,19 @@ def encode_sample(model: Any, scope: Scope, sample: Sample) -> tuple[Tensor, Lay
     return features, Layout(sample.start, axes, own_scope.groups)
 
 
+def _refuse_inputs_that_need_media(scope: Scope, sample: Sample) -> None:
+    """The real forward runs with no media, so it would skip in silence what it reads only together with them."""
+    refuse_media_labels(scope.outermost, sample.inputs)
+    record, shape = scope.outermost.record, sample.inputs["input_ids"].shape
+    tensors = {name: value for name, value in sample.inputs.items() if isinstance(value, Tensor)}
+    per_token = {name for name, tensor in tensors.items() if tensor.shape[:2] == shape}
+    if record is not None and sample.name != WHOLE_BATCH:  # A pack's switches reach each sample, but not its tensors.
+        per_token |= record.options - sample.inputs.keys()
+    for name in sorted(per_token & scope.parameters.keys()):
+        if not (name.endswith(_SAME_WITHOUT_MEDIA) or MEDIA_NAMES.search(name)):
+            refuse(scope, f"may read {name} together with its media, which are encoded apart", f"Leave out {name}.")
+
+
 def _until_language_model(model: Any, scope: Scope, sample: Sample) -> tuple[Scope, dict[str, Any]]:
     handed: dict[str, Any] = {}
     table, own_scope = model.get_input_embeddings().weight, Scope(scope.model, Boundaries(), outer=scope)
@@ -132,7 +147,7 @@ def _until_language_model(model: Any, scope: Scope, sample: Sample) -> tuple[Sco
     hook = language_model_of(model).register_forward_pre_hook(stop, with_kwargs=True, prepend=True)
     assert scope.forward is not None
     own_scope.encodes_media = True
-    watcher = _Watcher({key: value for key, value in inputs.items() if key not in scope.parameters})
+    watcher = _Watcher({key: inputs[key] for key in sample.inputs if key not in scope.parameters})
     try:
         with hook, own_scope.entered(), watcher, suppress(_Stop):
             scope.forward(model, **inputs, use_cache=False)

@@ -71,6 +71,8 @@ def _check_batch(model: Any, scope: Scope, arguments: dict[str, Any]) -> None:
         scope.after_forward.append(functools.partial(_check_attention, model, scope, arguments))
         if any(isinstance(value, PackedMedia) for value in arguments.values()) and host_in(model) is None:
             refuse(scope, "does not merge its media into the sequence of a decoder", "Let the processor pad the rows.")
+        if any(is_for_media_loss(scope, name) for name in arguments) and _may_share_media(model, scope, arguments):
+            refuse_media_labels(scope, arguments)
     tokens, parameters = tokens_of(arguments), scope.parameters
     if tokens is not None and model.config.model_type in _READ_PADDING:
         _refuse_padding_in_front(scope)
@@ -87,6 +89,8 @@ def _check_batch(model: Any, scope: Scope, arguments: dict[str, Any]) -> None:
     hands_on = takes_any_keyword and not is_stock(type(model).forward)
     needs_none = mixers.has_no_attention(type(model))
     takes_positions = "position_ids" in parameters or needs_none or (hands_on and len(list(submodels(model))) > 1)
+    if not takes_positions and takes_any_keyword:  # A host leaves them to its language model, which is checked next.
+        takes_positions = host_in(model) is not None
     if scope.is_sharded:
         if obstacle:
             refuse(scope, f"has {obstacle}")
@@ -130,6 +134,28 @@ def lacks_media_positions(model: Any, scope: Scope, arguments: dict[str, Any]) -
 def refuse_media_positions(scope: Scope) -> NoReturn:
     remedy = "Make the row with pack_samples, or pass one document in each row and no position_ids."
     refuse(scope, "works out rotary positions for images and audio only in whole rows", remedy)
+
+
+def is_for_media_loss(head: Scope, name: str) -> bool:
+    """Whether a stock head takes these labels beside those of its tokens, as Granite-Docling does for its router."""
+    return name.endswith("_labels") and name != "shift_labels" and name in head.parameters and is_stock(head.forward)
+
+
+def refuse_media_labels(head: Scope, inputs: dict[str, Any]) -> None:
+    for name, value in inputs.items():
+        if value is not None and is_for_media_loss(head, name):
+            raise UnsupportedError(
+                f"{head.model} computes a loss from {name} and its towers' outputs, which the head does not get if "
+                f"media are packed or shared among ranks. Leave out {name}, or train on one rank, on padded rows."
+            )
+
+
+def _may_share_media(model: Any, scope: Scope, arguments: dict[str, Any]) -> bool:
+    """Replicas share out their media whenever one has a kind that another lacks."""
+    state = parallel.current
+    has_replicas = state is not None and state.dp_size > 1 and not state.presharded
+    is_packed = any(isinstance(value, PackedMedia) for value in arguments.values())
+    return (is_packed or has_replicas or scope.boundaries.shard is not None) and host_in(model) is not None
 
 
 def _refuse_padding_in_front(scope: Scope) -> None:
