@@ -1,6 +1,7 @@
-"""200 AdamW steps of fused models on four ranks, beside one stock eager process that sees each sample alone.
+"""200 AdamW steps of fused models on several ranks, beside one stock eager process that sees each sample alone.
 
 torchrun --nproc-per-node 4 benchmarks/convergence.py [--plots FOLDER] [--steps N] [MODEL ...]
+torchrun --nproc-per-node 2 benchmarks/convergence.py Qwen4-MoE
 """
 
 import argparse
@@ -33,6 +34,7 @@ SAMPLES = 4
 DEVICE_TYPE = REGISTRY.device_for("auto").type
 # At 1e-3 the small Qwen3-VL is chaotic: eager differs from itself by 0.04 when it adds the samples in another order.
 RATE = 3e-4
+KEPT_SIZES = "vocab", "hidden_size", "num_", "head_dim", "linear_", "rope_"
 Batch = dict[str, torch.Tensor]
 
 
@@ -71,20 +73,41 @@ def on_text(config: Any, *splits: str) -> Task:
 
 
 def qwen(family: str) -> Task:
-    config = finetune_vl.small_config(family)
+    return with_images(finetune_vl.small_config(family), "2 x 2")
+
+
+def with_images(config: Any, *splits: str) -> Task:
     return Task(
         functools.partial(transformers.AutoModelForImageTextToText.from_config, config),
         lambda index: finetune_vl.sample(index, config, lambda text: list(text.encode())),
         lambda samples: mm.pack_samples(samples, config),
-        ("2 x 2",),
+        splits,
     )
+
+
+def qwen4_moe() -> Task:
+    """With a delta net, sparse attention and split experts. Its indexer has heads enough to avoid ties.
+
+    It has no n-gram layer, as by default. That layer's gate is so steep at 0 that two stock runs drift apart.
+    """
+    base = finetune_vl.small_config("qwen3_5").to_dict()
+    text = {name: base["text_config"][name] for name in base["text_config"] if name.startswith(KEPT_SIZES)}
+    text |= {"layer_types": ["linear_attention", "indexed_attention"], "hc_lowrank": 8}
+    text |= {"indexer_n_heads": 24, "indexer_head_dim": 16, "indexer_budget": 8, "indexer_compress_ratio": 2}
+    text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    text |= {"shared_expert_intermediate_size": 32}
+    tower = {name: value for name, value in base["vision_config"].items() if name != "model_type"}
+    marks = {name: token for name, token in base.items() if name.endswith("_token_id")}
+    return with_images(transformers.Qwen4MoeConfig(text_config=text, vision_config=tower, **marks), "1 x 2")
 
 
 def curve(task: Task, steps: int, parallel: bool) -> np.ndarray:
     torch.manual_seed(0)
     model = task.build(attn_implementation="flash_attention_2" if parallel else "eager").train()
     if parallel:
-        mm.fuse_model(mm.parallelize_model(model))
+        mm.fuse_model(
+            mm.parallelize_model(model, expert_parallel=hasattr(model.config.get_text_config(), "num_experts"))
+        )
     optimizer, losses = torch.optim.AdamW(model.parameters(), RATE), []
     for step in trange(steps, leave=False, disable=True if dist.get_rank() else None):
         samples = [task.sample(step * SAMPLES + index) for index in range(SAMPLES)]
@@ -128,12 +151,12 @@ def plot(name: str, expected: np.ndarray, curves: dict[str, np.ndarray], folder:
 if __name__ == "__main__":
     known = {"Llama": llama(), "Qwen3-VL": qwen("qwen3_vl"), "Qwen3.5": qwen("qwen3_5"), "Granite": granite_hybrid()}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", help=f"of {', '.join(known)}")
+    parser.add_argument("models", nargs="*", help=f"of {', '.join(known)} and Qwen4-MoE")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--plots", type=Path)
     options = parser.parse_args()
-    tasks, targets = {name: known[name] for name in options.models or known}, []
-    with every_split(DEVICE_TYPE) as states:
+    tasks, targets = {name: qwen4_moe() if name == "Qwen4-MoE" else known[name] for name in options.models or known}, []
+    with every_split(DEVICE_TYPE, extra_parallel_sizes=[2]) as states:
         # Each of the first ranks trains one reference on its CPU, before the patch is applied.
         references: list[Any] = [None] * dist.get_world_size()
         mine = list(tasks.values())[dist.get_rank() :][:1]

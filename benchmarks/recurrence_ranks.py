@@ -28,7 +28,7 @@ from mm_fsdp_ops.bench.recurrent_cost import State, recurrent_cost
 from mm_fsdp_ops.distributed.link import GroupLink
 from mm_fsdp_ops.ops.attention.races import classic, parallel
 from mm_fsdp_ops.ops.recurrence import tiles
-from mm_fsdp_ops.ops.recurrence.cases import FORMS, shard_of
+from mm_fsdp_ops.ops.recurrence.cases import FORMS
 from mm_fsdp_ops.ops.recurrence.entry import Recurrence
 from mm_fsdp_ops.ops.recurrence.formula import token_by_token
 from mm_fsdp_ops.ops.recurrence.interface import Options, Tokens
@@ -147,8 +147,8 @@ def error_over_one_ranks(name: str, state: Any) -> float:
         actual = both_passes(lambda *tensors: recurrence.scan(Tokens(*tensors), form.options), local, d_out[own])
         return torch.stack([(ours - right[own]).square().sum() for ours, right in zip(actual, expected, strict=True)])
 
-    dist.all_reduce(on_the_ring := squared_errors(shard_of(lengths, state)))
-    return float((on_the_ring / squared_errors(shard_of(lengths, None))).max().sqrt())
+    dist.all_reduce(on_the_ring := squared_errors(Shard.of_row(lengths, state)))
+    return float((on_the_ring / squared_errors(Shard.of_row(lengths, None))).max().sqrt())
 
 
 if __name__ == "__main__":

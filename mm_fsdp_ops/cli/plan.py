@@ -21,6 +21,10 @@ RECURRENT_HEADERS = ("U x R", "state MB", "recurrent ms", "of ideal", "together 
 RECURRENT_LEGEND = """\
 state MB, recurrent ms: one recurrent layer, forward and backward. together: {recurrent} of those and one of attention.
 """
+SPARSE_HEADERS = ("U x R", "fetched MB", "sparse ms", "of ideal")
+SPARSE_LEGEND = """\
+fetched MB, sparse ms: one layer that picks {picks} keys, forward and backward. The table above is for a dense layer.
+"""
 TOO_WIDE = "*: too many messages to replay, so one rank with even steps stands for the ring."
 
 
@@ -40,6 +44,7 @@ TOO_WIDE = "*: too many messages to replay, so one rank with even steps stands f
 @click.option(
     "--state", type=(SIZE, SIZE, SIZE), default=(32, 128, 128), metavar="H K V", help="Of a --recurrent layer."
 )
+@click.option("--picks", type=SIZE, help="Make the attention sparse: an indexer picks so many keys.")
 @output.machine_options
 @click.option("--launch-us", type=DELAY, default=5.0, help="A device's least time for an operation.")
 @click.option("--latency-us", type=DELAY, default=40.0, help="The least time of a transfer.")
@@ -55,22 +60,27 @@ def plan(lengths: tuple[str, ...], file: Path | None, mix: str | None, as_json: 
     if sum(map(bool, (lengths, file, mix))) != 1:
         raise InputError("Give the document lengths in one way: as arguments, with --file or with --mix.")
     given = [] if mix else read_lengths(file) if file else parse_lengths("\t".join(lengths), "LENGTHS")
-    from mm_fsdp_ops.bench import cost, plots, recurrent_cost
+    from mm_fsdp_ops.bench import cost, plots, recurrent_cost, sparse_cost
     from mm_fsdp_ops.ops import workloads
 
     sizes = workloads.sample_lengths(*workloads.MIXES[mix], options["tokens"], seed=0) if mix else given
     heads = workloads.Heads(options["heads"], options["kv_heads"], options["head_dim"])
     machine = cost.Machine(*(options[name] for name in cost.Machine._fields))
-    state, windows = recurrent_cost.State(*options["state"]), [None] + [0] * options["recurrent"]
-    costs, sketches, recurrent = [], [], []
+    state, windows = (
+        recurrent_cost.State(*options["state"]),
+        [options["picks"] and -options["picks"]] + [0] * options["recurrent"],
+    )
+    costs, sketches, recurrent, sparse = [], [], [], []
     for split in cost.plans(sizes, options["ranks"], not options["bidirectional"], windows):
         estimate, timelines = cost.cost_of(split, heads, machine, options["max_fetched_keys"])
         costs.append(estimate)
         sketches.append(plots.Sketch.of(split, timelines))
         if options["recurrent"]:
             recurrent.append(recurrent_cost.recurrent_cost(split, state, machine))
+        if options["picks"]:
+            sparse.append(sparse_cost.sparse_cost(split, sparse_cost.Sparse.like(options["picks"], heads), machine))
     classic = {} if options["bidirectional"] else cost.classic_shares(sizes, options["ranks"], heads, machine)
-    totals = [attention.seconds for attention in costs]
+    totals = [attention.seconds for attention in sparse or costs]
     for index, layer in enumerate(recurrent):
         totals[index] += options["recurrent"] * layer.seconds
     best = costs[totals.index(min(totals))]
@@ -84,11 +94,16 @@ def plan(lengths: tuple[str, ...], file: Path | None, mix: str | None, as_json: 
         }
         if recurrent:
             fields["recurrent"] = [layer._asdict() for layer in recurrent]
+        if sparse:
+            fields["sparse"] = [layer._asdict() for layer in sparse]
         advice = {"ulysses_size": best.ulysses, "ring_size": best.ring}
         output.say(output.as_text(output.report_of("plan", **fields, recommended=advice)))
     else:
         output.say(f"{len(sizes)} documents, {sum(sizes)} tokens, the longest {max(sizes)}; {heads} heads\n")
         output.say(output.table(map(_cells, costs), HEADERS, HEADERS[1:]) + "\n")
+        if sparse:
+            output.say(output.table(map(_sparse_cells, costs, sparse), SPARSE_HEADERS, SPARSE_HEADERS[1:]) + "\n")
+            output.say(SPARSE_LEGEND.format(**options))
         if recurrent:
             cells = map(_recurrent_cells, costs, recurrent, totals)
             output.say(output.table(cells, RECURRENT_HEADERS, RECURRENT_HEADERS[1:]) + "\n")
@@ -100,6 +115,11 @@ def plan(lengths: tuple[str, ...], file: Path | None, mix: str | None, as_json: 
         budget = f", max_fetched_keys={options['max_fetched_keys']}" if options["max_fetched_keys"] else ""
         output.say(f"Recommended: init_parallel_state(ulysses_size={best.ulysses}, ring_size={best.ring}{budget})")
     output.write(options["output"], lambda path: plots.plot_plans(sketches, costs, path))
+
+
+def _sparse_cells(attention: Any, layer: Any) -> list[str]:
+    figures = f"{layer.fetched_bytes / 1e6:.1f}", f"{layer.seconds * 1e3:.3f}", f"{layer.of_ideal:.0%}"
+    return [f"{attention.ulysses} x {attention.ring}", *figures]
 
 
 def _recurrent_cells(attention: Any, layer: Any, total_seconds: float) -> list[str]:

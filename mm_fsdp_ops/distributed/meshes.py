@@ -130,12 +130,12 @@ def destroy_groups(state: ParallelState) -> None:
 
 
 @contextmanager
-def every_split(device_type: str, timeout: float = 600) -> Iterator[list[ParallelState]]:
+def every_split(device_type: str, timeout: float = 600, **options: Any) -> Iterator[list[ParallelState]]:
     """A state for each U x R of the whole world, side by side, to compare them. None of them is made current."""
     states: list[ParallelState] = []
     try:
         for ulysses, ring in factor_pairs(int(os.environ["WORLD_SIZE"])):
-            states.append(make_state(ulysses, ring, device_type=device_type, timeout=timeout))
+            states.append(make_state(ulysses, ring, device_type=device_type, timeout=timeout, **options))
         yield states
     finally:
         while states:

@@ -8,6 +8,11 @@ from mm_fsdp_ops.emulator.fusion_attention.operators import npu_fusion_attention
 from mm_fsdp_ops.emulator.grouped_matmul import npu_grouped_matmul
 from mm_fsdp_ops.emulator.rms_norm import npu_rms_norm, npu_rms_norm_backward
 from mm_fsdp_ops.emulator.rotary_mul import npu_rotary_mul, npu_rotary_mul_backward
+from mm_fsdp_ops.emulator.sparse_attention import (
+    npu_lightning_indexer,
+    npu_sparse_flash_attention,
+    npu_sparse_flash_attention_grad,
+)
 from mm_fsdp_ops.emulator.swiglu import npu_swiglu, npu_swiglu_backward
 from mm_fsdp_ops.emulator.token_permute import (
     npu_moe_token_permute,
@@ -22,6 +27,7 @@ __all__ = [
     "npu_fusion_attention",
     "npu_fusion_attention_grad",
     "npu_grouped_matmul",
+    "npu_lightning_indexer",
     "npu_moe_token_permute",
     "npu_moe_token_permute_grad",
     "npu_moe_token_unpermute",
@@ -30,6 +36,8 @@ __all__ = [
     "npu_rms_norm_backward",
     "npu_rotary_mul",
     "npu_rotary_mul_backward",
+    "npu_sparse_flash_attention",
+    "npu_sparse_flash_attention_grad",
     "npu_swiglu",
     "npu_swiglu_backward",
 ]

@@ -31,6 +31,7 @@ from mm_fsdp_ops.patches.transformers import loss
 from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, add_hook
 from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
 from mm_fsdp_ops.patches.transformers.structure import is_stock_class, predicts_tokens, submodels, uses_loss_function
+from mm_fsdp_ops.patches.transformers.support import remedy_for_stock_attention
 from mm_fsdp_ops.sequence.documents import has_boundaries
 from mm_fsdp_ops.sequence.record import RECORD_KEY, shard_in
 from mm_fsdp_ops.sequence.scope import Scope
@@ -74,8 +75,7 @@ def check_model(model: nn.Module) -> None:
     implementation = _implementation(model)
     if implementation is not None and not is_ours(implementation):
         raise UnsupportedError(
-            f"{class_name(next(submodels(model)))} runs {implementation} attention. Apply the patch, then load the "
-            "model with attn_implementation='flash_attention_2'."
+            f"{class_name(next(submodels(model)))} runs {implementation} attention. {remedy_for_stock_attention(model)}"
         )
     watch(model)
     verdict = _check_at_setup(model, asked_for=True)

@@ -4,7 +4,7 @@ Importing this package does not import torch.
 """
 
 from mm_fsdp_ops.core.registry import Registry
-from mm_fsdp_ops.ops import attention, experts, loss, recurrence, rms_norm, rope, swiglu
+from mm_fsdp_ops.ops import attention, experts, loss, recurrence, rms_norm, rope, sparse_attention, swiglu
 
 REGISTRY = Registry(
     attention.OPERATOR,
@@ -14,5 +14,6 @@ REGISTRY = Registry(
     experts.OPERATOR,
     loss.OPERATOR,
     recurrence.OPERATOR,
+    sparse_attention.OPERATOR,
 )
 """Attention stays first: `doctor` takes the effective backend from the first operator."""

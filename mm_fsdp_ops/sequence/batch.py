@@ -52,8 +52,8 @@ def shard_batch(
         num_items_in_batch: What to divide the summed loss by. The default is the targets of this batch on all replicas.
         causal: False balances the work of bidirectional layers. Results are exact either way.
         check: False skips the checksum that catches ranks of one replica holding different batches.
-        windows: Each layer's `sliding_window`, None for full attention, or 0 for a recurrent layer. It only balances
-            the work of such a model better.
+        windows: Each layer's `sliding_window`, None for full attention, 0 for a recurrent layer, or `-k` for a sparse
+            layer that picks `k` keys. It only balances the work of such a model better.
 
     Returns:
         A new dictionary to pass whole, as `model(**result)`, on this rank's device. Its `batch_record` holds what

@@ -1,6 +1,7 @@
 """Moves rows of a tensor from the ranks that hold them to the ranks that want them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,10 +32,26 @@ class Fetch:
         self._sent = sent_to(device, np.concatenate(sent))
         self._order = sent_to(device, sources.argsort(kind="stable").argsort())
         self._group = group
+        self.rows_exchanged = tuple(sum(counts) - counts[own_rank] for counts in (self._outgoing, self._incoming))
+        """How many go to other ranks, and how many come from them."""
 
     def __call__(self, rows: Tensor) -> Tensor:
         """Rows past those that this rank holds are ignored."""
-        sent = rows.index_select(0, self._sent)
+        sent = _Copies.apply(rows, self._sent) if rows.requires_grad else rows.index_select(0, self._sent)
         if self._group is None:
             return sent
         return all_to_all(sent, self._outgoing, self._incoming, self._group).index_select(0, self._order)
+
+
+class _Copies(torch.autograd.Function):
+    """`index_select`, whose own backward pass would add up the gradients of many readers in 16 bits."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, index: Tensor) -> Tensor:
+        ctx.index, ctx.shape = index, rows.shape
+        return rows.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
+        return wide.new_zeros(ctx.shape).index_add_(0, ctx.index, wide).to(grad.dtype), None

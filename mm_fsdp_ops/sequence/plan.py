@@ -23,7 +23,7 @@ from mm_fsdp_ops.sequence.work import CONTINUING_SURCHARGE, RECURRENT_TOKEN, tok
 MAX_DOCUMENTS, MAX_RANKS = 2**20, 2**16
 """A plan's memory grows with these two, and not with the tokens."""
 RECURRENT = 0
-"""In `windows`, a recurrent layer."""
+"""In `windows`, a recurrent layer. A negative number is a sparse layer that picks so many keys."""
 SLACKS_IF_RECURRENT = WORK_SLACK, 0.15, 1.0
 """A cut slows recurrent layers down, so it may pay to leave attention less balanced. Each of these is tried."""
 
@@ -104,6 +104,10 @@ class Plan:
         starts, stops = ((starts + bound - earlier).clip(starts, stops) for bound in (first, end))
         return torch.from_numpy(concatenated_ranges(self.offsets[documents] + starts, stops - starts))
 
+    def tokens_at(self, documents: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """The global token at each of these positions of these documents."""
+        return self.offsets[documents] + positions
+
     def ranks_of(self, tokens: np.ndarray) -> np.ndarray:
         """The rank that holds each of these global tokens."""
         documents, starts, stops = np.array([piece for pieces in self.pieces for piece in pieces]).T
@@ -129,7 +133,7 @@ class Plan:
         """For each ring rank, the keys that it fetches from others in the forward pass of such a layer."""
         counts = []
         for pieces in self.pieces:
-            read = {document: stop if self.causal else self.lengths[document] for document, _, stop in pieces}
+            read = {document: stop if self.causal else self.lengths[document] for document, _, stop in sorted(pieces)}
             counts.append(sum(read.values()) - sum(stop - start for _, start, stop in pieces))
         return tuple(counts)
 
@@ -181,8 +185,8 @@ def plan_sequence(
         lengths: The number of tokens in each document.
         ring_size, ulysses_size: The shape of the group, as for `init_parallel_state`.
         causal: False balances the work of bidirectional layers.
-        windows: Each layer's `sliding_window`, None for full attention, or 0 for a recurrent layer. With recurrent
-            layers, fewer documents are cut. The default is full attention in all.
+        windows: Each layer's `sliding_window`, None for full attention, 0 for a recurrent layer, or `-k` for a sparse
+            layer that picks `k` keys. With recurrent layers, fewer documents are cut. The default is full attention.
 
     Returns:
         A `Plan`. `token_indices(rank)` gives the tokens that a rank holds, in its order, counted from 0 over all the
@@ -192,7 +196,7 @@ def plan_sequence(
 
     Raises:
         InputError: If a length is negative or no integer, the lengths add up to 0 or to 2**31 or more, there are more
-            than 2**20 of them, a size is not a positive integer, a window is negative, or U x R is more than 2**16.
+            than 2**20 of them, a size is not a positive integer, a window is no integer, or U x R is over 2**16.
     """
     sizes = _checked_lengths(lengths)
     for name, size in ("ring_size", ring_size), ("ulysses_size", ulysses_size):
@@ -203,11 +207,14 @@ def plan_sequence(
     layers = checked_windows(windows)
     attending = [window for window in layers if window != RECURRENT]
     costs = token_costs(sizes, causal, attending)
-    slacks = SLACKS_IF_RECURRENT if RECURRENT in layers and ring_size > 1 else [WORK_SLACK]
-    placements = [_pieces_of(balance(sizes, costs, ring_size, slack), causal) for slack in slacks]
+    # A sparse layer trades no heads, so each rank of a Ulysses group needs a balanced share of its own.
+    shares = ulysses_size if any(window is not None and window < 0 for window in layers) else 1
+    slacks = SLACKS_IF_RECURRENT if RECURRENT in layers and ring_size * shares > 1 else [WORK_SLACK]
+    placements = [_pieces_of(balance(sizes, costs, ring_size * shares, slack), causal) for slack in slacks]
     if len(placements) > 1:
         placements.sort(key=lambda pieces: _time_in_pairs(pieces, costs, len(attending), layers.count(RECURRENT)))
-    return Plan(tuple(sizes.tolist()), placements[0], ulysses_size, causal)
+    pieces = (sum(placements[0][first : first + shares], ()) for first in range(0, ring_size * shares, shares))
+    return Plan(tuple(sizes.tolist()), tuple(pieces), ulysses_size, causal)
 
 
 def _pieces_of(shares: Shares, causal: bool) -> tuple[tuple[Piece, ...], ...]:
@@ -237,10 +244,10 @@ def checked_windows(windows: Any) -> list[int | None]:
     if windows is None:
         return [None]
     is_list = isinstance(windows, list | tuple) and len(windows) > 0
-    if not (is_list and all(size is None or (isinstance(size, Integral) and int(size) >= 0) for size in windows)):
+    if not (is_list and all(size is None or isinstance(size, Integral) for size in windows)):
         raise InputError(
-            f"windows is {windows!r:.80}. Pass a list with each layer's window, None for full attention, or 0 for a "
-            "recurrent layer."
+            f"windows is {windows!r:.80}. Pass a list with each layer's window, None for full attention, 0 for a "
+            "recurrent layer, or -k for a sparse layer that picks k keys."
         )
     return [size and int(size) for size in windows]
 

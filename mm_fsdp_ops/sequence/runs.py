@@ -23,6 +23,7 @@ class Runs(NamedTuple):
     """Its first token, among the plan's."""
     position: np.ndarray
     """Its first token's position in its document."""
+    document: np.ndarray
 
     @classmethod
     def of(cls, shard: Shard) -> Runs:
@@ -41,7 +42,7 @@ class Runs(NamedTuple):
         piece, rank = (np.searchsorted(among, firsts, "right") - 1 for among in (piece_edges, rank_edges))
         position = starts[piece] + firsts - piece_edges[piece]
         first_token = plan.offsets[documents[piece]] + position
-        table = cls(rank, firsts - rank_edges[rank], np.diff(edges), first_token, position)
+        table = cls(rank, firsts - rank_edges[rank], np.diff(edges), first_token, position, documents[piece])
         return cls(*(column[table.first_token.argsort()] for column in table))
 
     @property

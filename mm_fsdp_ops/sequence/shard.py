@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch.distributed import ProcessGroup
 
 from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.sequence.documents import Documents
-from mm_fsdp_ops.sequence.plan import Piece, Plan
+from mm_fsdp_ops.sequence.plan import Piece, Plan, plan_sequence
 
 
 class Shard:
@@ -52,6 +53,12 @@ class Shard:
         lengths = tuple(documents.lengths.tolist())
         pieces = tuple(Piece(document, 0, length) for document, length in enumerate(lengths))
         return cls(Plan(lengths, (pieces,)), None, documents.shape, documents.kept, documents.holes)
+
+    @classmethod
+    def of_row(cls, lengths: Sequence[int], state: ParallelState | None) -> Shard:
+        """One packed row with no padding, as checks and benchmarks need it."""
+        sizes = (state.ring_size, state.ulysses_size) if state else (1, 1)
+        return cls(plan_sequence(lengths, *sizes), state, (1, sum(lengths)), np.arange(sum(lengths)))
 
     def __repr__(self) -> str:
         return f"Shard({self.count} of {len(self.kept)} tokens, rank {self.rank} of {len(self.plan.token_counts)})"

@@ -25,15 +25,19 @@ RECURRENT_FORWARD, WIDENED = 0.25, 1.7
 """The forward pass's assumed share of that time, and the delta rule's FLOPs with values that are twice as wide."""
 CONTINUING_SURCHARGE = RECURRENT_FORWARD * WIDENED
 """A run that continues a document takes one more forward pass, with such values. Mamba's scans pay a little less."""
+INDEXER_SHARE = 1 / 32
+"""An indexer's FLOPs for a pair, as a share of attention's. It is 1/28 in Qwen4 and 1/60 in GLM-5."""
 
 
 def token_costs(lengths: np.ndarray, causal: bool, windows: Sequence[int | None]) -> np.ndarray:
-    """For each document, the pairs that a token costs on average over the layers. None is a layer with no window."""
+    """For each document, the pairs that a token costs on average over the layers. `windows` is the planner's."""
     if not windows:
         return np.ones(len(lengths))
     total = np.zeros(len(lengths))
     for window, layers in Counter(windows).items():
-        side = None if window is None else min(window, 2**31) - 1
+        side = None if window is None else min(abs(window), 2**31) - 1
+        if window is not None and window < 0:  # It reads as many keys as a window would, and scores them all.
+            total += layers * INDEXER_SHARE * computed_pairs(lengths, lengths, None, 0)
         total += layers * computed_pairs(lengths, lengths, side, 0 if causal else side)
     return total / len(windows) / np.maximum(lengths, 1)
 

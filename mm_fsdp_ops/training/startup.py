@@ -24,6 +24,7 @@ from mm_fsdp_ops.patches.transformers import (
     neftune,
     refusals,
     registration,
+    sparse,
     stock_attention,
 )
 
@@ -39,8 +40,8 @@ def apply_transformers_attention_patch(
     Call it once at startup, before loading a model.
 
     Args:
-        backend: `auto`, `npu`, `flash-attn`, `liger`, `fla`, `torch` or `npu-emulated`. `auto` goes by the tensors'
-            device.
+        backend: `auto`, `npu`, `flash-attn`, `liger`, `fla`, `trl`, `torch` or `npu-emulated`. `auto` goes by the
+            tensors' device.
         strict: A call that no fused kernel can run raises, and does not take the fallback.
         skip_families: Model families, such as `qwen3_5`, whose hooks to leave out because a new transformers has
             broken them.
@@ -61,6 +62,7 @@ def apply_transformers_attention_patch(
     if skip_families and not set(skip_families) <= known | _families_of_transformers():
         raise InputError(f"skip_families is {skip_families!r}. Pass a list of folders in transformers.models.")
     install_mixers = functools.partial(mixers.install, skipped_families=skip_families)
+    install_sparse = functools.partial(sparse.install, skipped_families=skip_families, own_hooks=models.INDEXERS)
     install_towers = functools.partial(any_tower.install, skipped_families=skip_families)
     return MANAGER.apply(
         [
@@ -70,6 +72,7 @@ def apply_transformers_attention_patch(
             Patch("transformers.forward", forward.install, ("transformers.loading",)),
             Patch("transformers.hooks", _install_hooks, ("transformers.forward",)),
             Patch("transformers.mixers", install_mixers, ("transformers.hooks",)),
+            Patch("transformers.sparse", install_sparse, ("transformers.hooks",)),
             Patch("transformers.towers", install_towers, ("transformers.hooks",)),
             Patch("trl.generation_size", generation_size.install),
             Patch("verl.engines", verl_engines.install, ("transformers.hooks",)),

@@ -34,6 +34,9 @@ FAMILIES = (
     Family("qwen2_5_vl", "Qwen2_5_VL"),
     Family("qwen3_5", "Qwen3_5"),
     Family("qwen3_5_moe", "Qwen3_5Moe"),
+    Family("qwen4", "Qwen4"),
+    Family("qwen4_moe", "Qwen4Moe"),
+    Family("qwen4_exp", "Qwen4Exp"),
 )
 
 

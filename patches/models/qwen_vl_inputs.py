@@ -13,7 +13,17 @@ from mm_fsdp_ops.patches.models.text_inputs import text_row
 from mm_fsdp_ops.sequence.documents import IGNORED
 
 SECONDS = "second_per_grid_ts"
-POSITIONED = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+POSITIONED = (
+    "qwen2_vl",
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen4",
+    "qwen4_moe",
+    "qwen4_exp",
+)
 """The model types that are shown to read `[4, rows, tokens]` positions, and to need only grids to make them."""
 
 

@@ -8,8 +8,10 @@ from __future__ import annotations
 import functools
 import importlib.util
 import inspect
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -69,6 +71,19 @@ def on_model_classes(editor: Editor, action: Callable[[type], None]) -> None:
     for model_class in subclasses_of(locate("transformers.modeling_utils:PreTrainedModel")):
         action(model_class)
     editor.wrap(LOAD_CHECK, wrap)
+
+
+def on_modelling_files(editor: Editor, skipped_families: Collection[str], action: Callable[[ModuleType], None]) -> None:
+    """Call `action` once on each of transformers' files that defines a model, now or when a model is first built."""
+    seen: set[str] = set()
+
+    def look_at(model_class: type) -> None:
+        for name in {parent.__module__ for parent in model_class.__mro__} - seen:
+            seen.add(name)
+            if name.startswith("transformers.models.") and name.split(".")[2] not in skipped_families:
+                action(sys.modules[name])
+
+    on_model_classes(editor, look_at)
 
 
 def hooks_of(model: object) -> dict[str, Hook]:

@@ -17,10 +17,10 @@ from torch import Tensor
 
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.registry import TORCH
-from mm_fsdp_ops.ops.recurrence.cases import shard_of
 from mm_fsdp_ops.ops.recurrence.entry import Recurrence
 from mm_fsdp_ops.ops.recurrence.interface import Options, Tokens
 from mm_fsdp_ops.patches.fusion.probe import in_clean_thread
+from mm_fsdp_ops.sequence.shard import Shard
 
 Stock = Callable[..., Any]
 
@@ -165,7 +165,7 @@ def is_the_usual_function(name: str, function: Stock) -> bool:
 
     def agrees() -> bool:
         args, kwargs = _example(name)
-        shard = shard_of([5], None)
+        shard = Shard.of_row([5], None)
         results = ours(Recurrence(shard, torch.device("cpu"), TORCH), stock, *args, **kwargs), stock(*args, **kwargs)
         actual, expected = (result[0] if isinstance(result, tuple) else result for result in results)
         return actual.shape == expected.shape and torch.allclose(actual, expected, rtol=1e-4, atol=1e-5)

@@ -25,8 +25,8 @@ from mm_fsdp_ops.core.patching import Editor, names_used_by
 from mm_fsdp_ops.ops.recurrence.entry import Recurrence
 from mm_fsdp_ops.ops.recurrence.interface import Options, Tokens
 from mm_fsdp_ops.patches.transformers import mixer_functions as functions
-from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, HOOKS, RECURRENCE, on_model_classes, shard_of
-from mm_fsdp_ops.patches.transformers.structure import own_modules
+from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, HOOKS, RECURRENCE, on_modelling_files, shard_of
+from mm_fsdp_ops.patches.transformers.structure import classes_in, own_modules
 from mm_fsdp_ops.sequence.documents import refuse_unread_boundaries, tokens_of
 from mm_fsdp_ops.sequence.scope import Scope
 
@@ -54,15 +54,19 @@ _running: ContextVar[_Plan | None] = ContextVar("mm_fsdp_ops.mixers", default=No
 
 
 def install(editor: Editor, skipped_families: Collection[str]) -> None:
-    seen: set[str] = set()
+    on_modelling_files(editor, skipped_families, functools.partial(_install_in, editor))
 
-    def look_at(model_class: type) -> None:
-        for name in {parent.__module__ for parent in model_class.__mro__} - seen:
-            seen.add(name)
-            if name.startswith("transformers.models.") and name.split(".")[2] not in skipped_families:
-                _install_in(editor, sys.modules[name])
 
-    on_model_classes(editor, look_at)
+def add_mixer(editor: Editor, layer_class: Any, calls: int) -> None:
+    """`calls` is how many of the shared functions its forward reaches."""
+    editor.set(_CALLS, layer_class, calls)
+    editor.set(layer_class, "forward", _as_mixer(layer_class.forward), watched=False)
+
+
+def running_recurrence() -> Recurrence | None:
+    """The batch's, inside a mixer that is not left to the stock code."""
+    plan = None if torch.compiler.is_compiling() else _running.get()
+    return None if plan is None else plan.recurrence
 
 
 def is_mixer(module: nn.Module) -> bool:
@@ -77,6 +81,8 @@ def has_no_attention(model_class: type) -> bool:
 
 def state_shape(mixer: nn.Module, hidden_size: int) -> tuple[int, int, int] | None:
     """The heads and two widths of the state of a mixer on the meta device, or None if it only convolves."""
+    if _calls_of(mixer) == 1:
+        return None
     watcher: Any = _StateWatcher()
     weight = next(mixer.parameters())
     with _running_with(_Plan(watcher)), torch.no_grad():
@@ -105,9 +111,7 @@ def _install_in(editor: Editor, module: ModuleType) -> None:
     names = vars(module)
     if functions.CONVOLUTION not in names:  # Every kind of mixer has a convolution.
         return
-    classes: list[Any] = [
-        item for item in names.values() if isinstance(item, type) and item.__module__ == module.__name__
-    ]
+    classes = classes_in(module)
     mixers = {item: calls for item in classes if "forward" in vars(item) and (calls := _count_calls(item, names))}
     defined = [name for name in functions.REPLACEMENTS if _is_defined_in(names, name)]
     if not mixers or not all(functions.is_the_usual_function(name, names[name]) for name in defined):
@@ -119,8 +123,7 @@ def _install_in(editor: Editor, module: ModuleType) -> None:
         editor.set(module, name, _diverted(names[name], functions.no_shortcut), watched=False)
     for item in classes:
         if item in mixers:
-            editor.set(_CALLS, item, mixers[item])
-            editor.set(item, "forward", _as_mixer(item.forward), watched=False)
+            add_mixer(editor, item, mixers[item])
         elif issubclass(item, GradientCheckpointingLayer) and "forward" in vars(item):
             editor.set(item, "forward", _as_layer(item.forward), watched=False)
             editor.set(item, "__call__", _passing_plan(item.__call__), watched=False)

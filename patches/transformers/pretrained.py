@@ -16,7 +16,9 @@ from torch import Tensor
 from transformers.utils import cached_file
 
 from mm_fsdp_ops.core.errors import InputError, MMError, UnsupportedError
+from mm_fsdp_ops.core.log import warn_once
 from mm_fsdp_ops.core.patching import Editor
+from mm_fsdp_ops.patches.transformers.support import StockAttentionOnlyError
 
 WEIGHTS = "model.safetensors"
 ATTENTION = "flash_attention_2"
@@ -84,6 +86,7 @@ class Checkpoint:
     def __init__(self, name: str, revision: str | None = None, config: Any = None, model_class: Any = None) -> None:
         self.name, self._revision = name, revision
         self._has_own_config = config is None
+        self._attention: str | None = ATTENTION
         self.new_weights: list[str] = []
         """The weights of a new head, which `build` has initialised."""
         if config is not None and not isinstance(config, transformers.PretrainedConfig):
@@ -154,7 +157,12 @@ class Checkpoint:
         if make is None:
             raise InputError(f"model_class is {model_class!r}. Pass a model class of transformers, or an Auto class.")
         with self._reporting_errors(), torch.device("meta"):
-            return make(copy.deepcopy(self._config_for(model_class)), attn_implementation=ATTENTION, dtype=dtype)
+            try:
+                return make(copy.deepcopy(self._config_for(model_class)), attn_implementation=ATTENTION, dtype=dtype)
+            except StockAttentionOnlyError as error:
+                warn_once(f"{error.obstacle} It runs on transformers' own attention, without context parallelism.")
+                self._attention = None
+                return make(copy.deepcopy(self._config_for(model_class)), dtype=dtype)
 
     def _config_for(self, model_class: Any) -> Any:
         """A class may be one part of the checkpoint's model, as an Omni model's thinker is, and take that part's."""
@@ -169,7 +177,7 @@ class Checkpoint:
     def build(self, model_class: Any, weights: Mapping[str, Tensor], dtype: torch.dtype) -> Any:
         """The stock model, with `weights` renamed, joined and cast as `from_pretrained` does it."""
         empty = self.on_meta(model_class, dtype)
-        options = {"attn_implementation": ATTENTION, "ignore_mismatched_sizes": True, "output_loading_info": True}
+        options = {"attn_implementation": self._attention, "ignore_mismatched_sizes": True, "output_loading_info": True}
         with self._reporting_errors(), self._refusing_missing_layers(type(empty)), _without_loader_threads():
             model, report = type(empty).from_pretrained(
                 None, config=empty.config, state_dict=dict(weights), dtype=dtype, **options

@@ -14,10 +14,11 @@ from torch import nn
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.patching import Editor
 from mm_fsdp_ops.distributed import state as parallel
-from mm_fsdp_ops.patches.transformers import keywords, mixers, stock_attention
+from mm_fsdp_ops.patches.transformers import keywords, mixers, sparse, stock_attention
 from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, RECURRENCE, add_step, hooks_of
 from mm_fsdp_ops.patches.transformers.names import is_ours
 from mm_fsdp_ops.patches.transformers.structure import balances, is_stock, media_in, own_modules, submodels
+from mm_fsdp_ops.patches.transformers.support import remedy_for_stock_attention
 from mm_fsdp_ops.patches.transformers.towers import host_in, language_model_of
 from mm_fsdp_ops.sequence import recent_shards
 from mm_fsdp_ops.sequence.cpu_copies import cpu_copies, values_of, values_on_cpu
@@ -26,7 +27,7 @@ from mm_fsdp_ops.sequence.media import PackedMedia
 from mm_fsdp_ops.sequence.record import RECORD_KEY, record_of, shard_in
 from mm_fsdp_ops.sequence.scope import Scope
 
-_BESIDE_MIXERS = re.compile("Rglru|DeltaNet|Lightning|Conv1d|ShortConv|Indexer|N[Gg]ram")
+_BESIDE_MIXERS = re.compile("Rglru|DeltaNet|Lightning|Conv1d|ShortConv|Indexer|V4.*Compressor|N[Gg]ram")
 """What is still refused in a model whose mixers are hooked. Its other classes may be named after those mixers."""
 _MIXER_NAMES = re.compile(f"Mamba|Recurrent|LinearAttention|{_BESIDE_MIXERS.pattern}")
 _READ_PADDING = ("recurrent_gemma",)
@@ -190,9 +191,9 @@ def _check_attention(model: Any, scope: Scope, arguments: dict[str, Any], output
     """Raise if the outermost model's attention never learnt of the shard or the documents."""
     implementation = model.config.get_text_config()._attn_implementation
     if not (is_ours(implementation) or is_ours(model.config._attn_implementation) or scope.is_sharded):
-        stock_attention.require_documents_found(implementation, scope, arguments)
+        stock_attention.require_documents_found(model, implementation, scope, arguments)
     if scope.boundaries.shard is not None and not scope.attended_across_ranks:
-        _refuse_sharding(scope.model, "never called the patched attention", "Load it with flash_attention_2.")
+        _refuse_sharding(scope.model, "never called the patched attention", remedy_for_stock_attention(model))
     return output
 
 
@@ -205,7 +206,7 @@ def _sharding_problems(
 ) -> Iterator[tuple[str, str]]:
     config, shard = model.config.get_text_config(), scope.boundaries.shard
     if not is_ours(config._attn_implementation):
-        yield f"runs {config._attn_implementation} attention", "Load it with attn_implementation='flash_attention_2'."
+        yield f"runs {config._attn_implementation} attention", remedy_for_stock_attention(model)
     if not takes_positions or model.config.is_encoder_decoder or getattr(config, "alibi", False):
         yield "derives positions from the length of its input", _UNSHARDED
     if shard is None and balances(model, arguments):
@@ -247,9 +248,15 @@ def length_dependent_ropes(config: Any) -> Iterator[tuple[str, int]]:
 def _unhandled_mixer(model: nn.Module) -> str | None:
     if language_model_of(model) is not None:  # Its own layers belong to the towers.
         return None
-    if RECURRENCE not in hooks_of(model):
+    has_recurrences, has_picks = RECURRENCE in hooks_of(model), sparse.is_served(type(model))
+    if not (has_recurrences or has_picks):
         return _token_mixer(model)
-    return _token_mixer(model, _BESIDE_MIXERS, skipping=mixers.is_mixer)
+    runs_ours = is_ours(model.config._attn_implementation)
+
+    def is_handled(module: nn.Module) -> bool:
+        return mixers.is_mixer(module) or (runs_ours and sparse.is_sparse(module))
+
+    return _token_mixer(model, _BESIDE_MIXERS if has_recurrences else _MIXER_NAMES, skipping=is_handled)
 
 
 def _token_mixer(

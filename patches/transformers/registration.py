@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from torch import nn
-
-from mm_fsdp_ops.core.errors import PatchError, UnsupportedError
-from mm_fsdp_ops.core.patching import Editor, locate, names_used_by
+from mm_fsdp_ops.core.errors import PatchError
+from mm_fsdp_ops.core.patching import Editor, locate
 from mm_fsdp_ops.ops.attention.entry import flash_attention_forward
-from mm_fsdp_ops.patches.transformers import availability, mixers, pretrained
+from mm_fsdp_ops.patches.transformers import availability, pretrained, support
 from mm_fsdp_ops.patches.transformers.hooks import LOAD_CHECK
 from mm_fsdp_ops.patches.transformers.masks import layer_mask
 from mm_fsdp_ops.patches.transformers.names import (
@@ -25,7 +22,6 @@ from mm_fsdp_ops.patches.transformers.names import (
     attention_with_sp,
     is_ours,
 )
-from mm_fsdp_ops.patches.transformers.towers import placeholders_of
 
 MASK_FUNCTIONS = "transformers.masking_utils:ALL_MASK_ATTENTION_FUNCTIONS"
 _ASKING_ABOUT_FLASH = (
@@ -69,9 +65,10 @@ def install_loading(editor: Editor) -> None:
                 _register(editor, attn_implementation, attention_with_sp, watched=False)
             if not (editor.active and is_ours(attn_implementation)):
                 return check(self, attn_implementation, *args, **kwargs)
-            if _is_tower_without_flash(type(self)):
+            if support.is_tower_without_flash(type(self)):
                 return check(self, None, *args, **kwargs)
-            require_registry_use(type(self), self.config)
+            if obstacle := support.obstacle_to_our_attention(type(self), self.config):
+                raise support.StockAttentionOnlyError(obstacle + support.StockAttentionOnlyError.REMEDY)
             return attn_implementation
 
         return check_implementation
@@ -98,42 +95,3 @@ def _allow_overlays(editor: Editor) -> None:
     for module in _ASKING_ABOUT_FLASH:
         with suppress(PatchError):  # Older releases lack the function or the family.
             editor.wrap(f"transformers.{module}:is_flash_attention_requested", unless_ours)
-
-
-def _supports_flash(model: type) -> bool:
-    return getattr(model, "_supports_flash_attn", False) or getattr(model, "_supports_flash_attn_2", False)
-
-
-def _is_tower_without_flash(model: Any) -> bool:
-    """A tower gets whole images or sounds, so any attention is right for it."""
-    if _supports_flash(model):
-        return False
-    if model.forward is nn.Module.forward:  # An image tokeniser may have only an `encode`.
-        return bool(model.main_input_name != "input_ids")
-    return not any(name.endswith("input_ids") for name in inspect.signature(model.forward).parameters)
-
-
-def require_registry_use(model: type, config: Any) -> None:
-    if mixers.has_no_attention(model):
-        return
-    remedy = "Load it by from_pretrained, with attn_implementation='sdpa' or 'eager'."
-    # A model with towers may lack the flag because of those, or of its image blocks. Its language model is asked next.
-    has_towers = config.get_text_config() is not config and placeholders_of(config) and not config.is_encoder_decoder
-    if not (_supports_flash(model) or has_towers):
-        raise UnsupportedError(f"{model.__name__} does not support flash attention in this transformers. {remedy}")
-    for base in model.__mro__:
-        if _calls_flash_attn_itself(base.__module__):
-            raise UnsupportedError(
-                f"{model.__name__} calls flash-attn itself and bypasses transformers' attention registry, so the patch "
-                f"cannot reach it. {remedy} A newer transformers may have moved it to the registry."
-            )
-
-
-@functools.cache
-def _calls_flash_attn_itself(module_name: str) -> bool:
-    """Such models import their kernel only where flash-attn is installed, so look at the names that they use."""
-    members = vars(sys.modules[module_name]).values() if module_name in sys.modules else ()
-    own = (x for x in members if (isinstance(x, type) or inspect.isfunction(x)) and x.__module__ == module_name)
-    forwards = (vars(x).get("forward", x) for x in own)
-    kernels = {"_flash_attention_forward", *(f"flash_attn{x}_func" for x in ("", "_varlen", "_varlen_qkvpacked"))}
-    return any(kernels.intersection(names_used_by(x)) for x in forwards)

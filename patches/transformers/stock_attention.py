@@ -16,6 +16,7 @@ from mm_fsdp_ops.core.patching import Editor
 from mm_fsdp_ops.patches.transformers.hooks import shard_of
 from mm_fsdp_ops.patches.transformers.mask_patterns import pattern_of
 from mm_fsdp_ops.patches.transformers.structure import media_in
+from mm_fsdp_ops.patches.transformers.support import remedy_for_stock_attention
 from mm_fsdp_ops.sequence.cpu_copies import values_on_cpu
 from mm_fsdp_ops.sequence.scope import SCOPE, Scope
 
@@ -66,7 +67,7 @@ def _note(documents: Tensor | None) -> Tensor | None:
     return documents
 
 
-def require_documents_found(implementation: str, scope: Scope, arguments: dict[str, Any]) -> None:
+def require_documents_found(model: Any, implementation: str, scope: Scope, arguments: dict[str, Any]) -> None:
     """Call this after the forward pass."""
     if scope.rows_are_documents():
         return
@@ -74,8 +75,8 @@ def require_documents_found(implementation: str, scope: Scope, arguments: dict[s
     if found is None or int((found[:, -1] + 1).sum()) != len(shard_of(scope, arguments).plan.lengths):
         raise UnsupportedError(
             f"{scope.model} runs {implementation} attention, which did not keep the packed documents apart: it looks "
-            "for them only in position_ids, and only if there is no attention_mask and no cache. Load it with "
-            "attn_implementation='flash_attention_2'."
+            "for them only in position_ids, and only if there is no attention_mask and no cache. "
+            + remedy_for_stock_attention(model)
         )
     if scope.misplaces_overlay and _marks_tokens(scope, arguments):
         raise UnsupportedError(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -14,6 +15,13 @@ from mm_fsdp_ops.sequence.media import is_media
 from mm_fsdp_ops.sequence.plan import RECURRENT
 
 _TOWER_SETTINGS = ("patch_size", "num_mel_bins")
+SPARSE_KINDS = "indexed_attention", "compressed_sparse_attention", "heavily_compressed_attention"
+"""Among a config's `layer_types`."""
+
+
+def classes_in(module: ModuleType) -> list[Any]:
+    """Those that a modelling file defines, and not those that it imports."""
+    return [item for item in vars(module).values() if isinstance(item, type) and item.__module__ == module.__name__]
 
 
 def is_stock_tower(attention: object) -> bool:
@@ -55,8 +63,23 @@ def windows_of(config: Any) -> list[int | None] | None:
     if not isinstance(window, int) or window < 1:
         window = None
     by_kind = {"sliding_attention": window, "linear_attention": RECURRENT}
+    by_kind |= {kind: -keys for kind in SPARSE_KINDS if (keys := keys_picked(text, kind))}
     windows = [by_kind.get(kind) for kind in getattr(text, "layer_types", None) or ["sliding_attention"]]
     return windows if set(windows) != {None} else None
+
+
+def keys_picked(config: Any, kind: str) -> int:
+    """About how many keys a query reads in a sparse layer of this kind, or 0 if the config does not say."""
+
+    def setting(name: str) -> int:
+        return getattr(config, name, None) or 0
+
+    picked = (
+        setting("index_topk") or setting("indexer_budget") or setting("index_topk_blocks") * setting("index_block_size")
+    )
+    if kind == "indexed_attention":
+        return picked
+    return setting("sliding_window") + (picked if kind == "compressed_sparse_attention" else 0)
 
 
 def is_stock(function: Any) -> bool:

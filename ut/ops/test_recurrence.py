@@ -14,10 +14,11 @@ import mm_fsdp_ops as mm
 from mm_fsdp_ops.bench.prices import Machine
 from mm_fsdp_ops.bench.recurrent_cost import State, recurrent_cost
 from mm_fsdp_ops.ops.recurrence import tiles
-from mm_fsdp_ops.ops.recurrence.cases import FORMS, check_scan, shard_of
+from mm_fsdp_ops.ops.recurrence.cases import FORMS, check_scan
 from mm_fsdp_ops.ops.recurrence.entry import Recurrence
 from mm_fsdp_ops.ops.recurrence.interface import Tokens
 from mm_fsdp_ops.ops.tokenwise.suite import Draw
+from mm_fsdp_ops.sequence.shard import Shard
 from ut.ranks import run_ranks
 
 CPU = torch.device("cpu")
@@ -56,7 +57,7 @@ def _states_passed(ulysses, ring):
     for lengths in [8] * (4 * state.cp_size), [40], [160]:
         with mock.patch.object(dist, "all_to_all_single", counting):
             check_scan(DELTA_RULE, lengths, Draw(torch.float32, CPU), "torch", state)
-        modelled = recurrent_cost(shard_of(lengths, state).plan, State(2, 16, 32), Machine())
+        modelled = recurrent_cost(Shard.of_row(lengths, state).plan, State(2, 16, 32), Machine())
         bytes_by_case.append((sum(sent), modelled.state_bytes))
         sent.clear()
     return bytes_by_case
@@ -87,7 +88,7 @@ class Work(TorchDispatchMode):
 
 def work_of_backward(lengths):
     inputs = DELTA_RULE.draw(Draw(torch.float32, CPU), sum(lengths))
-    out = Recurrence(shard_of(lengths, None), CPU).scan(Tokens(*inputs), DELTA_RULE.options)
+    out = Recurrence(Shard.of_row(lengths, None), CPU).scan(Tokens(*inputs), DELTA_RULE.options)
     with Work() as work:
         out.backward(out.detach())
     return work
@@ -101,7 +102,7 @@ def test_bytes_grow_with_the_tokens_and_launches_not_with_the_documents():
 
 
 def test_keep_attention_keeps_a_recurrence_too():
-    recurrence = Recurrence(shard_of([9, 20], None), CPU)
+    recurrence = Recurrence(Shard.of_row([9, 20], None), CPU)
     gradients, calls = [], []
     for keeping in {}, {"context_fn": mm.keep_attention}:
         inputs = DELTA_RULE.draw(Draw(torch.float32, CPU), 29)

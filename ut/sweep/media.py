@@ -69,6 +69,7 @@ OVERRIDES = {
     "instructblip": _BLIP,
     "instructblipvideo": {"num_query_tokens": 2},
     "janus_vqgan": _CODES | {"num_embeddings": 8, "image_token_embed_dim": WIDTH},
+    "hy_v4_vl_text": {"qk_rope_head_dim": 8, "rope_parameters": shrink.ROPE},
     "llama4_text": {"attention_chunk_size": 6, "floor_scale": 4, "attn_scale": 0.5},
     "llama4_vision_model": {"intermediate_size": 4 * WIDTH},
     "molmo2": _MOLMO,

@@ -11,6 +11,8 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PretrainedConfig
 from ut.models import VOCAB
 
 LAYERS, WIDTH, HEADS, HEAD_DIM, WINDOW = 4, 32, 4, 8, 5
+INDEXER_HEADS = 24
+"""With few heads, their ReLUs make many scores 0, and stock code breaks such ties at random."""
 MOST_PARAMETERS = 5_000_000
 LAYER_COUNT = "num_hidden_layers|n_layers?|num_layers|(num_)?(en|de)coder_layers|num_blocks"
 
@@ -34,7 +36,8 @@ IF_SET = {
     ".*intermediate_size(_mlp)?|.*ffn_(dim|hidden_size)|d_ff|dff|dim_ff|d_inner|feed_forward_size|mlp_dim": 24,
     "(swa_)?num_attention_heads|n_heads?|num_heads|(num_)?(en|de)coder_attention_heads": HEADS,
     "linear_num(_value)?_heads": HEADS,
-    "linear_num_key_heads|index(er)?_n(um)?_heads|o_groups": 2,
+    "linear_num_key_heads|o_groups": 2,
+    "index(er)?_n(um)?_heads": INDEXER_HEADS,
     "(linear(_key|_value)?|index(er)?|global|qk_nope)_head_dim|d_head|dim_head|kv_channels|d_kv": HEAD_DIM,
     "qk_rope_head_dim|rotary_dim|d_rel": 4,
     "v_head_dim": 6,
@@ -53,7 +56,7 @@ IF_SET = {
 
 _GEMMA4 = {"global_head_dim": 16, "num_kv_shared_layers": 2}
 _INKLING = {"n_layers_per_attn_res_block": 1, "loop_layer_index_start": 1, "loop_layer_index_end": 3}
-_QWEN4 = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 8, "indexer_budget": 4}
+_QWEN4 = {"indexer_n_heads": INDEXER_HEADS, "indexer_kv_heads": 1, "indexer_head_dim": 8, "indexer_budget": 4}
 _QWEN4 |= {"indexer_compress_ratio": 2, "ple_layer_ids": [1], "ngram_vocab_size_base": 50, "split_ngram_parts": 1}
 _QWEN4 |= {"eos_token_id": 1}
 _DOTS3 = {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "swa_q_lora_rank": 8, "swa_kv_lora_rank": 8}
@@ -78,6 +81,8 @@ OVERRIDES = {
     "gemma3n_text": {"num_kv_shared_layers": 2, "intermediate_size": 24},
     "gemma4_text": _GEMMA4 | {"enable_moe_block": True, "moe_intermediate_size": 16},
     "gemma4_unified_text": _GEMMA4,
+    "glm5_next_text": {"index_topk": 4, "index_kpool": 2},
+    "glm_moe_dsa": {"indexer_types": ["full", "shared"] * 2},
     "got_ocr2_vision": {"image_size": 64},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
@@ -85,15 +90,19 @@ OVERRIDES = {
     "inkling2_loop_text": _INKLING,
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {"head_dim": 16, "index_layers": [1], "kv_source_layers": [0, 1, 2, 1], "index_pool_size": 8}
-    | {"index_compression": 2, "index_num_local_tokens": 2, "index_num_sink_tokens": 1},
+    | {"index_num_heads": 2, "index_compression": 2, "index_num_local_tokens": 2, "index_num_sink_tokens": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "block_multiple_of": 8},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"num_layers": 2, "head_dim": 4, "zero_expert_num": 2, "qk_head_dim": 12},
     "mamba2": {"num_heads": 8},
+    "minimax_m3_vl_text": {"layer_types": ["full_attention", "indexed_attention"] * 2, "index_n_heads": 2}
+    | {"index_block_size": 2, "index_topk_blocks": 3},
     "ministral3": {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.1}},
     "mllama_text_model": {"cross_attention_layers": [1]},
     "modernbert-decoder": {"local_attention": 2 * WINDOW},
     "qwen4_exp_text": _QWEN4,
+    "qwen4_moe_text": _QWEN4,
+    "qwen4_text": {"indexer_budget": 4, "indexer_compress_ratio": 2},
     "reformer": {"axial_pos_embds": False, "hash_seed": 0, "attention_head_size": HEAD_DIM},
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1, "layer_types": ["hybrid_sliding", "hybrid"] * 2},

@@ -66,7 +66,7 @@ def dry_run(job: Job, setup: Setup, depth: int | None = None) -> Usage:
     with fakes.alone_as(rank, job.ranks):
         init_parallel_state(**setup.state_options(), device_type="cpu")
         try:
-            local = shard_batch(batch_of(job), check=False)
+            local = shard_batch(batch_of(job), check=False, windows=job.windows)
             with fakes.faking(memory):
                 marks = _step(model, local, job, setup, memory)
         except MMError:

@@ -4,7 +4,6 @@ Floating-point tensors are fake: they have a shape and no values. Integers stay 
 """
 
 import functools
-import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -25,6 +24,8 @@ from mm_fsdp_ops.ops.attention.kernels.torch_cpu import CpuFlash
 from mm_fsdp_ops.ops.loss import tiles
 from mm_fsdp_ops.ops.recurrence import tiles as recurrence_tiles
 from mm_fsdp_ops.ops.recurrence.interface import Tokens
+from mm_fsdp_ops.ops.sparse_attention import indexer
+from mm_fsdp_ops.ops.sparse_attention.kernels import gather
 from mm_fsdp_ops.training.startup import apply_transformers_attention_patch
 
 aten = torch.ops.aten
@@ -80,16 +81,24 @@ def faking(memory: Memory) -> Iterator[None]:
     def backward(kernel: Any, dout: Tensor, *inputs: Any) -> Gradients:
         return Gradients(*(x.new_empty(x.shape) for x in inputs[:3]))
 
-    def first_parts(*sizes: int, parts: Any = tiles._parts) -> Iterator[slice]:
-        """The loss has thousands of tiles, and each needs what the one before did."""
-        return itertools.islice(parts(*sizes), 3)
+    def no_picks(positions: Tensor, count: int, size: int) -> Tensor:
+        return torch.empty(0).new_empty(
+            len(positions), count, dtype=torch.int32
+        )  # As real integers they would be large.
 
     kernel: Any = {"forward": forward, "backward": backward, "gap": lambda *_: None, "shortcut": lambda *_: None}
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(tiles, "_parts", first_parts))
+        stack.enter_context(mock.patch.object(indexer, "all_entries", no_picks))
+        for module, name in (tiles, "_parts"), (gather, "slices_of"), (indexer, "slices_of"), (indexer, "tiles_of"):
+            stack.enter_context(mock.patch.object(module, name, functools.partial(_last_few, getattr(module, name))))
         for context in mock.patch.multiple(CpuFlash, **kernel), memory.following_resizes(), _Faking(memory):
             stack.enter_context(context)
         yield
+
+
+def _last_few(tiles_of: Any, *arguments: Any) -> list[Any]:
+    """A loop may have thousands of tiles, and each needs what the one before did, or a little more."""
+    return list(tiles_of(*arguments))[-3:]
 
 
 def make_fake(model: nn.Module) -> None:

@@ -78,7 +78,12 @@ class Job:
 
     @functools.cache  # noqa: B019
     def plan(self, ulysses: int, ring: int) -> Plan:
-        return plan_sequence(self.lengths, ring, ulysses)
+        return plan_sequence(self.lengths, ring, ulysses, windows=self.windows)
+
+    @property
+    def windows(self) -> list[int | None]:
+        """For `shard_batch`."""
+        return [-layer.sparse.picks if layer.sparse else layer.window for layer in self.shape.layers]
 
     def tokens_on_a_rank(self, setup: Setup) -> int:
         return max(self.plan(setup.ulysses, setup.ring).token_counts)

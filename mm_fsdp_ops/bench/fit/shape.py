@@ -11,11 +11,13 @@ import transformers
 from torch import nn
 
 from mm_fsdp_ops.bench.recurrent_cost import State
+from mm_fsdp_ops.bench.sparse_cost import Sparse
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.ops.workloads import Heads
 from mm_fsdp_ops.patches.fusion import experts
-from mm_fsdp_ops.patches.transformers import mixers
+from mm_fsdp_ops.patches.transformers import mixers, sparse
 from mm_fsdp_ops.patches.transformers.refusals import check_shardable
+from mm_fsdp_ops.patches.transformers.structure import keys_picked
 
 LIMITS = {
     r"(^|_)(n|num)_(\w+_)?(layers?|blocks)$|coder_layers$|^depth$": 2**9,
@@ -35,6 +37,7 @@ class Layer(NamedTuple):
     """The keys that a query sees: None for all, and 0 in a layer with no attention."""
     states: list[State]
     """Those of its recurrences."""
+    sparse: Sparse | None = None
 
 
 class Shape(NamedTuple):
@@ -61,12 +64,18 @@ class Shape(NamedTuple):
             )
         check_shardable(model)  # The memory of a recurrent layer that we do not run would depend on its own kernels.
         windows = [0] * len(modules) if not attends else layer_windows(config, len(modules))
-        layers = [
-            Layer(count_weights(layer), _expert_weights(layer), window, _states_in(layer, hidden))
-            for layer, window in zip(modules, windows, strict=False)
-        ]
         keys = setting("num_key_value_heads") if attends else 1
         heads = Heads(query, keys or query, setting("v_head_dim", "head_dim") or hidden // query)
+        layers = [
+            Layer(
+                count_weights(layer),
+                _expert_weights(layer),
+                window,
+                _states_in(layer, hidden),
+                _sparse_in(layer, heads),
+            )
+            for layer, window in zip(modules, windows, strict=False)
+        ]
         count, picks = expert_counts(config)
         stacks = [x for x in model.modules() if experts.is_experts(x)]
         may_split = stacks and not any(map(experts.obstacle, stacks))
@@ -140,6 +149,25 @@ def count_weights(module: nn.Module) -> int:
 def _states_in(layer: nn.Module, hidden: int) -> list[State]:
     shapes = (mixers.state_shape(module, hidden) for module in layer.modules() if mixers.is_mixer(module))
     return [State(*shape) for shape in shapes if shape]
+
+
+def _sparse_in(layer: nn.Module, heads: Heads) -> Sparse | None:
+    attention: Any = next(filter(sparse.is_sparse, layer.modules()), None)
+    if attention is None:
+        return None
+    config = attention.config
+    setting, kind = functools.partial(size_of, config), config.layer_types[attention.layer_idx]
+    if rank := setting("kv_lora_rank"):  # Every head reads the latent key, as its key and as its value.
+        heads = Heads(heads.query, 1, rank + setting("qk_rope_head_dim") // 2)
+    pooled = setting("indexer_compress_ratio", "index_kpool") or getattr(config, "compress_rates", {}).get(kind, 1)
+    index_flops = (
+        2 * setting("index_n_heads", "indexer_n_heads") * setting("index_head_dim", "indexer_head_dim") / pooled
+    )
+    sizes = Sparse.like(keys_picked(config, kind), heads)
+    if kind == "heavily_compressed_attention":  # It has no indexer, and attends to all its entries.
+        return sizes._replace(index_flops=sizes.pair_flops / pooled)
+    has_indexer = any(type(module).__name__.endswith("Indexer") for module in attention.modules())
+    return sizes._replace(index_flops=index_flops * has_indexer)
 
 
 def _expert_weights(layer: nn.Module) -> int:

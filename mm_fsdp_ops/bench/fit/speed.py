@@ -7,6 +7,7 @@ from mm_fsdp_ops.bench.fit.job import BF16, FP32, Job, Setup
 from mm_fsdp_ops.bench.fit.shape import Layer
 from mm_fsdp_ops.bench.prices import BACKWARD, FORWARD, Machine
 from mm_fsdp_ops.bench.recurrent_cost import State, recurrent_cost
+from mm_fsdp_ops.bench.sparse_cost import Sparse, sparse_cost
 
 HOST_GBS = 16.0
 """A rank's bandwidth to host memory, and its CPU's for the optimiser."""
@@ -26,6 +27,8 @@ class Speed:
         return sum(self._mixing_seconds_of(layer, ulysses, ring) for layer in self._job.shape.layers)
 
     def _mixing_seconds_of(self, layer: Layer, ulysses: int, ring: int) -> float:
+        if layer.sparse is not None:
+            return self._sparse_seconds(ulysses, ring, layer.sparse)
         attention = self._attention_seconds(ulysses, ring) * self._share_seen(layer.window)
         return attention + sum(self._recurrent_seconds(ulysses, ring, state) for state in layer.states)
 
@@ -37,6 +40,10 @@ class Speed:
     @functools.cache  # noqa: B019
     def _recurrent_seconds(self, ulysses: int, ring: int, state: State) -> float:
         return recurrent_cost(self._job.plan(ulysses, ring), state, self._machine).seconds
+
+    @functools.cache  # noqa: B019
+    def _sparse_seconds(self, ulysses: int, ring: int, layer: Sparse) -> float:
+        return sparse_cost(self._job.plan(ulysses, ring), layer, self._machine).seconds
 
     def tokens_per_second(self, setup: Setup) -> float:
         """Over all ranks."""

@@ -76,8 +76,8 @@ def _clipped(runs: Sequence[Run], start: int, stop: int) -> Iterator[Run]:
 
 
 def _is_one_square(queries: Sequence[Run], keys: Sequence[Run], band: Band) -> bool:
-    """Whether the queries and keys are the same tokens, and no window would notice the gaps between their runs."""
-    if len(queries) != len(keys):
+    """Whether the queries and keys are the same tokens, in order, and no window would notice the gaps between runs."""
+    if len(queries) != len(keys) or list(queries) != sorted(queries):
         return False
     reach = queries[-1].position + queries[-1].length - queries[0].position
     if len(queries) > 1 and _binding(band, reach, reach).windowed:

@@ -40,9 +40,9 @@ class ForwardPass:
         self.states: list[Any] = []
 
     def run(self, calls: Sequence[KernelCall], k: Tensor, v: Tensor) -> None:
-        kernel, q = self._kernel, self._q
+        q = self._q
         for call in calls:
-            queries, keys = call.queries, call.keys
+            queries, keys, kernel = call.queries, call.keys, call.kernel or self._kernel
             scoring = self._scoring
             # A sink counts once for each query, so only a call that has all the queries may take it.
             if self._sinks is not None and queries.covers(q) and kernel.has_sinks(q.device):
@@ -77,11 +77,11 @@ class BackwardPass:
     ) -> None:
         """Add these calls' gradients to dq, `dk` and `dv`. With no dropout, `states` may be empty."""
         for call in calls:
-            queries, keys = call.queries, call.keys
-            operands = _fit(self._kernel, queries.take(self._q), keys.take(k), keys.take(v))
+            queries, keys, kernel = call.queries, call.keys, call.kernel or self._kernel
+            operands = _fit(kernel, queries.take(self._q), keys.take(k), keys.take(v))
             dout, out = (_padded(queries.take(x), operands[2].shape[3]) for x in (self._dout, self._out))
             merged = Partial(out, queries.take(self._lse, 2), next(states, None))
-            grads = self._kernel.backward(dout, *operands, merged, call, self._scoring)
+            grads = kernel.backward(dout, *operands, merged, call, self._scoring)
             self._dq.add(queries, _trimmed(grads.query, k.shape[3]))
             dk.add(keys, _trimmed(grads.key, k.shape[3]))
             dv.add(keys, _trimmed(grads.value, v.shape[3]))

@@ -49,6 +49,8 @@ REFUSED_KEYWORDS = {
     "block_table": "Use a dynamic or a static cache, not a paged one.",
     "ring_fa_layout": "Pass ring_in_bnsd=True for BNSD. The choice between SBH and TND follows from the input.",
 }
+SPARSE_KEY = "sparse_layer"
+"""A hooked sparse layer passes an object under this name, which runs the call in place of the dense kernels."""
 _TENSOR_KEYWORDS = ("position_ids", "position_bias", "s_aux")
 
 
@@ -115,6 +117,10 @@ def flash_attention_forward(
         heads_first_out = layout is Layout.BNSD
     else:
         heads_first_out = parse_layout(output_layout, "output_layout") in HEADS_FIRST
+    sparse, indices = kwargs.get(SPARSE_KEY), None
+    if sparse is not None:
+        sparse.require_own_latents(key, value)
+        attention_mask, indices = None, kwargs.pop("indices", None)
     _check_keywords(kwargs)
     band = _band(module, attention_mask, kwargs.get("is_causal"), sliding_window)
     mask, first_key, filled, boundaries = _read_mask(attention_mask)
@@ -156,6 +162,8 @@ def flash_attention_forward(
         settings.active or settings.DEFAULTS,
         attention_mask.overlay if isinstance(attention_mask, LayerMask) else None,
     )
+    if sparse is not None:
+        return sparse.attend(arguments, indices), None
     if skip_flash_attn_recompute and not torch.compiler.is_compiling():
         warn_if_recomputing()
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -21,7 +20,6 @@ from mm_fsdp_ops.ops.recurrence.interface import Options, Tokens
 from mm_fsdp_ops.ops.tokenwise.suite import Draw, both_passes, compare, converted, is_raced, race_of
 from mm_fsdp_ops.ops.verification import DTYPES, TOLERANCE, Check, Feature, assert_close, group_of
 from mm_fsdp_ops.ops.workloads import Workload
-from mm_fsdp_ops.sequence.plan import plan_sequence
 from mm_fsdp_ops.sequence.shard import Shard
 
 LENGTHS = 3, 70, 1, 9
@@ -62,11 +60,6 @@ FORMS = {
 }
 
 
-def shard_of(lengths: Sequence[int], state: ParallelState | None) -> Shard:
-    sizes = (state.ring_size, state.ulysses_size) if state else (1, 1)
-    return Shard(plan_sequence(lengths, *sizes), state, (1, sum(lengths)), np.arange(sum(lengths)))
-
-
 def features(backend: str, device: torch.device) -> Iterator[Feature]:
     for name, form in FORMS.items():
         kernel, reason = kernel_for(backend, Tokens(*form.draw(Draw(torch.bfloat16, device), 1)))
@@ -93,7 +86,7 @@ def check_scan(form: Form, lengths: Sequence[int], draw: Draw, backend: str, sta
     exact = converted(inputs, "cpu", torch.float64)
     expected = both_passes(lambda *tensors: token_by_token(Tokens(*tensors), form.options, lengths), exact, d_out)
 
-    shard = shard_of(lengths, state)
+    shard = Shard.of_row(lengths, state)
     recurrence, own = Recurrence(shard, draw.device, backend), shard.held[shard.rank]
     local = [tensor[own].detach().requires_grad_() for tensor in inputs]
     actual = both_passes(lambda *tensors: recurrence.scan(Tokens(*tensors), form.options), local, d_out[own])
@@ -112,7 +105,7 @@ def _check_convolution(draw: Draw, backend: str) -> float:
         return torch.cat([formula(document, weight, bias) for document in hidden.split(list(LENGTHS))])
 
     def ours(hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        recurrence = Recurrence(shard_of(LENGTHS, None), draw.device, backend)
+        recurrence = Recurrence(Shard.of_row(LENGTHS, None), draw.device, backend)
         return recurrence.convolve(hidden, weight, bias, "silu", 1, partial(formula, weight=weight, bias=bias))
 
     return compare(ours, by_document, (draw(sum(LENGTHS), 32), draw(32, 4), draw(32)))
@@ -126,7 +119,7 @@ def race(workload: Workload, backend: str, states: Sequence[ParallelState]) -> R
     form = Form(RACED_HEADS, RACED_HEADS, width, width, 1, True)
 
     def ours(name: str) -> Callable[..., Tensor]:
-        recurrence = Recurrence(shard_of([tokens], None), workload.device, name)
+        recurrence = Recurrence(Shard.of_row([tokens], None), workload.device, name)
         return lambda *tensors: recurrence.scan(Tokens(*tensors), form.options)
 
     rule = locate("transformers.models.qwen3_next.modeling_qwen3_next:torch_chunk_gated_delta_rule")

@@ -65,9 +65,6 @@ class Recurrence:
         stock: Callable[[Tensor], Tensor],
     ) -> Tensor:
         """`weight` is `[channels, width]`. `stock` is the same convolution of `[tokens, channels]`, for any device."""
-        reach = (weight.shape[-1] - 1) * dilation
-        if reach not in self._halos:
-            self._halos[reach] = Halos(self._shard, self._runs, reach, self._device)
 
         def convolution(spaced: Tensor) -> Tensor:
             if dilation > 1 or activation not in _FUSED_ACTIVATIONS:
@@ -77,7 +74,13 @@ class Recurrence:
                     return kernel.convolve(spaced, weight, bias, activation)
             return _convolve_channels_last(spaced, weight, bias, activation) if spaced.is_cpu else stock(spaced)
 
-        return self._with_padding(self._halos[reach].convolve(self._without_padding(hidden), convolution), hidden)
+        return self.with_preceding(hidden, (weight.shape[-1] - 1) * dilation, convolution)
+
+    def with_preceding(self, hidden: Tensor, reach: int, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """Run a function that reads, for each token, the `reach` tokens before it. Zeros precede a document."""
+        if reach not in self._halos:
+            self._halos[reach] = Halos(self._shard, self._runs, reach, self._device)
+        return self._with_padding(self._halos[reach].convolve(self._without_padding(hidden), function), hidden)
 
     def scan(self, tokens: Tokens, options: Options) -> Tensor:
         kernel, reason = kernel_for(self._backend, tokens)

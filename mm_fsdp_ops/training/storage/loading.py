@@ -35,7 +35,7 @@ def load_model(
     """Load a stock model on our attention, sharded, with each rank reading only its own rows. Every rank calls this.
 
     Weights, ties, buffers and dtypes are those of `from_pretrained`. Apply the patch and call
-    `init_parallel_state` first.
+    `init_parallel_state` first. A model that cannot run on our attention gets transformers' default, with a warning.
 
     Args:
         name_or_folder: A hub name, or a folder with a config and safetensors.

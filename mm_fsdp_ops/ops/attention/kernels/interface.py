@@ -78,6 +78,8 @@ class KernelCall:
     segments: Segments | None = None
     spans: tuple[np.ndarray, np.ndarray] | None = None
     """In place of band and segments: each query's first key and last key + 1, `[B, S]`. For the fallback alone."""
+    kernel: Kernel | None = None
+    """If this call needs another kernel than the rest of its layer."""
     _memo: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     def memo(self, key: Hashable, build: Callable[[], T]) -> T:
@@ -101,6 +103,8 @@ class Scoring(NamedTuple):
     """Like an additive mask, but it receives a gradient."""
     sinks: Tensor | None = None
     """`[N]`. A kernel gets them only if `has_sinks`; for the others they are folded in afterwards."""
+    picks: Tensor | None = None
+    """`[queries, 1 or KV heads, keys picked]`, for all of a sparse layer's calls. Other kernels ignore it."""
 
     def of_heads(self, heads: slice) -> Scoring:
         """For some query heads, where there is no mask and no bias."""

@@ -1,0 +1,1 @@
+"""The kernels that attend to picked keys. `interface.py` says what one is."""
