@@ -21,6 +21,7 @@ from mm_fsdp_ops.patches.transformers.pretrained import Checkpoint
 from ut import models
 from ut.commands import EXAMPLES, assert_refused, command
 from ut.ranks import run_ranks
+from ut.sweep import shrink
 
 SIZES = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4, "head_dim": 64}
 CONFIG = transformers.Qwen3Config(**SIZES, num_key_value_heads=2, num_hidden_layers=6)
@@ -48,6 +49,8 @@ def _no_faster_setup_fits():
         for limit in sorted(x.device_bytes for x in needs.values())[::2]:
             verdicts = list(search.search(job, speed, setups, search.Limits(limit, 2**40)))
             assert all(x.device_bytes <= needs[x.setup].device_bytes for x in verdicts)
+            # The six layers of the whole model need what was worked out from four.
+            assert verdicts[-1].device_bytes == pytest.approx(needs[verdicts[-1].setup].device_bytes, rel=1e-3)
             assert verdicts[-1].setup == max(
                 (x for x in setups if needs[x].device_bytes <= limit), key=speed.tokens_per_second
             )
@@ -195,3 +198,19 @@ def test_a_tower_keeps_what_it_does_in_a_real_pass(tmp_path):
     arguments = "fit", ".", "--ranks", 2, "--tokens", 4096, "--memory", 1, "--json"
     reports = [json.loads(command(*arguments, "--image-tokens", n, folder=tmp_path).out) for n in (0, 2048)]
     assert reports[1]["setups"][0]["device_bytes"] >= reports[0]["setups"][0]["device_bytes"] + 500 * plain
+
+
+def _sparse_peaks(family):
+    config = shrink.shrunken(family)
+    with fakes.patched():
+        jobs = [Job(Checkpoint("small", config=config), (tokens,), 2) for tokens in (2**18, 2**20)]
+        short, long = (dry_run(job, Setup(ring=2), 4).device_bytes for job in jobs)
+        assert any(layer.sparse for layer in jobs[0].shape.layers)
+    assert long < 4.1 * short
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(models.VERSION < (5, 27), reason="older releases have other indexers, or none")
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "qwen4_text"])
+def test_a_sparse_models_memory_is_linear_in_the_tokens(family):
+    run_ranks(1, _sparse_peaks, family)

@@ -112,3 +112,10 @@ def test_the_planner_gives_each_ulysses_rank_an_even_share_of_the_indexers_work(
         return by_rank.max() / by_rank.mean()
 
     assert busiest([-2048]) < 1.05 < 1.5 < busiest(None)
+
+
+@pytest.mark.npu
+def test_ascends_operators_on_the_device():
+    with mm.record_routes() as routes:
+        check_layer(cases.ASCEND_FORM, cases.ASCEND_LENGTHS, Draw(torch.bfloat16, torch.device("npu")), "npu", None)
+    assert routes[-1].kernel == "npu_sparse_flash_attention"

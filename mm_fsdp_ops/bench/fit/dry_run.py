@@ -29,10 +29,31 @@ class Usage(NamedTuple):
     rank: int
     history: np.ndarray
     """`[allocations, kinds]` bytes."""
-    turn: slice
-    """Of the history: from the forward pass of the last layer to the end of its backward pass."""
-    kept_by_a_layer: int
-    """The least that the forward pass of a layer has added on the device."""
+    starts: list[int]
+    """For each layer, the place in the history where its forward pass starts."""
+    ends: list[int]
+    """For each layer, the place where its backward pass ends."""
+
+    @property
+    def turn(self) -> slice:
+        """From the forward pass of the last layer to the end of its backward pass."""
+        return slice(self.starts[-1], self.ends[-1])
+
+    @property
+    def kept_by_layers(self) -> np.ndarray:
+        """What the forward pass of a layer adds on the device, but for the first layer and the last."""
+        return np.diff(self.history[self.starts[1:], :-1].sum(1)).clip(0)
+
+    def stretched(self, period: int, repeats: int, state: np.ndarray) -> "Usage":
+        """As if the `period` layers before the last came `repeats` more times. `state` is what those hold all along."""
+        history, starts, ends = self.history + state, self.starts, self.ends
+        # The backward pass first, so that the places of the forward pass still hold.
+        for first, last in (ends[-1], ends[-1 - period]), (starts[-1 - period], starts[-1]):
+            rise = history[last] - history[first]
+            copies = [history[first:last] + number * rise for number in range(1, repeats + 1)]
+            history = np.concatenate([history[:last], *copies, history[last:] + repeats * rise])
+        added = repeats * (starts[-1] - starts[-1 - period])
+        return Usage(self.rank, history, [starts[-1] + added], [ends[-1] + added])
 
     @property
     def peak(self) -> dict[str, int]:
@@ -68,7 +89,7 @@ def dry_run(job: Job, setup: Setup, depth: int | None = None) -> Usage:
         try:
             local = shard_batch(batch_of(job), check=False, windows=job.windows)
             with fakes.faking(memory):
-                marks = _step(model, local, job, setup, memory)
+                starts, ends = _step(model, local, job, setup, memory)
         except MMError:
             raise
         except Exception as error:  # Model code may do anything with values that it expects to be real.
@@ -80,33 +101,33 @@ def dry_run(job: Job, setup: Setup, depth: int | None = None) -> Usage:
     history = np.array(memory.history)
     del model
     gc.collect()
-    kept = np.diff(history[marks[1:-1], :-1].sum(1))  # The first layer gets less, since FSDP2 starts there.
-    return Usage(rank, history, slice(*marks[-2:]), max(min(kept, default=0), 0))
+    return Usage(rank, history, starts, ends[::-1])
 
 
-def _step(model: Any, local: dict[str, Any], job: Job, setup: Setup, memory: Memory) -> list[int]:
-    """Returns the places in the history where each layer starts, and where the last one's backward pass ends."""
+def _step(model: Any, local: dict[str, Any], job: Job, setup: Setup, memory: Memory) -> tuple[list[int], list[int]]:
+    """Returns the places in the history where each layer starts, and where each one's backward pass ends."""
     fakes.make_fake(model)
     parallelize_model(model, check=False, **setup.model_options())
     weights, optimiser = (HOST, HOST) if setup.savings.offload_weights else (WEIGHTS, OPTIMISER)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    # Fused AdamW needs its two moments and nothing more, so it need not run.
+    moments = [torch.zeros_like(weight.to_local()) for weight in model.parameters() for _ in range(2)]
+    memory.note_all(moments, optimiser)
     for weight in model.parameters():
-        weight.grad = torch.zeros_like(weight)
         weight.register_post_accumulate_grad_hook(lambda x: memory.note(x.grad, weights))
-    optimizer.step()  # It makes the moments.
-    memory.note_all([*model.parameters(), *(x.grad for x in model.parameters())], weights)
-    memory.note_all([x for moments in optimizer.state.values() for x in moments.values()], optimiser)
+        memory.note(weight, weights)
+        if job.accumulates:
+            weight.grad = torch.zeros_like(weight)
+            memory.note(weight.grad, weights)
     memory.note_all(model.buffers(), WEIGHTS)
-    optimizer.zero_grad(set_to_none=not job.accumulates)
 
-    marks: list[int] = []
+    starts: list[int] = []
+    ends: list[int] = []
 
     def mark(layer: nn.Module, args: Any, kwargs: Any) -> None:
         memory.end_layer()
-        marks.append(len(memory.history) - 1)
-        if len(marks) == len(hooks):
-            hidden = args[0] if args else kwargs["hidden_states"]
-            hidden.register_hook(lambda _: marks.append(len(memory.history) - 1))
+        starts.append(len(memory.history) - 1)
+        hidden = args[0] if args else kwargs["hidden_states"]
+        hidden.register_hook(lambda _: ends.append(len(memory.history) - 1))
 
     hooks = [x.register_forward_pre_hook(mark, with_kwargs=True) for x in layers_of(model)]
     gc.collect()
@@ -117,5 +138,4 @@ def _step(model: Any, local: dict[str, Any], job: Job, setup: Setup, memory: Mem
     memory.end_layer()
     loss.backward()
     clip_grad_norm(model, 1.0)
-    optimizer.step()
-    return marks
+    return starts, ends

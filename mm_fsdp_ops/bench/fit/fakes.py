@@ -1,35 +1,26 @@
-"""Runs one rank of a job with no device, no weights and no peers. All of it rests on private parts of torch.
-
-Floating-point tensors are fake: they have a shape and no values. Integers stay real, since the code plans by them.
-"""
+"""Runs one rank of a job with no device, no weights and no peers. All of it rests on private parts of torch."""
 
 import functools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from mm_fsdp_ops.bench.fit.memory import Memory
+from mm_fsdp_ops.bench.fit.operators import Faking
 from mm_fsdp_ops.ops.attention.kernels.interface import Gradients, Partial
 from mm_fsdp_ops.ops.attention.kernels.torch_cpu import CpuFlash
 from mm_fsdp_ops.ops.loss import tiles
 from mm_fsdp_ops.ops.recurrence import tiles as recurrence_tiles
 from mm_fsdp_ops.ops.recurrence.interface import Tokens
-from mm_fsdp_ops.ops.sparse_attention import indexer
+from mm_fsdp_ops.ops.sparse_attention import indexer, schedule
 from mm_fsdp_ops.ops.sparse_attention.kernels import gather
 from mm_fsdp_ops.training.startup import apply_transformers_attention_patch
-
-aten = torch.ops.aten
-_FACTORIES = {f"aten::{name}" for name in ("empty", "empty_strided", "zeros", "ones", "full", "rand", "randn")}
 
 
 class _Scan(torch.autograd.Function):
@@ -88,17 +79,29 @@ def faking(memory: Memory) -> Iterator[None]:
 
     kernel: Any = {"forward": forward, "backward": backward, "gap": lambda *_: None, "shortcut": lambda *_: None}
     with ExitStack() as stack:
+        for on_a_cpu in schedule.MASKED_ROWS, schedule.COPY_IN_HEADS, indexer.PRODUCTS, gather.TILE_VALUES:
+            stack.enter_context(mock.patch.dict(on_a_cpu, clear=True))  # Which leaves a device's sizes.
+        stack.enter_context(mock.patch("torch.distributed.fsdp._fully_shard._fsdp_param._chunk_with_empty", _chunks))
         stack.enter_context(mock.patch.object(indexer, "all_entries", no_picks))
         for module, name in (tiles, "_parts"), (gather, "slices_of"), (indexer, "slices_of"), (indexer, "tiles_of"):
             stack.enter_context(mock.patch.object(module, name, functools.partial(_last_few, getattr(module, name))))
-        for context in mock.patch.multiple(CpuFlash, **kernel), memory.following_resizes(), _Faking(memory):
+        for context in mock.patch.multiple(CpuFlash, **kernel), memory.following_resizes(), Faking(memory):
             stack.enter_context(context)
         yield
 
 
+def _chunks(weight: Tensor, num_chunks: int, dim: int) -> list[Tensor]:
+    """FSDP2 cuts each weight into a part for every rank. With no values, parts of one size are all alike."""
+    rows = weight.shape[dim]
+    step = -(-rows // num_chunks)
+    sizes = [min(max(rows - rank * step, 0), step) for rank in range(num_chunks)]
+    of_size = {size: weight.narrow(dim, 0, size) for size in set(sizes)}
+    return [of_size[size] for size in sizes]
+
+
 def _last_few(tiles_of: Any, *arguments: Any) -> list[Any]:
     """A loop may have thousands of tiles, and each needs what the one before did, or a little more."""
-    return list(tiles_of(*arguments))[-3:]
+    return list(tiles_of(*arguments))[-2:]
 
 
 def make_fake(model: nn.Module) -> None:
@@ -110,49 +113,3 @@ def make_fake(model: nn.Module) -> None:
     for module in model.modules():
         for tensors in module._parameters, module._buffers:
             tensors.update({name: fake(x) for name, x in tensors.items() if x is not None})  # type: ignore[misc]
-
-
-class _Faking(TorchDispatchMode):
-    def __init__(self, memory: Memory) -> None:
-        super().__init__()
-        self._memory, self._fake = memory, FakeTensorMode(allow_non_fake_inputs=True)
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if DTensor in types:
-            return NotImplemented  # It calls again with its local tensors.
-        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):  # DTensor is inferring whole shapes.
-            return func(*args, **kwargs or {})
-        if func.namespace == "mm_fsdp_ops":  # Attention whose results are kept. Its operators must come here too.
-            with self:
-                return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args)
-        result = self._run(func, FakeTensor in types, args, kwargs or {})
-        if not func.is_view:
-            for x in [result] if isinstance(result, Tensor) else tree_leaves(result):
-                if isinstance(x, Tensor) and not x.is_meta:
-                    self._memory.note(x)
-        return result
-
-    def _run(self, func: Any, has_fakes: bool, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func.namespace == "c10d":
-            return _collective(func, args)
-        if not has_fakes:
-            makes_floats = func._schema.name in _FACTORIES and (kwargs.get("dtype") or torch.float32).is_floating_point
-            with self._fake if makes_floats else nullcontext():
-                return func(*args, **kwargs)
-        if func is aten._local_scalar_dense.default:
-            return False if args[0].dtype == torch.bool else 0
-        if func._schema.is_mutable and type(args[0]) is Tensor and "out" not in kwargs:
-            return args[0]
-        result = func(*args, **kwargs)
-        if func is aten.topk.default:  # Routing is taken to be even.
-            choices = args[0].shape[args[2] if len(args) > 2 else -1]
-            return result[0], torch.arange(result[1].numel()).remainder_(choices).view(result[1].shape)
-        return result
-
-
-def _collective(func: Any, args: Any) -> Any:
-    """Each peer is taken to have sent what this rank does."""
-    if func is torch.ops.c10d.alltoall_base_.default and type(args[0]) is Tensor:
-        args[0].copy_(args[1])
-    work = torch._C._distributed_c10d.FakeWork().boxed()
-    return work if len(func._schema.returns) == 1 else (args[0], work)

@@ -1,7 +1,7 @@
 """Finds the fastest way to run a job that fits.
 
-A dry run of a whole model is slow. So a setup must first pass a count of what it keeps, and then a dry run of a few
-layers. What that run needed beside the count also rules out the setups that can only need more.
+A setup must first pass a count of what it keeps. Then a few layers, of every kind that the model has, take a dry run,
+and stand for the rest. What that run needed beside the count also rules out the setups that can only need more.
 """
 
 from __future__ import annotations
@@ -10,15 +10,16 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+from tqdm import tqdm
+
 from mm_fsdp_ops.bench.fit.dry_run import NeedsValuesError, Usage, dry_run
 from mm_fsdp_ops.bench.fit.job import FP32, MLP_TILE_TOKENS, Job, Savings, Setup
-from mm_fsdp_ops.bench.fit.memory import HOST
+from mm_fsdp_ops.bench.fit.memory import HOST, KINDS, OPTIMISER, WEIGHTS
 from mm_fsdp_ops.bench.fit.speed import Speed
 from mm_fsdp_ops.core.errors import InputError, MMError
 from mm_fsdp_ops.core.log import warn_once
 from mm_fsdp_ops.distributed.splits import factor_pairs
-
-FEW_LAYERS = 4
 
 
 class Limits(NamedTuple):
@@ -35,7 +36,7 @@ class Estimate(NamedTuple):
     host_bytes: float
     """These two are the least that it needs, as far as it was examined."""
     usage: Usage | None = None
-    """Only for a dry run of the whole model."""
+    """Only if it has had a dry run."""
 
     def excess(self, limits: Limits) -> float:
         """At most 1 if it fits."""
@@ -72,12 +73,13 @@ class _Working(NamedTuple):
     for_each_layer: float
 
     @classmethod
-    def of(cls, job: Job, setup: Setup) -> _Working:
-        usage, count = dry_run(job, setup, FEW_LAYERS), _Count.of(job, setup, FEW_LAYERS)
-        more = max(usage.kept_by_a_layer - count.saved / FEW_LAYERS, 0)
-        at_the_turn = usage.history[usage.turn, :-1].sum(1).max() - count.state - count.saved - more * FEW_LAYERS
+    def of(cls, job: Job, setup: Setup, usage: Usage) -> _Working:
+        depth = len(usage.starts)
+        count = _Count.of(job, setup, depth)
+        more = max(min(usage.kept_by_layers, default=0) - count.saved / depth, 0)
+        at_the_turn = usage.history[usage.turn, :-1].sum(1).max() - count.state - count.saved - more * depth
         after = usage.history[usage.turn.stop :, :-1].sum(1).max() - count.state - count.gradients
-        return cls(setup, at_the_turn, after - count.saved - more * FEW_LAYERS, more)
+        return cls(setup, at_the_turn, after - count.saved - more * depth, more)
 
     def bounds(self, setup: Setup) -> bool:
         """Whether `setup` needs at least as much."""
@@ -126,7 +128,8 @@ def search(job: Job, speed: Speed, candidates: list[Setup], limits: Limits) -> I
     """The setups from the fastest down, until one fits. Those that the library refuses for this model are left out."""
     known: list[_Working] = []
     refused: dict[tuple[bool, int], MMError] = {}
-    for setup in sorted(candidates, key=speed.tokens_per_second, reverse=True):
+    by_speed = sorted(candidates, key=speed.tokens_per_second, reverse=True)
+    for setup in tqdm(by_speed, "setups, from the fastest", leave=False, disable=None):
         if (kind := (setup.context_ranks > 1, setup.expert_ranks)) in refused:
             continue
         try:
@@ -153,9 +156,19 @@ def _examine(job: Job, setup: Setup, rate: float, limits: Limits, known: list[_W
         workings = [_Working(setup, recomputed, 0, 0), *(x for x in known if x.bounds(setup))]
         return Estimate(setup, rate, tower + max(x.least(job, setup) for x in workings), _Count.of(job, setup).host)
 
-    if so_far().excess(limits) <= 1 and len(job.shape.layers) > FEW_LAYERS:
-        known.append(_Working.of(job, setup))
     if so_far().excess(limits) > 1:
         return so_far()
-    usage = dry_run(job, setup)
+    depth, period = job.shape.pattern
+    usage = dry_run(job, setup, depth)
+    known.append(_Working.of(job, setup, usage))
+    if depth < len(job.shape.layers):
+        usage = usage.stretched(period, (len(job.shape.layers) - depth) // period, _state_of(job, setup, depth))
     return Estimate(setup, rate, tower + usage.device_bytes, usage.peak[HOST], usage)
+
+
+def _state_of(job: Job, setup: Setup, depth: int) -> np.ndarray:
+    """The bytes of each kind that the layers after `depth` hold throughout a step."""
+    shard = FP32 * sum(layer.weights for layer in job.shape.layers[depth:]) // job.ranks
+    weights, moments = shard * (1 + job.accumulates), 2 * shard
+    held = {HOST: weights + moments} if setup.savings.offload_weights else {WEIGHTS: weights, OPTIMISER: moments}
+    return np.array([held.get(kind, 0) for kind in KINDS])

@@ -25,6 +25,7 @@ LIMITS = {
     r"(^|_)heads?$": 2**12,
 }
 """By the pattern of a setting's name. Each is several times what any released model has."""
+FEWEST_LAYERS = 4
 NOT_ATTENDING = "linear_attention", "conv", "mlp", "moe"
 """Among a config's `layer_types`."""
 
@@ -81,6 +82,20 @@ class Shape(NamedTuple):
         may_split = stacks and not any(map(experts.obstacle, stacks))
         sizes = [x for x in range(2, count + 1) if not count % x] if may_split else []
         return cls(count_weights(model), layers, hidden, setting("vocab_size"), heads, count, picks, sizes)
+
+    @property
+    def pattern(self) -> tuple[int, int]:
+        """The fewest first layers that can stand for all, and how many of those repeat. Other layers are their copies.
+
+        The part that repeats has neither the first layer nor the last, in which FSDP2 and the head do more.
+        """
+        layers, count = self.layers, len(self.layers)
+        for depth in range(FEWEST_LAYERS, count):
+            for period in range(1, depth - 1):
+                rest = layers[depth - 1 - period :]
+                if (count - depth) % period == 0 and rest[period:] == rest[:-period]:
+                    return depth, period
+        return count, 1
 
     def active(self, layer: Layer) -> float:
         """The weights that one token meets."""

@@ -14,8 +14,10 @@ from mm_fsdp_ops.patches.transformers import sparse_functions
 from mm_fsdp_ops.patches.transformers.structure import windows_of
 from ut import models
 from ut.ranks import run_ranks
+from ut.sweep import media
 from ut.sweep.shrink import build
 from ut.training.test_fsdp import assert_matches, step
+from ut.training.test_loop_on_device import on_each_device
 
 pytestmark = pytest.mark.skipif(models.VERSION < (5, 27), reason="older releases have other indexers, or none")
 ONE_OF_EACH_FORM = "glm_moe_dsa", "qwen4_moe_text", "deepseek_v4", "minimax_m3_vl_text"
@@ -49,9 +51,9 @@ def test_padded_rows_and_generation(patched, family):
 
 def _from_load_model(folders, backend, sizes):
     mm.apply_transformers_attention_patch(backend)
-    mm.init_parallel_state(*sizes, extra_parallel_sizes=[2], timeout=60)
+    state = mm.init_parallel_state(*sizes, extra_parallel_sizes=[2], timeout=60)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(schedule.COPY_IN_HEADS, "cpu", 2)
+        patch.setitem(schedule.COPY_IN_HEADS, state.device.type, 2)
         for folder in folders:
             eager = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
             options = {"activation_checkpointing": True, "skip_flash_attn_recompute": sizes == (1, 2), "check": False}
@@ -72,13 +74,30 @@ def on_a_mesh(tmp_path, families, backend, sizes):
 
 
 def test_a_ring_of_two(tmp_path):
-    on_a_mesh(tmp_path, ONE_OF_EACH_FORM[1:3], "npu-emulated", (1, 2))
+    on_a_mesh(tmp_path, ["deepseek_v4"], "torch", (1, 2))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("backend", "sizes"), [("npu-emulated", (1, 2)), ("torch", (2, 2))], ids=str)
-def test_each_form_from_load_model(tmp_path, backend, sizes):
-    on_a_mesh(tmp_path, (*ONE_OF_EACH_FORM, "hy_v4", "dots3_note_text"), backend, sizes)
+def test_each_form_from_load_model_on_two_by_two(tmp_path):
+    on_a_mesh(tmp_path, (*ONE_OF_EACH_FORM, "dots3_note_text"), "npu-emulated", (2, 2))
+
+
+def _with_images(folder):
+    mm.apply_transformers_attention_patch()
+    mm.init_parallel_state(ring_size=2, extra_parallel_sizes=[2], timeout=60)
+    eager = transformers.AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="eager")
+    samples, model = media.samples_for(eager), mm.load_model(folder, expert_parallel=True, check=False)
+    mm.fuse_model(model)
+    assert_matches(step(model, [mm.pack_samples(samples, model.config)]), models.reference(eager, samples))
+
+
+@on_each_device
+def test_a_ring_of_two_devices(tmp_path, device):
+    if torch.get_device_module(device).device_count() < 2:
+        pytest.skip("needs 2 devices")
+    on_a_mesh(tmp_path, ["glm_moe_dsa", "deepseek_v4", "minimax_m3_vl_text"], "auto", (1, 2))
+    media.build("qwen4_moe", "eager").save_pretrained(tmp_path / "with images")
+    run_ranks(2, _with_images, str(tmp_path / "with images"))
 
 
 @pytest.mark.parametrize("dropout", [0.0, 1.0])

@@ -38,7 +38,7 @@ class Masked(SparseKernel):
                 mask=all_entries(positions_of(self._tile, q.device), keys, self._size)[None, None] >= 0
             )
         picks = picks_of(call, scoring).transpose(0, 1)
-        shown = torch.zeros(*picks.shape[:2], keys + 1, dtype=torch.bool, device=q.device)
+        shown = picks.new_zeros(*picks.shape[:2], keys + 1, dtype=torch.bool)
         mask = shown.scatter_(2, (picks + 1).long(), True)[..., 1:]  # Column 0 takes the picks of -1.
         if len(mask) > 1:
             mask = mask.repeat_interleave(q.shape[2] // len(mask), 0)
