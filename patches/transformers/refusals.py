@@ -245,7 +245,7 @@ def length_dependent_ropes(config: Any) -> Iterator[tuple[str, int]]:
             yield kind, original if kind == "longrope" and original else config.max_position_embeddings
 
 
-def _unhandled_mixer(model: nn.Module) -> str | None:
+def _unhandled_mixer(model: Any) -> str | None:
     if language_model_of(model) is not None:  # Its own layers belong to the towers.
         return None
     has_recurrences, has_picks = RECURRENCE in hooks_of(model), sparse.is_served(type(model))

@@ -81,23 +81,25 @@ class _Working(NamedTuple):
         after = usage.history[usage.turn.stop :, :-1].sum(1).max() - count.state - count.gradients
         return cls(setup, at_the_turn, after - count.saved - more * depth, more)
 
-    def bounds(self, setup: Setup) -> bool:
-        """Whether `setup` needs at least as much."""
+    def share_needed_by(self, setup: Setup) -> float:
+        """`setup` needs at least this share of the same. Twice the ranks, for rows or for experts, halve it at best."""
         ours, theirs = self.setup.savings, setup.savings
-        holds_more = setup[:2] == self.setup[:2] or setup.context_ranks < self.setup.context_ranks
-        alike = setup.expert_ranks == self.setup.expert_ranks and ours.checkpointing == theirs.checkpointing
+        splits_further = setup.ulysses >= self.setup.ulysses and setup.ring >= self.setup.ring
+        alike = splits_further or setup.context_ranks < self.setup.context_ranks
+        alike &= ours.checkpointing == theirs.checkpointing
         if ours.offload_activations:  # What is on its way to the host is beside the count, and may be in another's.
             alike &= theirs.offload_activations and ours.recompute_attention == theirs.recompute_attention
         is_leaner = ours.mlp_tiles >= theirs.mlp_tiles and ours.recompute_attention <= theirs.recompute_attention
-        return holds_more and alike and is_leaner
+        shares = self.setup.context_ranks / setup.context_ranks, self.setup.expert_ranks / setup.expert_ranks
+        return min(1.0, *shares) * (alike and is_leaner)
 
     def least(self, job: Job, setup: Setup) -> float:
-        count = _Count.of(job, setup)
+        count, share = _Count.of(job, setup), self.share_needed_by(setup)
         saves_alike = self.setup.savings._replace(offload_weights=False) == setup.savings._replace(
             offload_weights=False
         )
-        saved = count.saved + saves_alike * self.for_each_layer * len(job.shape.layers)
-        return count.state + max(saved + self.at_the_turn, count.gradients + self.at_any_time)
+        at_the_turn = self.at_the_turn + saves_alike * self.for_each_layer * len(job.shape.layers)
+        return count.state + max(count.saved + share * at_the_turn, count.gradients + share * self.at_any_time)
 
 
 def setups(job: Job, speed: Speed, ulysses: int | None = None, ring: int | None = None) -> Iterator[Setup]:
@@ -120,8 +122,9 @@ def setups(job: Job, speed: Speed, ulysses: int | None = None, ring: int | None 
                 if savings.mlp_tiles and (is_sparse or job.tokens_on_a_rank(setup) <= MLP_TILE_TOKENS):
                     continue
                 yield setup
-                if expert_sizes:
-                    yield max((setup._replace(expert_ranks=x) for x in expert_sizes), key=speed.tokens_per_second)
+                if expert_sizes:  # The fastest number of expert ranks, and the one that gathers the fewest weights.
+                    splitting = [setup._replace(expert_ranks=x) for x in sorted(expert_sizes)]
+                    yield from {max(splitting, key=speed.tokens_per_second), splitting[-1]}
 
 
 def search(job: Job, speed: Speed, candidates: list[Setup], limits: Limits) -> Iterator[Estimate]:
@@ -153,7 +156,7 @@ def _examine(job: Job, setup: Setup, rate: float, limits: Limits, known: list[_W
     tower = job.tower_on_a_rank(setup).kept_bytes
 
     def so_far() -> Estimate:
-        workings = [_Working(setup, recomputed, 0, 0), *(x for x in known if x.bounds(setup))]
+        workings = [_Working(setup, recomputed, 0, 0), *(x for x in known if x.share_needed_by(setup))]
         return Estimate(setup, rate, tower + max(x.least(job, setup) for x in workings), _Count.of(job, setup).host)
 
     if so_far().excess(limits) > 1:

@@ -87,12 +87,13 @@ class Shape(NamedTuple):
     def pattern(self) -> tuple[int, int]:
         """The fewest first layers that can stand for all, and how many of those repeat. Other layers are their copies.
 
-        The part that repeats has neither the first layer nor the last, in which FSDP2 and the head do more.
+        The part that repeats has neither the first layer nor the last, in which FSDP2 and the head do more. The
+        layer before it belongs to the pattern too, since FSDP2 holds a layer's buffers while the next one runs.
         """
         layers, count = self.layers, len(self.layers)
         for depth in range(FEWEST_LAYERS, count):
             for period in range(1, depth - 1):
-                rest = layers[depth - 1 - period :]
+                rest = layers[depth - 2 - period :]
                 if (count - depth) % period == 0 and rest[period:] == rest[:-period]:
                     return depth, period
         return count, 1

@@ -34,7 +34,7 @@ class Form(NamedTuple):
     heads: int = 8
     kv_heads: int = 1
     width: int = 16
-    count: int = 4
+    picks: int = 4
     rank: int = 0
     """Of latent keys, which have `width` rotary channels beside those."""
     size: int = 1
@@ -51,9 +51,9 @@ class Form(NamedTuple):
 FORMS = {
     "picked keys": Form(heads=16, kv_heads=2),
     "latent keys": Form(rank=16),
-    "a window and pooled entries": Form(size=3, count=1),
+    "a window and pooled entries": Form(size=3, picks=1),
 }
-ASCEND_FORM, ASCEND_LENGTHS = Form(heads=2, width=64, count=1024, rank=512, index_width=128), (5, 1040)
+ASCEND_FORM, ASCEND_LENGTHS = Form(heads=2, width=64, picks=1024, rank=512, index_width=128), (5, 1040)
 WINDOW = 5
 
 
@@ -124,10 +124,10 @@ def _check_picks(
         of_document = formula.index_scores(q, keys[form.size - 1 :: form.size], weights, form.size)
         scores.append(torch.nn.functional.pad(of_document, (0, max(lengths) - of_document.shape[1]), value=-torch.inf))
     all_scores = torch.cat(scores)
-    right = formula.best(all_scores, form.count)
+    right = formula.best(all_scores, form.picks)
 
     q, keys, weights = (_rows(operand, own, draw.device) for operand in operands)
-    ours = batch.pick_entries(q, batch.groups(form.size).of(keys)[:, -1], weights, form.count, form.size)[:, 0].cpu()
+    ours = batch.pick_entries(q, batch.groups(form.size).of(keys)[:, -1], weights, form.picks, form.size)[:, 0].cpu()
     found, wanted = (
         torch.where(formula.shown_by(picks, max(lengths)), all_scores[own], -100).sort().values
         for picks in (ours, right[own])

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mm_fsdp_ops.core.devices import sent_to
 from mm_fsdp_ops.ops.attention.engine import LocalAttention
-from mm_fsdp_ops.ops.attention.kernels.interface import CAUSAL, AttentionSpec, Band, KernelCall, KernelLayout, Scoring
+from mm_fsdp_ops.ops.attention.kernels.interface import CAUSAL, AttentionSpec, Band, Kernel, KernelCall, KernelLayout, Scoring
 from mm_fsdp_ops.ops.attention.prepare import PreparedAttention
 from mm_fsdp_ops.ops.attention.routing import FALLBACK, Route, choose_kernel
 from mm_fsdp_ops.ops.sparse_attention import schedule
@@ -51,7 +51,7 @@ def attend_to_picks(batch: SparseBatch, q: Tensor, k: Tensor, v: Tensor, picks: 
 
     def prepare() -> PreparedAttention:
         far = schedule.choose_far(batch.settings, spec, spec, picking)
-        calls = _near_calls(batch, spec, buffer.spans, picking.count, far.start) + _far_calls(buffer.spans, 1, far)
+        calls = _near_calls(batch, spec, buffer.spans, picking.picks, far.start) + _far_calls(buffer.spans, 1, far)
         return _prepared(batch, spec, calls, buffer.rows, options, _traffic(buffer, k, v))
 
     prepared = batch.once((spec, picking, options.scale), prepare)
@@ -77,7 +77,7 @@ def attend_to_latents(
         far = schedule.choose_far(batch.settings, near_spec, far_spec if expansion.is_linear else near_spec, picking)
         absorbs = expansion.is_linear and batch.longest > far.start
         rows, spans = _first_keys(buffer.spans, far.start if absorbs else batch.longest)
-        calls = _near_calls(batch, near_spec, spans, picking.count, far.start) + _far_calls(spans, 1, far)
+        calls = _near_calls(batch, near_spec, spans, picking.picks, far.start) + _far_calls(spans, 1, far)
         near = _prepared(batch, near_spec, calls, len(rows), options, _traffic(buffer, latents))
         absorbed = _prepared(batch, far_spec, _far_calls(buffer.spans, 1, far), buffer.rows, options)
         return sent_to(batch.device, rows), near, absorbed if absorbs else None
@@ -173,9 +173,10 @@ def _prepared(
     traffic: Sequence[int] | np.ndarray = (0, 0),
 ) -> PreparedAttention:
     """The route names the kernel of the last call, which has the queries that are furthest into a document."""
-    dense, gap = FALLBACK, None
+    dense: Kernel = FALLBACK
+    gap = None
     if dense_calls := [call for call in calls if call.kernel is None]:
-        longest = max(int(np.diff(call.segments).max()) for call in dense_calls)
+        longest = max(int(np.diff(call.segments or ()).max()) for call in dense_calls)
         dense, gap = choose_kernel(batch.settings, spec._replace(longest=longest))
     last = next((call.kernel for call in reversed(calls) if call.kernel), dense)
     route = dataclasses.replace(

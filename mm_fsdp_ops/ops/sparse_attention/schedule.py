@@ -65,11 +65,11 @@ def choose_far(settings: Settings, near: AttentionSpec, far: AttentionSpec, pick
     """The two specs differ for latent keys, which only near queries expand."""
     kernel, reason = far_kernel(settings.backend, far, picking)
     if reason is None:
-        return Far(kernel, picking.count)
+        return Far(kernel, picking.picks)
     copies = far.kv_heads * COPY_IN_HEADS.get(far.device.type, DEVICE_COPY_IN_HEADS)
-    gathering = picking.count * (far.heads + copies) * (far.head_dim + far.value_dim)
-    start = max(gathering // (near.heads * (near.head_dim + near.value_dim)), picking.count)
-    if far.longest > picking.count and far.device.type != "cpu" and settings.backend != TORCH:
+    gathering = picking.picks * (far.heads + copies) * (far.head_dim + far.value_dim)
+    start = max(gathering // (near.heads * (near.head_dim + near.value_dim)), picking.picks)
+    if far.longest > picking.picks and far.device.type != "cpu" and settings.backend != TORCH:
         warn_once(f"Sparse attention runs under a mask or in plain torch, which is exact but slower: {reason}.")
     return Far(kernel, start)
 

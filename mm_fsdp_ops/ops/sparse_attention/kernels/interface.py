@@ -16,13 +16,13 @@ from mm_fsdp_ops.ops.sparse_attention.buffers import Span
 class Picking(NamedTuple):
     """What a kernel must know of a sparse layer, beside its `AttentionSpec`."""
 
-    count: int
+    picks: int
     heads: int = 1
     """1, or the KV heads if each has picks of its own."""
     shared_values: bool = False
     """Whether each value is the first channels of its key."""
     has_gaps: bool = False
-    """Whether a query may have fewer than `count` picks although it has more keys to see."""
+    """Whether a query may have fewer `picks`, although it has more keys to see."""
 
 
 class SparseKernel(Kernel):

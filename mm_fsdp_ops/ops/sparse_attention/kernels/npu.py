@@ -36,7 +36,7 @@ class Ascend(SparseKernel):
         is_latent = (spec.kv_heads, spec.head_dim, spec.value_dim) == (1, LATENT + ROTARY, LATENT)
         if not (is_latent and picking.shared_values and spec.heads in HEADS and spec.dtype in HALF_PRECISION):
             return f"it takes latent keys of {LATENT} + {ROTARY} channels in 16 bits, and a power of 2 of heads"
-        if picking.count not in COUNTS or picking.has_gaps:
+        if picking.picks not in COUNTS or picking.has_gaps:
             return "it takes a multiple of 1024 single keys for each query, up to 8192"
         if spec.longest > MOST_TOKENS:
             return f"its backward pass takes documents of at most {MOST_TOKENS} tokens"
