@@ -12,6 +12,7 @@ from ut.sweep import outcomes, test_multimodal
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+MODELS = ROOT / "docs/models.md"
 FOLDERS = ".ci", "benchmarks", "docs", "examples", "mm_fsdp_ops", "patches", "scripts", "ut"
 NOT_IN_THE_REPOSITORY = {"step-N/", "/", "patch_attention.py"}
 FENCED = re.compile(r"^ *```.*?^ *```$", re.MULTILINE | re.DOTALL)
@@ -93,7 +94,7 @@ def test_paths_exist(page, paths):
 
 def test_the_counts_of_the_sweep_are_those_of_its_table():
     families, forms = outcomes.counts()
-    page = text_of(ROOT / "docs/models.md")
+    page = text_of(MODELS)
     assert f"Of the {families} that run" in " ".join(page.split())
     expected = [(str(x[outcomes.MATCHES]), str(x[outcomes.REFUSED])) for x in forms.values()]
     assert re.findall(r"\| (\d+) \| (\d+) \|$", page, re.MULTILINE) == expected
@@ -101,3 +102,15 @@ def test_the_counts_of_the_sweep_are_those_of_its_table():
     matching, refused = media.count(outcomes.MATCHES), media.count(outcomes.REFUSED)
     assert f"the {len(media)} multimodal families" in text
     assert f"works for {matching + refused}, and {matching} of those match" in text
+
+
+def test_the_table_of_todays_families_is_that_of_the_sweeps():
+    rows = re.findall(
+        r"^\| [^|]+ \| `(\w+)` \| [^|]+ \| (exact|refused) \| (\w+) \| ?(\w*) \|$", text_of(MODELS), re.MULTILINE
+    )
+    causal, multimodal = outcomes.recorded(), test_multimodal.recorded()
+    words = {outcomes.MATCHES: "exact", outcomes.REFUSED: "refused"}
+    assert len(rows) > 10
+    for family, *cells in rows:
+        found = causal[family]["positions"], causal[family]["ring"], multimodal.get(family)
+        assert cells == [words.get(outcome, "") for outcome in found], family

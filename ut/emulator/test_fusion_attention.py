@@ -8,6 +8,7 @@ import zipfile
 import pytest
 import torch
 
+from mm_fsdp_ops import emulator
 from mm_fsdp_ops.emulator import npu_fusion_attention as forward
 from mm_fsdp_ops.emulator import npu_fusion_attention_grad as grad
 from mm_fsdp_ops.ops.attention.verify import oracle
@@ -176,8 +177,9 @@ def test_what_the_vendor_rejects(message):
 
 
 @pytest.mark.skipif("TORCH_NPU_WHEEL" not in os.environ, reason="set TORCH_NPU_WHEEL to a torch_npu 2.14 wheel")
-@pytest.mark.parametrize("operator", [forward, grad])
-def test_signatures_are_those_of_the_wheel(operator):
+@pytest.mark.parametrize("name", [name for name in emulator.__all__ if re.match("npu_.*(attention|indexer)", name)])
+def test_signatures_are_those_of_the_wheel(name):
+    operator = getattr(emulator, name)
     with zipfile.ZipFile(os.environ["TORCH_NPU_WHEEL"]) as wheel:
         declarations = wheel.read("torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml").decode()
     schema = torch._C.parse_schema(re.search(rf"func: ({operator.__name__}\(.*)", declarations)[1])

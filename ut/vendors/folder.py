@@ -2,6 +2,7 @@
 
 import os
 import site
+import subprocess
 import sys
 from pathlib import Path
 
@@ -20,3 +21,10 @@ def put_first(path):
     assert path.is_dir(), f"{path} is missing. Run scripts/fetch-vendors.py again."
     sys.path.insert(0, str(path))
     site.addsitedir(str(path))
+
+
+def interpret_triton_in(module, *arguments):
+    """Run a module as a program. Triton chooses its interpreter when it is imported, so that takes a new process."""
+    paths = os.pathsep.join(map(str, [FOLDER / "packages", Path(__file__).parents[2]]))
+    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": paths}
+    subprocess.run([sys.executable, "-m", module, *arguments], env=environment, timeout=270, check=True)

@@ -1,13 +1,7 @@
-"""Recurrences on flash-linear-attention's Triton kernels, which Triton's interpreter runs on the CPU.
-
-Triton chooses its interpreter when it is imported, so each rank runs this file in a new interpreter.
-"""
+"""Recurrences on flash-linear-attention's Triton kernels, which Triton's interpreter runs on the CPU."""
 
 import contextlib
-import os
-import subprocess
 import sys
-from pathlib import Path
 from unittest import mock
 
 import torch
@@ -20,7 +14,7 @@ from ut import models
 from ut.ranks import run_ranks
 from ut.training.test_fsdp import assert_matches, step
 from ut.vendors.ascend_triton import importing_as_on_ascend
-from ut.vendors.folder import FOLDER, MARKS
+from ut.vendors.folder import MARKS, interpret_triton_in
 
 pytestmark = MARKS
 DOCS = models.documents([3, 70, 1, 21])
@@ -103,20 +97,14 @@ def scan_with_ascends_kernels():
     mm.destroy_parallel_state()
 
 
-def _in_a_new_interpreter(*arguments):
-    paths = os.pathsep.join(map(str, [FOLDER / "packages", Path(__file__).parents[2]]))
-    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": paths}
-    subprocess.run([sys.executable, "-m", __name__, *arguments], env=environment, timeout=270, check=True)
-
-
 def test_packed_qwen3_5_on_a_ring(tmp_path):
     """Against the eager model on transformers' reference kernels, with each document alone."""
     torch.save(models.reference(build("eager"), DOCS), reference := tmp_path / "reference.pt")
-    run_ranks(2, _in_a_new_interpreter, reference, fresh=True, timeout=280)
+    run_ranks(2, interpret_triton_in, __name__, reference, fresh=True, timeout=280)
 
 
 def test_ascends_kernels_on_a_ring():
-    run_ranks(2, _in_a_new_interpreter, fresh=True, timeout=280)
+    run_ranks(2, interpret_triton_in, __name__, fresh=True, timeout=280)
 
 
 if __name__ == "__main__":

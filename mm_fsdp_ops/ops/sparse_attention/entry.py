@@ -15,7 +15,15 @@ from torch import Tensor
 
 from mm_fsdp_ops.core.devices import sent_to
 from mm_fsdp_ops.ops.attention.engine import LocalAttention
-from mm_fsdp_ops.ops.attention.kernels.interface import CAUSAL, AttentionSpec, Band, Kernel, KernelCall, KernelLayout, Scoring
+from mm_fsdp_ops.ops.attention.kernels.interface import (
+    CAUSAL,
+    AttentionSpec,
+    Band,
+    Kernel,
+    KernelCall,
+    KernelLayout,
+    Scoring,
+)
 from mm_fsdp_ops.ops.attention.prepare import PreparedAttention
 from mm_fsdp_ops.ops.attention.routing import FALLBACK, Route, choose_kernel
 from mm_fsdp_ops.ops.sparse_attention import schedule
