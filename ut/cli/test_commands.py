@@ -181,6 +181,9 @@ def test_plan_counts_traffic_and_recommends(tmp_path):
     # A ring of 2 cuts the document twice, and Ulysses once. Each cut is crossed by a state or by its gradient.
     assert [layer["state_bytes"] for layer in json.loads(hybrid.out)["recurrent"]] == [2 * 2048, 2048]
 
+    sparse = command("plan", 4096, 4096, "--ranks", 2, "--picks", 64, "--json", folder=tmp_path)
+    assert [layer["fetched_bytes"] for layer in json.loads(sparse.out)["sparse"]] == [0, 0]  # A document for each rank.
+
 
 @pytest.mark.parametrize(
     "text", ["137 2041 89", "137,2041, 89", "[137, 2041, 89]", "137\n\n2041\n89\n", '"137";2041;89']
