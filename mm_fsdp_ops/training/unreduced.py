@@ -20,25 +20,35 @@ class _Marker(NamedTuple):
     weight: Tensor
     grad: Tensor
     version: int
+    is_stand_in: bool
 
 
 class UnreducedGradients:
     def __init__(self, model: nn.Module) -> None:
         self._groups: list[Any] = fsdp_state.groups_of(model)
         self._markers: list[_Marker] = []
+        self._sentinel: Tensor | None = None
 
     def mark(self) -> None:
         """Call this at the end of a backward pass."""
-        self._markers = []
+        self._markers, self._sentinel = [], None
         for weight in fsdp_state.weights_with_unreduced_gradients(self._groups):
-            if weight.grad is None:
-                weight.grad = torch.zeros_like(weight)
-            self._markers.append(_Marker(weight, weight.grad, weight.grad._version))
+            is_stand_in = weight.grad is None
+            grad: Any = torch.zeros_like(weight) if is_stand_in else weight.grad
+            if self._sentinel is None and grad.to_local().numel():
+                self._sentinel = _as_sentinel(grad.to_local())
+            weight.grad = grad
+            self._markers.append(_Marker(weight, grad, grad._version, is_stand_in))
 
     def drop_if_cleared(self) -> None:
         """Call this at the start of a backward pass."""
-        markers, self._markers = self._markers, []
-        if all(weight.grad is grad and grad._version == version for weight, grad, version in markers):
+        markers, sentinel = self._markers, self._sentinel
+        self._markers, self._sentinel = [], None
+        is_unchanged = all(weight.grad is grad and grad._version == version for weight, grad, version, _ in markers)
+        if is_unchanged and (sentinel is None or sentinel.cpu().view(torch.uint8).any()):
+            for marker in markers:
+                if marker.is_stand_in:  # A weight that gets no gradient in the end must have none.
+                    marker.weight.grad = None
             return
         fsdp_state.drop_unreduced_gradients(self._groups)
         if any(marker.weight.grad is not None for marker in markers):
@@ -46,3 +56,9 @@ class UnreducedGradients:
                 "Gradients were edited, or only some were cleared, while FSDP2 was still holding a part of them back. "
                 "Edit them after the last micro-batch. To abandon a step, call model.zero_grad(), with set_to_none."
             )
+
+
+def _as_sentinel(grad: Tensor) -> Tensor:
+    """Its first number, with a zero made negative. `_foreach_zero_` counts no version, but shows here."""
+    first = grad.view(-1)[:1]
+    return first.copy_(torch.where(first == 0, first.abs().neg(), first))

@@ -30,21 +30,22 @@ def hook_indexer(editor: Editor, module: ModuleType) -> bool:
         divert(editor, module, name, replacement)
     divert(editor, module.DeepseekV4Indexer, "forward", functions.run_indexer)
     divert(editor, module.DeepseekV4Attention, "forward", _with_empty_masks)
-    divert(editor, module.DeepseekV4Compressor, "forward", _for_every_row)
+    divert(editor, module.DeepseekV4Compressor, "forward", _keeping_entries)
     return True
 
 
 def _with_empty_masks(layer: SparseLayer, stock: Stock, module: Any, hidden_states: Tensor, **kwargs: Any) -> Any:
-    layer.appends_entries, rows = True, len(hidden_states)
+    rows = len(hidden_states)
     counts = torch.zeros(rows, 1, dtype=torch.int32, device=hidden_states.device)
     masks = {"sliding_attention": hidden_states.new_empty(rows, 1, 0, 0), "compression": counts}
     return stock(module, hidden_states, **kwargs | {"attention_mask": masks})
 
 
-def _for_every_row(layer: SparseLayer, stock: Stock, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    """The entries of all rows come as one row."""
+def _keeping_entries(layer: SparseLayer, stock: Stock, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    """The entries of all rows come as one row, so the model gets none to append."""
     entries, mask = stock(*args, **kwargs)
-    return entries.expand(layer.shape[0], -1, -1, -1), mask
+    layer.entries = entries[0].transpose(0, 1)
+    return entries.new_empty(layer.shape[0], 1, 0, entries.shape[3]), mask
 
 
 def _compress(

@@ -20,6 +20,7 @@ from transformers import PreTrainedModel
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.patching import Editor, names_used_by
 from mm_fsdp_ops.ops.attention.entry import SPARSE_KEY
+from mm_fsdp_ops.ops.attention.layer_mask import LayerMask
 from mm_fsdp_ops.ops.sparse_attention.batch import SparseBatch
 from mm_fsdp_ops.patches.transformers import sparse_functions as functions
 from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, HOOKS, on_modelling_files, shard_of
@@ -27,7 +28,7 @@ from mm_fsdp_ops.patches.transformers.names import is_ours
 from mm_fsdp_ops.patches.transformers.sparse_layer import RUNNING, SparseLayer, diverted, keeping_latents
 from mm_fsdp_ops.patches.transformers.structure import SPARSE_KINDS, classes_in, own_modules
 from mm_fsdp_ops.sequence.boundaries import OFFSET_KEYS
-from mm_fsdp_ops.sequence.documents import refuse_unread_boundaries, tokens_of
+from mm_fsdp_ops.sequence.documents import has_boundaries, refuse_unread_boundaries, tokens_of
 from mm_fsdp_ops.sequence.scope import Scope
 
 KEY, HOOK = "sparse_batch", "sparse attention"
@@ -94,14 +95,15 @@ def divert(editor: Editor, owner: Any, name: str, replacement: Callable[..., Any
 
 @contextmanager
 def _planned(model: Any, scope: Scope, arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    if not _has_sparse_layers(model):
-        yield {}
+    if not _has_sparse_layers(model):  # A head that computes a loss is not generating. Its backbone sees no labels.
+        wants_loss = arguments.get("labels") is not None and is_ours(model.config._attn_implementation)
+        yield {"use_cache": False} if wants_loss and arguments.get("use_cache") is None else {}
     elif batch := _batch_for(model, scope, arguments):
         # Stock code would count its tokens by the offsets, for nothing. Our dense layers find them in their mask.
         yield {KEY: batch, "use_cache": False} | dict.fromkeys(OFFSET_KEYS & arguments.keys())
     else:
         with _on_stock_attention(model):
-            yield {}
+            yield _without_our_masks(arguments.get("attention_mask"))
 
 
 @torch.compiler.disable
@@ -115,8 +117,9 @@ def _batch_for(model: Any, scope: Scope, arguments: dict[str, Any]) -> SparseBat
     tokens, use_cache = tokens_of(arguments), arguments.get("use_cache")
     if tokens is None:
         return None
-    if use_cache is None:
-        use_cache = getattr(model.config, "use_cache", False) and not torch.is_grad_enabled()
+    if use_cache is None:  # A hand-written decoding loop counts on the default, and gives no positions for its prompt.
+        may_be_a_prompt = not (model.training or has_boundaries(arguments) or scope.outermost.record)
+        use_cache = may_be_a_prompt and getattr(model.config, "use_cache", False)
     has_cache = any(arguments.get(name) is not None for name in CACHE_KEYS)
     is_needed = scope.boundaries.shard is not None or scope.is_packed(len(tokens))
     if not is_needed and (has_cache or (use_cache and not (model.training and torch.is_grad_enabled()))):
@@ -131,6 +134,13 @@ def _batch_for(model: Any, scope: Scope, arguments: dict[str, Any]) -> SparseBat
         raise UnsupportedError(f"The sparse layers of {scope.model} cannot take {cause} here. Leave it out.")
     scope.outermost.attended_across_ranks = True
     return SparseBatch(shard, tokens.device)
+
+
+def _without_our_masks(mask: Any) -> dict[str, Any]:
+    """For a static cache, `generate` has made the masks already. The model must make its own from the padding."""
+    masks = mask.values() if isinstance(mask, Mapping) else [mask]
+    ours = next((each for each in masks if isinstance(each, LayerMask)), None)
+    return {} if ours is None else {"attention_mask": ours.padding}
 
 
 @contextmanager

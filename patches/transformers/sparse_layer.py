@@ -40,8 +40,8 @@ class SparseLayer:
         self.picks: Tensor | None = None
         """For a model that does not pass them to attention as `indices`."""
         self.latents: Latents | None = None
-        self.appends_entries = False
-        """Whether the keys that attention gets are the tokens' own, and then pooled entries."""
+        self.entries: Tensor | None = None
+        """`[entries, 1, width]`: this rank's pooled keys, for a model that attends to those beside a window."""
         self.has_attended = False
 
     def real(self, tensor: Tensor) -> Tensor:
@@ -68,9 +68,10 @@ class SparseLayer:
         options = entry.Options(arguments.scale or q.shape[3] ** -0.5, arguments.sinks, arguments.deterministic)
         q, k, v = self.real(q), k.to(q.dtype), v.to(q.dtype)
 
-        if self.appends_entries and self.entry_size and arguments.band.left is not None:
-            k, entries = self._tokens_and_entries(k)
-            window = arguments.band.left + 1
+        if self.entries is not None and self.entry_size and arguments.band.left is not None:
+            if arguments.band.right != 0:
+                raise self.refusal("is not causal")
+            k, entries, window = self.real(k), self.entries.to(q.dtype), arguments.band.left + 1
             out = entry.attend_to_entries(self.batch, q, k, window, entries, self.entry_size, picks, options)
         elif picks is None or arguments.band.windowed:
             raise self.refusal("passes no indices to attention, or a window beside them")
@@ -86,10 +87,6 @@ class SparseLayer:
     def require_own_latents(self, key: Tensor, value: Tensor) -> None:
         if self.latents is not None and (key is not self.latents.keys or value is not self.latents.values):
             raise self.refusal("changes its keys or values after expand_kv")
-
-    def _tokens_and_entries(self, k: Tensor) -> tuple[Tensor, Tensor]:
-        """Every row has a copy of all the entries."""
-        return self.real(k[:, : self.shape[1]]), k[0, self.shape[1] :]
 
 
 def diverted(stock: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:

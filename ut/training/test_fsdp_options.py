@@ -72,8 +72,10 @@ def test_ranks_start_from_rank_zeros_weights():
 
 def _abandoned_step(switch):
     mm.init_parallel_state(dp_replicate_size=2 if switch == "set_requires_all_reduce" else 1, timeout=60)
-    model = mm.parallelize_model(nn.Sequential(nn.Linear(1, 2, bias=False)), [nn.Linear], param_dtype=torch.bfloat16)
-    optimizer = torch.optim.SGD(model.parameters())
+    model = nn.Sequential(nn.Linear(1, 2, bias=False))
+    model[0].unused = nn.Parameter(torch.ones(2))
+    mm.parallelize_model(model, [nn.Linear], param_dtype=torch.bfloat16)
+    optimizer = torch.optim.SGD(model.parameters(), foreach=True)
 
     def micro_batch(value, is_last=False):
         getattr(model, switch)(is_last)
@@ -85,6 +87,7 @@ def _abandoned_step(switch):
     micro_batch(2.0)
     micro_batch(4.0, is_last=True)
     assert model[0].weight.grad.full_tensor().tolist() == [[7.0]] * 2
+    assert model[0].unused.grad is None
 
     micro_batch(1.0)
     optimizer.zero_grad(set_to_none=False)

@@ -59,7 +59,7 @@ def attend_to_picks(batch: SparseBatch, q: Tensor, k: Tensor, v: Tensor, picks: 
 
     def prepare() -> PreparedAttention:
         far = schedule.choose_far(batch.settings, spec, spec, picking)
-        calls = _near_calls(batch, spec, buffer.spans, picking.picks, far.start) + _far_calls(buffer.spans, 1, far)
+        calls = _near_calls(batch, spec, buffer.spans, picking, far.start) + _far_calls(buffer.spans, 1, far)
         return _prepared(batch, spec, calls, buffer.rows, options, _traffic(buffer, k, v))
 
     prepared = batch.once((spec, picking, options.scale), prepare)
@@ -85,7 +85,7 @@ def attend_to_latents(
         far = schedule.choose_far(batch.settings, near_spec, far_spec if expansion.is_linear else near_spec, picking)
         absorbs = expansion.is_linear and batch.longest > far.start
         rows, spans = _first_keys(buffer.spans, far.start if absorbs else batch.longest)
-        calls = _near_calls(batch, near_spec, spans, picking.picks, far.start) + _far_calls(spans, 1, far)
+        calls = _near_calls(batch, near_spec, spans, picking, far.start) + _far_calls(spans, 1, far)
         near = _prepared(batch, near_spec, calls, len(rows), options, _traffic(buffer, latents))
         absorbed = _prepared(batch, far_spec, _far_calls(buffer.spans, 1, far), buffer.rows, options)
         return sent_to(batch.device, rows), near, absorbed if absorbs else None
@@ -147,11 +147,12 @@ def _spec(batch: SparseBatch, q: Tensor, kv_heads: int, value_dim: int, options:
 
 
 def _near_calls(
-    batch: SparseBatch, spec: AttentionSpec, spans: Sequence[Span], count: int, far: int
+    batch: SparseBatch, spec: AttentionSpec, spans: Sequence[Span], picking: Picking, far: int
 ) -> list[KernelCall]:
-    calls = schedule.dense_calls((span.between(0, count) for span in spans), CAUSAL)
+    calls = schedule.dense_calls((span.between(0, picking.picks) for span in spans), CAUSAL)
     masking = schedule.masking_kernel(batch.settings.backend, spec._replace(longest=min(far, spec.longest)))
-    return calls + schedule.masked_calls((span.between(count, far) for span in spans), 1, masking, spec.device.type)
+    masked = (span.between(picking.picks, far) for span in spans)
+    return calls + schedule.masked_calls(masked, 1, masking, spec.device.type, spec.heads if picking.heads > 1 else 1)
 
 
 def _far_calls(spans: Sequence[Span], size: int, far: schedule.Far) -> list[KernelCall]:

@@ -30,6 +30,7 @@ from mm_fsdp_ops.ops.sparse_attention.kernels.interface import Picking, SparseKe
 from mm_fsdp_ops.ops.sparse_attention.kernels.masked import Masked
 from mm_fsdp_ops.sequence.plan import Run
 from mm_fsdp_ops.sequence.selection import Selection
+from mm_fsdp_ops.sequence.work import TILE
 
 COPY_IN_HEADS = {"cpu": 32}
 DEVICE_COPY_IN_HEADS = 400
@@ -89,8 +90,9 @@ def dense_calls(spans: Iterable[Span], band: Band) -> list[KernelCall]:
     return calls_for(blocks, band, KernelLayout.TND)
 
 
-def masked_calls(spans: Iterable[Span], size: int, dense: Kernel, device_type: str) -> list[KernelCall]:
-    height = MASKED_ROWS.get(device_type, DEVICE_MASKED_ROWS)
+def masked_calls(spans: Iterable[Span], size: int, dense: Kernel, device_type: str, masks: int = 1) -> list[KernelCall]:
+    """`masks` is the number of query heads, if they differ in their picks."""
+    height = max(MASKED_ROWS.get(device_type, DEVICE_MASKED_ROWS) // masks, TILE)
     return [_call(tile, size, Masked(dense, tile, size)) for span in spans for tile in span.in_tiles(height)]
 
 

@@ -44,9 +44,15 @@ def test_padded_rows_and_generation(patched, family):
         assert_exact(model, models.padded(DOCUMENTS, "left"), eager)
     assert "gather" in {route.kernel for route in routes}
     options = {"max_new_tokens": 2, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    ours, right = (each.eval().generate(DOCUMENTS[2][None], **options).logits[-1] for each in (model, eager))
-    assert_close(ours, right, 1e-4)
+    for cache in {}, {"cache_implementation": "static", "disable_compile": True}:
+        ours, right = (each.eval().generate(DOCUMENTS[2][None], **options, **cache) for each in (model, eager))
+        assert_close(ours.logits[-1], right.logits[-1], 1e-4)
     assert model.config._attn_implementation == OURS
+
+    assert model(DOCUMENTS[2][None]).past_key_values is not None
+    with torch.no_grad(), mm.record_routes() as routes:
+        model(**models.padded(DOCUMENTS, "left"))
+    assert "gather" in {route.kernel for route in routes}  # An evaluation does not take square memory.
 
 
 def _from_load_model(folders, backend, sizes):
@@ -124,6 +130,8 @@ def test_what_sparse_layers_cannot_take_is_refused(patched):
     model.model.layers[0].self_attn.attention_dropout = 0.1
     with pytest.raises(mm.UnsupportedError, match="attention_dropout=0"):
         model(**batch)
+    with pytest.raises(mm.UnsupportedError, match="is not causal"):
+        build("deepseek_v4", OURS)(**batch, is_causal=False)
     for family in "deepseek_v32", "deepseek_v4":
         with pytest.raises(mm.UnsupportedError, match="mixes tokens outside attention"):
             build(family, "eager")(**mm.shard_batch(batch))

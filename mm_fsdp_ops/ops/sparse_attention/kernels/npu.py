@@ -56,13 +56,18 @@ class Ascend(SparseKernel):
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, merged: Partial, call: KernelCall, scoring: Scoring
     ) -> Gradients:
+        return self._differentiate(dout, q, k, picks_of(call, scoring), merged, scoring.scale)
+
+    def _differentiate(
+        self, dout: Tensor, q: Tensor, k: Tensor, picks: Tensor, merged: Partial, scale: float
+    ) -> Gradients:
         query, key, rotary = _split(q, k)
         # The operator computes exp(score - max) / sum, so the LSE and 1 stand for the merged statistics.
         maxima = merged.lse.mT[:, None].contiguous()
-        tensors = picks_of(call, scoring)[None], dout, merged.out, maxima, torch.ones_like(maxima)
+        tensors = picks[None], dout, merged.out, maxima, torch.ones_like(maxima)
         modes = {"sparse_mode": BOTTOM_RIGHT_CAUSAL, "attention_mode": LATENT_MODE}
         dq, dk, dv, dq_rotary, dk_rotary = self._operators.npu_sparse_flash_attention_grad(
-            query, key, key, *(tensor.contiguous() for tensor in tensors), scoring.scale, 1, **rotary, **modes
+            query, key, key, *(tensor.contiguous() for tensor in tensors), scale, 1, **rotary, **modes
         )
         return Gradients(torch.cat([dq, dq_rotary], -1), torch.cat([dk, dk_rotary], -1), dv)
 
@@ -86,6 +91,8 @@ class Ascend(SparseKernel):
         """An older CANN lacks the kernels, and Ascend 950 takes no fp32 weights in its indexer."""
         try:
             trial(device)
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:
             return f"it fails here: {error!s:.200}"
         return None
@@ -93,7 +100,9 @@ class Ascend(SparseKernel):
     def _try_attention(self, device: torch.device) -> None:
         keys = torch.ones(1, COUNTS[0], 1, LATENT + ROTARY, dtype=torch.bfloat16, device=device)
         picks = torch.arange(COUNTS[0], dtype=torch.int32, device=device).view(1, 1, -1)
-        self._attend(keys[:, :1], keys, picks, 1.0)[0].cpu()  # A kernel's error may come only with the copy.
+        out, maxima, _ = self._attend(keys[:, :1], keys, picks, 1.0)
+        gradients = self._differentiate(out, keys[:, :1], keys, picks, Partial(out, maxima[:, 0].mT), 1.0)
+        gradients.query.cpu()  # A kernel's error may come only with the copy.
 
     def _try_indexer(self, device: torch.device) -> None:
         q = torch.ones(1, 8, INDEXER_WIDTH, dtype=torch.bfloat16, device=device)
