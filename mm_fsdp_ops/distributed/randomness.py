@@ -16,11 +16,16 @@ def draw_seed() -> Tensor:
     return torch.randint(2**62, (), device="cpu")
 
 
+def generator_state(device: torch.device) -> bytes:
+    """It changes with every draw of torch's on this device."""
+    state = torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+    return state.numpy().tobytes()
+
+
 def random_state(device: torch.device) -> list[bytes]:
     """It changes with every draw on the CPU or on this device, Python's and NumPy's included."""
-    accelerators = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
     libraries = pickle.dumps((random.getstate(), np.random.get_state()))
-    return [libraries, *(state.numpy().tobytes() for state in (torch.get_rng_state(), *accelerators))]
+    return [libraries, generator_state(torch.device("cpu")), generator_state(device)]
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from mm_fsdp_ops.exactness.runner import GRADIENT, LOSS, Results, Runner
 from mm_fsdp_ops.exactness.verdict import Batches, Verdict
 from mm_fsdp_ops.patches.transformers.loss import MAKE_IT_A_SUM
 from mm_fsdp_ops.patches.transformers.structure import uses_loss_function
+from mm_fsdp_ops.sequence.batch import Sharing
 from mm_fsdp_ops.sequence.gather import gather_sequence
 from mm_fsdp_ops.sequence.record import RECORD_KEY
 
@@ -31,7 +32,7 @@ def check(runner: Runner, *, training: bool, has_outer_code: bool, layers: bool,
     try:
         with runner.session(training):
             with torch.device("cpu"):
-                probes = Probes(runner.model)
+                probes = Probes(runner.model, runner.shares_prefixes)
             before = random_state(runner.device)
             left_of_the_loss = examine_loss(runner, probes.for_the_loss(), has_outer_code)
             if runner.on_any_rank(random_state(runner.device) != before):  # Dropout would hide any fault.
@@ -95,6 +96,15 @@ class _Comparison:
             if fault:
                 self._verdict.faults = {Batches.ALL: fault}
                 return
+        if self._runner.shares_prefixes:
+            self._try_shared_prefixes()
+
+    def _try_shared_prefixes(self) -> None:
+        """Only outputs are compared, since a shared token has the gradient of all its copies."""
+        expected = {name: result for name, result in self.expected.items() if name not in (LOSS, GRADIENT)}
+        self._runner.with_labels, self._runner.sharing = False, Sharing([None])
+        if fault := self._fault(expected, self._probes.together(self._probes.low), at_high_positions=False):
+            self._verdict.faults[Batches.WITH_SHARED_PREFIXES] = fault
 
     def _require_same_weights(self) -> None:
         state, weights = self._runner.state, self._runner.model.parameters()
@@ -153,7 +163,9 @@ class _Comparison:
             errors = relative_errors(real.view(wanted.shape), wanted, wanted)
         else:
             mine = torch.from_numpy(record.shard.own_tokens).to(actual.device)
-            errors = gather_sequence(relative_errors(actual, wanted.flatten(0, 1)[None, mine], wanted), local)
+            errors = gather_sequence(
+                relative_errors(actual, wanted.flatten(0, 1)[None, mine], wanted), local, of_targets=False
+            )
         errors = errors.reshape(wanted.shape[:2]).nan_to_num(torch.inf, torch.inf).cpu()
         if name != LOSS:
             return self._noise[name].unexplained(errors)
@@ -177,7 +189,9 @@ class _Comparison:
                 "does not hand its mask to attention."
             )
         form, way_out = "packed or padded", "on unpadded rows"
-        if self._runner.state is not None:
+        if self._runner.sharing is not None:
+            form, way_out = "prefix-sharing", "without share_prefixes"
+        elif self._runner.state is not None:
             form, way_out = "sharded", "without context parallelism"
         amount = f"by {difference.size:.1e}" if math.isfinite(difference.size) else "by a value that is not finite"
         return (

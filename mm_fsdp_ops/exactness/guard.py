@@ -5,6 +5,7 @@ that may be packed. A check is repeated only for a new case, as `cases.py` defin
 """
 
 import functools
+import inspect
 import threading
 from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
@@ -33,7 +34,7 @@ from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
 from mm_fsdp_ops.patches.transformers.structure import is_stock_class, predicts_tokens, submodels, uses_loss_function
 from mm_fsdp_ops.patches.transformers.support import remedy_for_stock_attention
 from mm_fsdp_ops.sequence.documents import has_boundaries
-from mm_fsdp_ops.sequence.record import RECORD_KEY, shard_in
+from mm_fsdp_ops.sequence.record import RECORD_KEY, record_of, shard_in
 from mm_fsdp_ops.sequence.scope import Scope
 
 _OWN, _OF_OUTERMOST = "_mm_fsdp_ops_verdicts", "_mm_fsdp_ops_outer_verdicts"
@@ -110,6 +111,7 @@ def watch(model: nn.Module, thorough: bool = True) -> None:
     if _OWN not in vars(model):
         model.register_forward_pre_hook(_before_call, with_kwargs=True, prepend=True)
         model.register_forward_hook(_after_call)
+        model.register_forward_hook(_require_weighted_loss, with_kwargs=True)
     verdicts = vars(model)[_OWN] = _Verdicts(model, thorough)
     for part in submodels(model):
         vars(part)[_OF_OUTERMOST] = None if part is model else verdicts
@@ -156,6 +158,15 @@ def _after_call(model: nn.Module, args: Any, output: Any) -> Any:
 
 
 @torch.compiler.disable
+def _require_weighted_loss(model: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+    record = record_of(kwargs)
+    if record is None or kwargs.get("shift_weights") is None or kwargs.get("labels") is None:
+        return
+    if "shift_weights" not in inspect.signature(model.forward).parameters:
+        loss.require_weighted_loss(class_name(model), record, output)
+
+
+@torch.compiler.disable
 def _round_forward(model: Any, scope: Scope, arguments: dict[str, Any]) -> AbstractContextManager[Any]:
     """Runs round each transformers model. It serves the first call, and calls of `forward`, which run no pre-hook."""
     if scope.outer is not None:
@@ -189,7 +200,8 @@ def _verdict_for(model: nn.Module, arguments: dict[str, Any]) -> Verdict | None:
     with _checking:
         if _OWN not in vars(model):
             watch(model, outer.thorough if outer else not is_all_stock(model))
-        verdicts, sharded = vars(model)[_OWN], shard_in(arguments) is not None
+        verdicts, shard = vars(model)[_OWN], shard_in(arguments)
+        sharded = shard is not None and shard.group is not None
         case = case_of(model, arguments, sharded, model.training, verdicts.settings)
         if case not in verdicts.by_case:
             verdicts.by_case[case] = _check(model, arguments, sharded)

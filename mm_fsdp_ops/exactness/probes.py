@@ -23,10 +23,12 @@ VARIATION = "variation"
 class Probes:
     """The same on every rank. Each tensor is `[documents, tokens]`."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, common_prefixes: bool = False) -> None:
         parts = list(submodels(model))
         tokens, generator = _ordinary_tokens(model), torch.Generator().manual_seed(0)
         ids = tokens[torch.randint(len(tokens), (DOCUMENTS, LENGTH), generator=generator)]
+        if common_prefixes:
+            ids[:, : LENGTH // 2] = ids[:2, : LENGTH // 2].repeat(DOCUMENTS // 2, 1)
         labels = ids.clone() if not parts or predicts_tokens(parts[0]) else ids % parts[0].config.num_labels
         labels[-1, :5] = IGNORED  # With even counts, a mean over rows would equal one over tokens.
         variation = (torch.arange(DOCUMENTS)[:, None] % 2).repeat(1, LENGTH)  # It may serve as a document's number.

@@ -24,9 +24,9 @@ from mm_fsdp_ops.patches.transformers.checkpointing import is_reentrant
 from mm_fsdp_ops.patches.transformers.forward import DELIVERED_BY_SCOPE
 from mm_fsdp_ops.patches.transformers.refusals import first_position
 from mm_fsdp_ops.patches.transformers.structure import submodels, without_balancing_loss
-from mm_fsdp_ops.sequence.batch import Planner, on_device, place_batch
+from mm_fsdp_ops.sequence.batch import Planner, Sharing, on_device, place_batch
 from mm_fsdp_ops.sequence.plan import plan_sequence
-from mm_fsdp_ops.sequence.record import RECORD_KEY, BatchRecord, options_in
+from mm_fsdp_ops.sequence.record import RECORD_KEY, SHARES_PREFIXES, BatchRecord, options_in
 from mm_fsdp_ops.sequence.scope import Scope
 
 T = TypeVar("T")
@@ -62,6 +62,10 @@ class Runner:
         self._on_all_ranks = not waiting_call or RECORD_KEY in waiting_call
         self._shapes = Shapes()
         record = waiting_call.get(RECORD_KEY)
+        self.shares_prefixes = record is not None and SHARES_PREFIXES in record.options
+        """Whether the waiting call does."""
+        self.sharing: Sharing | None = None
+        """For the passes that are to share them."""
         labels = record.documents.document_labels if record else None
         self.document_label = None if labels is None else labels.clamp(min=0)[:1].cpu()
         """A classifier's label. Only the pass that examines the loss gets it."""
@@ -156,7 +160,7 @@ class Runner:
             keywords["position_ids"] = first + torch.arange(batch["input_ids"].shape[1], device="cpu")[None]
         for name, value in self._options.items():
             keywords[name] = _varied(name, value, batch[VARIATION]) if isinstance(value, Tensor) else value
-        local = on_device(place_batch(keywords, self.planner), self.device)
+        local = on_device(place_batch(keywords, self.planner, self.sharing), self.device)
         if self.with_labels:
             record = local[RECORD_KEY]
             local["num_items_in_batch"] = record.divisor = record.divisor_with_first_labels = divisor

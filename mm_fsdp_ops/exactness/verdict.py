@@ -13,7 +13,7 @@ from mm_fsdp_ops.core.log import warn_once
 from mm_fsdp_ops.exactness.outputs import Shapes
 from mm_fsdp_ops.patches.transformers.loss import OwnLoss, is_right_as_it_is
 from mm_fsdp_ops.sequence.cpu_copies import values_on_cpu
-from mm_fsdp_ops.sequence.record import record_of
+from mm_fsdp_ops.sequence.record import SHARES_PREFIXES, record_of
 from mm_fsdp_ops.sequence.scope import Scope
 
 
@@ -24,6 +24,7 @@ class Batches(Enum):
     WITH_PADDING = auto()
     WITHOUT_OFFSETS = auto()
     """Those whose boundaries are only in `position_ids`."""
+    WITH_SHARED_PREFIXES = auto()
 
 
 @dataclass
@@ -60,6 +61,8 @@ class Verdict:
             if batches is Batches.WITHOUT_OFFSETS and scope.boundaries.q_offsets is not None:
                 continue
             if batches is Batches.WITH_PADDING and (scope.padding is None or values_on_cpu(scope.padding).all()):
+                continue
+            if batches is Batches.WITH_SHARED_PREFIXES and SHARES_PREFIXES not in getattr(scope.record, "options", ()):
                 continue
             raise UnsupportedError(message)
 

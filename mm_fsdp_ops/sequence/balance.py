@@ -11,6 +11,7 @@ for the ranks that had more of those costs, and the best attempt is kept.
 """
 
 import bisect
+import itertools
 import math
 
 import numpy as np
@@ -46,6 +47,30 @@ def balance(lengths: np.ndarray, costs: np.ndarray, ranks: int, work_slack: floa
             break
         relief += (overhead - relief) / attempt
     return min(attempts)[2]
+
+
+def balance_trees(lengths: np.ndarray, costs: np.ndarray, ranks: int, work_slack: float, is_root: np.ndarray) -> Shares:
+    """As `balance`, for branches that come tree by tree. A tree that one rank holds whole sends no keys.
+
+    So each tree first counts as one document. Those that would be cut are taken apart into their branches.
+    """
+    starts_a_unit = is_root.copy()
+    for attempt in itertools.count(1):
+        firsts = np.flatnonzero(starts_a_unit)
+        branches = np.diff(firsts, append=len(lengths))
+        tokens = np.add.reduceat(lengths, firsts)
+        shares = balance(tokens, np.add.reduceat(lengths * np.ceil(costs), firsts) / tokens, ranks, work_slack)
+        cut = {unit for held in shares for unit, count in held if count < tokens[unit] and branches[unit] > 1}
+        if not cut:
+            break
+        for unit in cut if attempt < ATTEMPTS else range(len(firsts)):
+            starts_a_unit[firsts[unit] : firsts[unit] + branches[unit]] = True
+
+    def branches_of(unit: int, count: int) -> list[tuple[int, int]]:
+        numbers = range(firsts[unit], firsts[unit] + branches[unit])
+        return [(number, min(count, int(lengths[number]))) for number in numbers]
+
+    return [[share for unit, count in held for share in branches_of(unit, count)] for held in shares]
 
 
 def _work(held: list[tuple[int, int]], lengths: np.ndarray, costs: np.ndarray, rounds: int) -> tuple[float, float]:

@@ -14,6 +14,7 @@ from torch.utils.data import Dataset
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.core.log import warn_once
 from mm_fsdp_ops.sequence.documents import IGNORED
+from mm_fsdp_ops.sequence.groups import Groups, computed_tokens, read_groups
 from mm_fsdp_ops.sequence.media import MEDIA_SUFFIXES
 
 OVERLONG = ("raise", "drop", "truncate")
@@ -27,15 +28,21 @@ class Corpus(NamedTuple):
     max_tokens: int
     overlong: str
     digest: str
-    """The SHA-256 of the lengths, as little-endian 64-bit integers. Any media costs follow them."""
+    """The SHA-256 of the lengths, as little-endian 64-bit integers. Any media costs and groups follow them."""
     media_costs: np.ndarray | None = None
+    groups: Groups | None = None
+    """If given, `kept` and `sizes` speak of these, and not of documents."""
 
     def kept(self) -> np.ndarray:
         """The documents of an epoch."""
+        if self.groups is not None:
+            return np.arange(len(self.groups.sizes))
         return np.flatnonzero((self.lengths <= self.max_tokens) | (self.overlong == "truncate"))
 
     def sizes(self, documents: np.ndarray) -> np.ndarray:
         """The room that these documents take in a pack. An empty one takes a token's, so that packs stay bounded."""
+        if self.groups is not None:
+            return self.groups.sizes[documents]
         media = 0 if self.media_costs is None else self.media_costs[documents]
         return (self.lengths[documents] + media).clip(1, self.max_tokens)
 
@@ -80,19 +87,45 @@ def read_corpus(lengths: Any, max_tokens: int, overlong: str, media_costs: Any =
         )
     digest, costs = hashlib.sha256(values.astype("<i8").tobytes()), None
     if media_costs is not None:
-        costs = _checked_media_costs(media_costs, len(values))
+        costs = _checked_counts(media_costs, "media_costs", len(values))
         digest.update(costs.astype("<i8").tobytes())
     return Corpus(values, max_tokens, overlong, digest.hexdigest(), costs)
 
 
-def _checked_media_costs(given: Any, documents: int) -> np.ndarray:
+def with_groups(corpus: Corpus, names: Any, prefix_lengths: Any, samples: Any) -> Corpus:
+    """`samples` is what the lengths were read from."""
+    lengths, limit = corpus.lengths.clip(0, corpus.max_tokens), corpus.max_tokens
+    reads_samples = isinstance(prefix_lengths, str) and prefix_lengths == "auto"
+    prefixes = np.zeros_like(lengths)
+    if reads_samples and not _are_samples(samples):
+        raise InputError("prefix_lengths='auto' compares input_ids. Pass the samples in place of their lengths.")
+    if prefix_lengths is not None and not reads_samples:
+        prefixes = np.minimum(_checked_counts(prefix_lengths, "prefix_lengths", len(lengths)), lengths)
+
+    def size_of(documents: np.ndarray) -> int:
+        if reads_samples:
+            tokens = computed_tokens([np.ravel(samples[index]["input_ids"])[:limit] for index in documents.tolist()])
+        else:  # The last token of a prefix is computed for each document.
+            tokens = lengths[documents].sum() - (len(documents) - 1) * max(prefixes[documents].min() - 1, 0)
+        if tokens > limit:
+            raise InputError(
+                f"The group of document {documents[0]} has {tokens} tokens to compute, but max_tokens is {limit}. Pass "
+                "a larger max_tokens, smaller groups, or prefix_lengths if its documents start alike."
+            )
+        media = 0 if corpus.media_costs is None else corpus.media_costs[documents].sum()
+        return int(np.clip(tokens + media, 1, limit))
+
+    groups = read_groups(names, len(lengths), corpus.kept(), size_of)
+    digest = hashlib.sha256(corpus.digest.encode() + np.concatenate(groups).astype("<i8").tobytes())
+    return corpus._replace(groups=groups, digest=digest.hexdigest())
+
+
+def _checked_counts(given: Any, name: str, documents: int) -> np.ndarray:
     with suppress(InputError):
         costs = _checked_lengths(given)
         if len(costs) == documents and not _are_samples(given):
             return costs.clip(0, 2**31)
-    raise InputError(
-        f"media_costs is {given!r:.80}. Pass an integer of 0 or more for each of the {documents} documents."
-    )
+    raise InputError(f"{name} is {given!r:.80}. Pass an integer of 0 or more for each of the {documents} documents.")
 
 
 def _checked_lengths(lengths: Any) -> np.ndarray:

@@ -57,6 +57,11 @@ class Documents(NamedTuple):
         real.flat[self.kept] = True
         return real
 
+    @property
+    def real_tokens(self) -> np.ndarray | slice:
+        """As `kept`, but indexing by it copies nothing if there is no padding."""
+        return slice(None) if len(self.kept) == self.offsets[-1] else self.kept
+
     def without_padding(self, labels: Tensor) -> Tensor:
         return _only(labels, self.real)
 

@@ -37,10 +37,14 @@ class Fetch:
 
     def __call__(self, rows: Tensor) -> Tensor:
         """Rows past those that this rank holds are ignored."""
-        sent = _Copies.apply(rows, self._sent) if rows.requires_grad else rows.index_select(0, self._sent)
+        sent = copies_of(rows, self._sent)
         if self._group is None:
             return sent
         return all_to_all(sent, self._outgoing, self._incoming, self._group).index_select(0, self._order)
+
+
+def copies_of(rows: Tensor, index: Tensor) -> Tensor:
+    return _Copies.apply(rows, index) if rows.requires_grad else rows.index_select(0, index)
 
 
 class _Copies(torch.autograd.Function):

@@ -6,16 +6,20 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from mm_fsdp_ops.core.devices import sent_to
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.distributed.collectives import all_to_all
-from mm_fsdp_ops.sequence.record import shard_in
+from mm_fsdp_ops.sequence.documents import IGNORED, Documents
+from mm_fsdp_ops.sequence.fetch import copies_of
+from mm_fsdp_ops.sequence.record import RECORD_KEY, shard_in
 from mm_fsdp_ops.sequence.selection import among_zeros
+from mm_fsdp_ops.sequence.shard import Shard
 
 
-def gather_sequence(tensor: Tensor, local_batch: Mapping[str, Any]) -> Tensor:
+def gather_sequence(tensor: Tensor, local_batch: Mapping[str, Any], *, of_targets: bool | None = None) -> Tensor:
     """Bring a per-token result back to the batch's order and shape, on every rank. Differentiable.
 
     Every rank of a context-parallel group calls this. If all of them then compute the same loss, the gradients
@@ -24,6 +28,9 @@ def gather_sequence(tensor: Tensor, local_batch: Mapping[str, Any]) -> Tensor:
     Args:
         tensor: This rank's result, shaped like its `input_ids` in the first two dimensions.
         local_batch: The dictionary that `shard_batch` returned.
+        of_targets: It matters only if documents share a token, and only some of them have a label for it. True gives
+            the others 0, as is right for a log-probability or a loss. False gives all the same value, as is right for
+            a hidden state. The default takes a float result as True if it is 0 at every token that has no target.
 
     Returns:
         `[rows, tokens, ...]`, with zeros on padding.
@@ -42,10 +49,31 @@ def gather_sequence(tensor: Tensor, local_batch: Mapping[str, Any]) -> Tensor:
             f"The tensor is {tuple(tensor.shape)}, but this rank's shard is 1 x {max(shard.count, 1)} tokens. "
             "Pass a result of this batch, with its tokens in dimension 1."
         )
-    assert shard.group is not None
-    counts, rest = [len(tokens) for tokens in shard.held], tensor.shape[2:]
-    # Uneven all-gathers exist on no backend but NCCL; uneven all-to-alls exist on all three.
-    copies = tensor[:, : shard.count].expand(len(counts), -1, *rest).flatten(0, 1)
-    gathered = all_to_all(copies, [shard.count] * len(counts), counts, shard.group)
-    index = sent_to(tensor.device, shard.kept[np.concatenate(shard.held)])
+    gathered, counts = tensor[0, : shard.count], [len(tokens) for tokens in shard.held]
+    if shard.group is not None:
+        # Uneven all-gathers exist on no backend but NCCL; uneven all-to-alls exist on all three.
+        copies = gathered.expand(len(counts), *gathered.shape).flatten(0, 1)
+        gathered = all_to_all(copies, [shard.count] * len(counts), counts, shard.group)
+    held = np.concatenate(shard.held)
+    places = shard.kept[held]
+    if shard.tree is not None:
+        places, gathered = shard.real, copies_of(gathered, sent_to(tensor.device, held.argsort()[shard.sources]))
+        if of_targets or (of_targets is None and tensor.is_floating_point()):
+            gathered = _only_for_targets(gathered, local_batch[RECORD_KEY].documents, shard, bool(of_targets))
+    index = sent_to(tensor.device, places)
     return among_zeros(gathered, index, shard.shape[0] * shard.shape[1]).unflatten(0, shard.shape)
+
+
+def _only_for_targets(results: Tensor, documents: Documents, shard: Shard, is_certain: bool) -> Tensor:
+    """A shared token is scored if any of its copies has a target. The copies that have none get zeros back."""
+    if documents.targets is None:
+        return results
+    has_target = documents.targets.cpu().numpy().ravel()[shard.real] != IGNORED
+    was_scored = np.bincount(shard.sources, has_target)[shard.sources] > 0
+    if np.array_equal(was_scored, has_target):
+        return results
+    is_dropped = sent_to(results.device, was_scored & ~has_target).view(-1, *[1] * (results.dim() - 1))
+    if not is_certain:
+        unscored = results.detach().index_select(0, sent_to(results.device, np.flatnonzero(~was_scored)))
+        is_dropped = is_dropped & (unscored == 0).all()
+    return torch.where(is_dropped, torch.zeros_like(results), results)

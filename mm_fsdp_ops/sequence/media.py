@@ -18,6 +18,7 @@ MEDIA_SUFFIXES = (
 )
 """Their shapes can match a batch's by chance, but these never have a value for each token."""
 GRIDS = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_thw"}
+SECONDS = "second_per_grid_ts"
 
 
 class MediaSample(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -16,8 +16,9 @@ from torch import Tensor
 
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.distributed.splits import near_even
-from mm_fsdp_ops.sequence.balance import WORK_SLACK, Shares, balance
+from mm_fsdp_ops.sequence.balance import WORK_SLACK, Shares, balance, balance_trees
 from mm_fsdp_ops.sequence.selection import concatenated_ranges
+from mm_fsdp_ops.sequence.tree import Forks
 from mm_fsdp_ops.sequence.work import CONTINUING_SURCHARGE, RECURRENT_TOKEN, token_costs
 
 MAX_DOCUMENTS, MAX_RANKS = 2**20, 2**16
@@ -67,6 +68,8 @@ class Plan:
     causal: bool = True
     visible: np.ndarray | None = None
     """False for each token that is padding. Only callers that shard for themselves leave padding in a plan."""
+    forks: Forks | None = None
+    """Given if prefixes are shared. Each document is then a branch, with only the tokens that it computes itself."""
 
     @property
     def ring_size(self) -> int:
@@ -81,6 +84,15 @@ class Plan:
     def offsets(self) -> np.ndarray:
         """Where each document starts, and then the number of tokens."""
         return np.cumsum([0, *self.lengths])
+
+    @functools.cached_property
+    def first_positions(self) -> np.ndarray:
+        """The position of each document's first token. It is 0 unless the document continues a shared prefix."""
+        return np.zeros(len(self.lengths), np.int64) if self.forks is None else self.forks.positions
+
+    def ancestors(self, document: int) -> list[tuple[int, int]]:
+        """The other documents that this one reads, each with the position at which it stops reading that."""
+        return [] if self.forks is None else self.forks.ancestors(document)
 
     @functools.cached_property
     def ring_tokens(self) -> tuple[int, ...]:
@@ -105,32 +117,37 @@ class Plan:
         return torch.from_numpy(concatenated_ranges(self.offsets[documents] + starts, stops - starts))
 
     def tokens_at(self, documents: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """The global token at each of these positions of these documents."""
-        return self.offsets[documents] + positions
+        """The global token that each of these documents has at this position, be it in a shared prefix."""
+        owners = documents if self.forks is None else self.forks.owners(documents, positions)
+        return self.offsets[owners] + positions - self.first_positions[owners]
 
     def ranks_of(self, tokens: np.ndarray) -> np.ndarray:
         """The rank that holds each of these global tokens."""
+        return np.searchsorted(np.cumsum(self.token_counts), self.slots_of(tokens), "right")
+
+    def slots_of(self, tokens: np.ndarray) -> np.ndarray:
+        """Where these global tokens lie, if all ranks' tokens are laid end to end."""
         documents, starts, stops = np.array([piece for pieces in self.pieces for piece in pieces]).T
         firsts = self.offsets[documents] + starts
         earlier = np.cumsum(stops - starts) - (stops - starts)
         order = firsts.argsort()
         piece = order[np.searchsorted(firsts[order], tokens, "right") - 1]
-        return np.searchsorted(np.cumsum(self.token_counts), earlier[piece] + tokens - firsts[piece], "right")
+        return earlier[piece] + tokens - firsts[piece]
 
     @functools.cached_property
     def pairs(self) -> tuple[int, ...]:
         """For each ring rank, the query-key pairs that one head computes in a layer with no window."""
-        return tuple(
-            sum(
-                (stop - start) * (start + stop + 1) // 2 if self.causal else (stop - start) * self.lengths[document]
-                for document, start, stop in pieces
-            )
-            for pieces in self.pieces
-        )
+
+        def pairs_of(document: int, start: int, stop: int) -> int:
+            if not self.causal:
+                return (stop - start) * self.lengths[document]
+            return (stop - start) * (2 * int(self.first_positions[document]) + start + stop + 1) // 2
+
+        return tuple(sum(itertools.starmap(pairs_of, pieces)) for pieces in self.pieces)
 
     @functools.cached_property
     def keys_received(self) -> tuple[int, ...]:
-        """For each ring rank, the keys that it fetches from others in the forward pass of such a layer."""
+        """For each ring rank, the keys that it fetches from others in such a layer, if no prefix is shared."""
         counts = []
         for pieces in self.pieces:
             read = {document: stop if self.causal else self.lengths[document] for document, _, stop in sorted(pieces)}
@@ -140,11 +157,12 @@ class Plan:
     @functools.cached_property
     def runs(self) -> list[dict[int, list[Run]]]:
         """For each ring rank, where its tokens of each document lie in its tensors."""
-        by_rank = []
+        by_rank, first_positions = [], self.first_positions.tolist()
         for pieces in self.pieces:
             by_document: dict[int, list[Run]] = {}
             index = 0
-            for document, start, stop in pieces:
+            for document, first, end in pieces:
+                start, stop = first_positions[document] + first, first_positions[document] + end
                 runs = by_document.setdefault(document, [])
                 last = runs[-1] if runs else None
                 if last and last.position + last.length == start and last.at + last.length == index:
@@ -204,17 +222,31 @@ def plan_sequence(
             raise InputError(f"{name} is {size!r}. Pass a positive integer.")
     if ring_size * ulysses_size > MAX_RANKS:
         raise InputError(f"ring_size x ulysses_size is {ring_size * ulysses_size}. Pass at most {MAX_RANKS} ranks.")
-    layers = checked_windows(windows)
+    return planned(sizes, ring_size, ulysses_size, causal, checked_windows(windows))
+
+
+def planned(
+    sizes: np.ndarray,
+    ring_size: int,
+    ulysses_size: int,
+    causal: bool,
+    layers: list[int | None],
+    forks: Forks | None = None,
+) -> Plan:
+    """`plan_sequence` for arguments that are checked, and for the branches of a tree too."""
     attending = [window for window in layers if window != RECURRENT]
-    costs = token_costs(sizes, causal, attending)
+    costs = token_costs(sizes, causal, attending, 0 if forks is None else forks.positions)
+    distribute: Callable[..., Shares] = (
+        balance if forks is None else functools.partial(balance_trees, is_root=forks.parents < 0)
+    )
     # A sparse layer trades no heads, so each rank of a Ulysses group needs a balanced share of its own.
     shares = ulysses_size if any(window is not None and window < 0 for window in layers) else 1
     slacks = SLACKS_IF_RECURRENT if RECURRENT in layers and ring_size * shares > 1 else [WORK_SLACK]
-    placements = [_pieces_of(balance(sizes, costs, ring_size * shares, slack), causal) for slack in slacks]
+    placements = [_pieces_of(distribute(sizes, costs, ring_size * shares, slack), causal) for slack in slacks]
     if len(placements) > 1:
         placements.sort(key=lambda pieces: _time_in_pairs(pieces, costs, len(attending), layers.count(RECURRENT)))
     pieces = (sum(placements[0][first : first + shares], ()) for first in range(0, ring_size * shares, shares))
-    return Plan(tuple(sizes.tolist()), tuple(pieces), ulysses_size, causal)
+    return Plan(tuple(sizes.tolist()), tuple(pieces), ulysses_size, causal, forks=forks)
 
 
 def _pieces_of(shares: Shares, causal: bool) -> tuple[tuple[Piece, ...], ...]:

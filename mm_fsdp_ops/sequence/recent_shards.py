@@ -19,6 +19,7 @@ class _Recent(NamedTuple):
     checksum: int | None
     """Of the tokens and their positions, by which a copy is known. None if the shard is the whole batch."""
     has_whole_documents: bool
+    shares_prefixes: bool
 
 
 _recent: deque[_Recent] = deque(maxlen=256)
@@ -27,10 +28,13 @@ _recent: deque[_Recent] = deque(maxlen=256)
 def remember(shard: Shard, returned: Mapping[str, Any], on_host: Mapping[str, Any]) -> None:
     pieces = [piece for held in shard.plan.pieces for piece in held]
     uncut = all(piece.stop - piece.start == shard.plan.lengths[piece.document] for piece in pieces)
-    is_a_part = on_host.get("input_ids") is not None and 0 < shard.count < len(shard.kept)
+    shares = len(shard.kept) < len(shard.real)
+    is_a_part = on_host.get("input_ids") is not None and 0 < shard.count < len(shard.real)
     checksum = _checksum(on_host) if is_a_part else None
     tensors = [weakref.ref(tensor) for tensor in _inputs(returned)]
-    _recent.append(_Recent(tensors, shard.count, checksum, uncut and shard.plan.ulysses_size == 1))
+    _recent.append(
+        _Recent(tensors, shard.count, checksum, uncut and shard.plan.ulysses_size == 1 and not shares, shares)
+    )
 
 
 def includes(arguments: Mapping[str, Any], or_a_copy: bool) -> bool:
@@ -46,6 +50,10 @@ def includes(arguments: Mapping[str, Any], or_a_copy: bool) -> bool:
         recent = tuple(shard for shard in recent if not shard.has_whole_documents)
     checksums = [shard.checksum for shard in recent if ids.shape == (1, shard.tokens)]
     return bool(checksums) and _checksum(arguments) in checksums
+
+
+def have_shared_prefixes() -> bool:
+    return any(shard.shares_prefixes for shard in tuple(_recent))
 
 
 def forget() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -15,8 +16,13 @@ from mm_fsdp_ops.sequence.shard import Shard
 
 RECORD_KEY = "batch_record"
 """The model keyword under which `shard_batch` passes the record."""
-READ_ON_HOST = "input_ids", "position_ids", "attention_mask", "cu_seq_lens_q", "cu_seq_lens_k", "labels", "shift_labels"
-_NO_OPTIONS = *READ_ON_HOST, "inputs_embeds", "num_items_in_batch", "use_cache", "return_dict"
+READ_ON_HOST = (
+    *("input_ids", "position_ids", "attention_mask", "cu_seq_lens_q", "cu_seq_lens_k"),
+    *("labels", "shift_labels", "shift_weights"),
+)
+SHARES_PREFIXES = "shared prefixes"
+"""It is among a record's `options` if any replica's batch shares them."""
+_NO_OPTIONS = *READ_ON_HOST, "routed_experts", "inputs_embeds", "num_items_in_batch", "use_cache", "return_dict"
 
 
 class _Returned(NamedTuple):
@@ -34,7 +40,11 @@ class BatchRecord:
         self.documents = documents
         """The whole batch."""
         self.shard = shard
-        """This rank's part of it, under context parallelism."""
+        """This rank's part of it, under context parallelism or with shared prefixes."""
+        self.own_targets: int | None = None
+        """With shared prefixes, how many of the batch's targets this rank's tokens stand for."""
+        self.weighted_loss: tuple[weakref.ref[Tensor], int] | None = None
+        """The last loss that is known to follow `shift_weights`, and its version."""
         self.divisor: float | None = None
         """This rank's `num_items_in_batch`, if the batch has labels."""
         self.divisor_with_first_labels = 1.0
@@ -58,8 +68,19 @@ class BatchRecord:
         """How many share this batch."""
         return len(self.shard.held) if self.shard else 1
 
+    def exact_values(self, name: str, given: Tensor) -> Tensor:
+        """FSDP2 may have rounded a float tensor to its `param_dtype`. This undoes that, but no edit."""
+        returned = self._returned.get(name)
+        if returned is None or (returned.tensor.dtype, returned.tensor.shape) == (given.dtype, given.shape):
+            return given
+        exact = returned.tensor.to(given.device)
+        return torch.where(exact.to(given.dtype) == given, exact, given) if exact.shape == given.shape else given
+
     def note_returned(self, name: str, tensor: Tensor, on_host: Tensor) -> None:
         self._returned[name] = _Returned(tensor, tensor._version, on_host.clone())
+
+    def has_returned(self, name: str) -> bool:
+        return name in self._returned
 
     def on_host(self, name: str) -> Tensor:
         """The values that `shard_batch` returned under this name."""

@@ -1,4 +1,4 @@
-"""A rank's tokens as runs: stretches of one document that lie together. A run's parent is the run just before it."""
+"""A rank's tokens as runs: stretches of one document that lie together. A run's parent has the token before it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from mm_fsdp_ops.sequence.shard import Shard
 
 
 class Runs(NamedTuple):
-    """All runs of a batch, in the order of the plan's tokens. So a run that has a parent comes right after it."""
+    """All runs of a batch, in the order of the plan's tokens. So a run comes after its parent."""
 
     rank: np.ndarray
     """Which rank of the group holds it."""
@@ -24,6 +24,8 @@ class Runs(NamedTuple):
     position: np.ndarray
     """Its first token's position in its document."""
     document: np.ndarray
+    parent: np.ndarray
+    """The run that ends just before it, or -1. The end of a shared prefix has several children."""
 
     @classmethod
     def of(cls, shard: Shard) -> Runs:
@@ -33,17 +35,23 @@ class Runs(NamedTuple):
 
     @classmethod
     def of_plan(cls, plan: Plan) -> Runs:
-        """With all ranks' tokens laid end to end, a run begins wherever a piece or a rank does."""
+        """With all ranks' tokens laid end to end, a run begins wherever a piece or a rank does, and at each fork."""
         pieces = [piece for held in plan.pieces for piece in held]
         documents, starts, stops = np.array(pieces, np.int64).reshape(-1, 3).T
         piece_edges, rank_edges = np.append(0, np.cumsum(stops - starts)), np.cumsum([0, *plan.token_counts])
-        edges = np.union1d(piece_edges, rank_edges)
+        branches = np.flatnonzero(plan.first_positions)
+        fork_edges = plan.slots_of(plan.tokens_at(branches, plan.first_positions[branches] - 1)) + 1
+        edges = np.unique(np.concatenate([piece_edges, rank_edges, fork_edges]))
         firsts = edges[:-1]
         piece, rank = (np.searchsorted(among, firsts, "right") - 1 for among in (piece_edges, rank_edges))
-        position = starts[piece] + firsts - piece_edges[piece]
-        first_token = plan.offsets[documents[piece]] + position
-        table = cls(rank, firsts - rank_edges[rank], np.diff(edges), first_token, position, documents[piece])
-        return cls(*(column[table.first_token.argsort()] for column in table))
+        document, index = documents[piece], starts[piece] + firsts - piece_edges[piece]
+        first_token, position = plan.offsets[document] + index, plan.first_positions[document] + index
+
+        order = first_token.argsort()
+        token_before = plan.tokens_at(document, (position - 1).clip(0))
+        parent = np.where(position > 0, np.searchsorted(first_token[order], token_before, "right") - 1, -1)
+        columns = rank, firsts - rank_edges[rank], np.diff(edges), first_token, position, document, parent
+        return cls(*(column[order] for column in columns))
 
     @property
     def has_parent(self) -> np.ndarray:
@@ -51,13 +59,15 @@ class Runs(NamedTuple):
 
     @property
     def has_child(self) -> np.ndarray:
-        return np.append(self.has_parent[1:], False)
+        return np.isin(np.arange(len(self.rank)), self.parent)
 
     @property
     def depth(self) -> np.ndarray:
-        """How many runs of its document come before it."""
-        numbers = np.arange(len(self.rank))
-        return numbers - np.maximum.accumulate(np.where(self.has_parent, 0, numbers))
+        """How many ancestors it has."""
+        depth = np.zeros_like(self.parent)
+        for run in np.flatnonzero(self.has_parent):
+            depth[run] = depth[self.parent[run]] + 1
+        return depth
 
     def held_by(self, rank: int) -> np.ndarray:
         """The numbers of a rank's runs, in the order of its tokens."""

@@ -10,7 +10,7 @@ from torch.utils.data import Dataset, Sampler
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.sequence import read_ahead
-from mm_fsdp_ops.sequence.corpus import Truncated, checked_integer, read_corpus
+from mm_fsdp_ops.sequence.corpus import Corpus, Truncated, checked_integer, read_corpus, with_groups
 from mm_fsdp_ops.sequence.iteration import Iteration, IterationHandle, Turn
 from mm_fsdp_ops.sequence.packing import count_steps
 from mm_fsdp_ops.sequence.read_ahead import Purpose
@@ -37,10 +37,14 @@ class PackingSampler(Sampler[list[int]]):
             "truncate" it. For the last, read the samples from `truncate(dataset)`.
         media_costs: For each document, the number of text tokens that cost as much as encoding its images, video and
             audio. They count towards a pack's work and its `max_tokens`, but never make a document too long.
+        groups: For each document, an integer or a string. Documents that have the same one stay in one pack, so that
+            `shard_batch(share_prefixes=True)` finds them together.
+        prefix_lengths: For each document, how many of its first tokens its whole group has in common. They then count
+            once towards `max_tokens`. "auto" compares the samples' `input_ids`, and finds prefixes at any depth.
 
     Raises:
-        InputError: If an argument is malformed, a length is negative, every length is 1, a document is too long, or
-            there are fewer documents than replicas. The message has the document's index.
+        InputError: If an argument is malformed, a length is negative, every length is 1, a document or a group is too
+            long, or there are fewer of those than replicas. The message has the document's index.
     """
 
     def __init__(
@@ -53,8 +57,13 @@ class PackingSampler(Sampler[list[int]]):
         seed: int = 0,
         overlong: str = "raise",
         media_costs: Any = None,
+        groups: Any = None,
+        prefix_lengths: Any = None,
     ) -> None:
-        self._corpus = read_corpus(lengths, max_tokens, overlong, media_costs)
+        corpus = lengths if isinstance(lengths, Corpus) else read_corpus(lengths, max_tokens, overlong, media_costs)
+        if groups is None and prefix_lengths is not None:
+            raise InputError("prefix_lengths counts what the documents of a group share. Pass groups too.")
+        self._corpus = corpus if groups is None else with_groups(corpus, groups, prefix_lengths, lengths)
         self._seed = checked_integer(seed, "seed", 0)
         self._dp_rank = checked_integer(dp_rank, "dp_rank", 0)
         self._dp_size = checked_integer(dp_size, "dp_size", 1)
@@ -260,13 +269,5 @@ def for_replica(sampler: PackingSampler, dp_rank: int, dp_size: int) -> PackingS
             f"The sampler is for replica {sampler._dp_rank} of {sampler._dp_size}, but this rank is in replica "
             f"{dp_rank} of {dp_size}. Leave out dp_rank and dp_size."
         )
-    lengths, max_tokens, overlong, _, media_costs = sampler._corpus
-    return PackingSampler(
-        lengths,
-        max_tokens,
-        dp_rank=dp_rank,
-        dp_size=dp_size,
-        seed=sampler._seed,
-        overlong=overlong,
-        media_costs=media_costs,
-    )
+    corpus = sampler._corpus
+    return PackingSampler(corpus, corpus.max_tokens, dp_rank=dp_rank, dp_size=dp_size, seed=sampler._seed)

@@ -45,7 +45,8 @@ def packs_left(position: Position, corpus: Corpus, seed: int) -> EpochPacks:
         steps = steps._replace(documents=documents[steps.documents])
         if leg + 1 < len(position.steps):
             documents = steps.after(taken)
-    return steps._replace(packs=steps.packs[taken:])
+    steps = steps._replace(packs=steps.packs[taken:])
+    return steps if corpus.groups is None else corpus.groups.as_documents(steps)
 
 
 def settings_of(corpus: Corpus, seed: int) -> dict[str, Any]:
@@ -71,7 +72,11 @@ def read_position(state: Any, settings: Mapping[str, Any]) -> Position:
         raise InputError("This is not a PackingSampler's state. Pass what its state_dict returned.")
     for name, value in settings.items():
         if state[name] != value:
-            saved = "other lengths or media_costs" if name == "lengths" else f"{name}={state[name]!r}, not {value!r}"
+            saved = (
+                "other lengths, media_costs or groups"
+                if name == "lengths"
+                else f"{name}={state[name]!r}, not {value!r}"
+            )
             raise InputError(
                 f"The state was saved with {saved}, so it names other documents. Make the sampler as it was, or "
                 "start a new epoch with set_epoch and load no state."

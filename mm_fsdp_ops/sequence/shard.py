@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.sequence.documents import Documents
 from mm_fsdp_ops.sequence.plan import Piece, Plan, plan_sequence
+from mm_fsdp_ops.sequence.tree import Tree
 
 
 class Shard:
@@ -25,16 +26,26 @@ class Shard:
         plan: Plan,
         state: ParallelState | None,
         shape: tuple[int, int],
-        kept: np.ndarray,
+        real: np.ndarray,
         holes: bool = False,
         positions: range = range(0),
+        tree: Tree | None = None,
+        lengths: Sequence[int] | None = None,
     ) -> None:
         self.plan = plan
         self.state = state
-        """None if the batch is not sharded: this rank then holds it whole, in its own shape and with its padding."""
+        """None if this rank holds all of the plan's tokens."""
+        self.is_one_row = True
+        """False if the model gets the batch in its own shape and with its padding."""
         self.shape = shape
         """The rows and columns of the whole batch."""
-        self.kept = kept
+        self.real = real
+        """The index of each real token in the flattened batch."""
+        self.lengths = plan.lengths if lengths is None else tuple(lengths)
+        """Of the batch's documents. They are the plan's too, unless prefixes are shared."""
+        self.tree = tree
+        """Given if prefixes are shared."""
+        self.kept = real if tree is None else real[tree.originals]
         """For each token of the plan, its index in the flattened batch."""
         self.holes = holes
         """Whether padding was taken from inside a document."""
@@ -46,13 +57,17 @@ class Shard:
         """The inputs as they were before sharding."""
         self.media: list[str] = []
         """The names of its images, video and audio. They stay where they are; a tower moves only its own share."""
+        self.compared_media = np.zeros(0, bool)
+        """With shared prefixes, for each real token, whether its media were compared with those of its copies."""
 
     @classmethod
     def whole(cls, documents: Documents) -> Shard:
         """An unsharded batch, so that code for many ranks serves one rank too."""
         lengths = tuple(documents.lengths.tolist())
         pieces = tuple(Piece(document, 0, length) for document, length in enumerate(lengths))
-        return cls(Plan(lengths, (pieces,)), None, documents.shape, documents.kept, documents.holes)
+        shard = cls(Plan(lengths, (pieces,)), None, documents.shape, documents.kept, documents.holes)
+        shard.is_one_row = False
+        return shard
 
     @classmethod
     def of_row(cls, lengths: Sequence[int], state: ParallelState | None) -> Shard:
@@ -85,4 +100,19 @@ class Shard:
     @property
     def places(self) -> np.ndarray:
         """Where this rank's real tokens lie in its own flattened input."""
-        return np.arange(self.count) if self.state else self.kept
+        return np.arange(self.count) if self.is_one_row else self.kept
+
+    @property
+    def offsets(self) -> np.ndarray:
+        """Where each of the batch's documents starts among the real tokens, and then their number."""
+        return np.cumsum([0, *self.lengths])
+
+    @property
+    def sources(self) -> np.ndarray:
+        """For each real token, the token of the plan that stands for it."""
+        return np.arange(len(self.real)) if self.tree is None else self.tree.sources
+
+    @functools.cached_property
+    def copies(self) -> np.ndarray:
+        """For each token of the plan, how many of the batch's tokens it stands for."""
+        return np.bincount(self.sources)

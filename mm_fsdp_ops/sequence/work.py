@@ -29,16 +29,19 @@ INDEXER_SHARE = 1 / 32
 """An indexer's FLOPs for a pair, as a share of attention's. It is 1/28 in Qwen4 and 1/60 in GLM-5."""
 
 
-def token_costs(lengths: np.ndarray, causal: bool, windows: Sequence[int | None]) -> np.ndarray:
-    """For each document, the pairs that a token costs on average over the layers. `windows` is the planner's."""
+def token_costs(lengths: np.ndarray, causal: bool, windows: Sequence[int | None], prefixes: Any = 0) -> np.ndarray:
+    """For each document, the pairs that a token costs on average over the layers. `windows` is the planner's.
+
+    `prefixes` has the number of shared tokens that each document reads before its own.
+    """
     if not windows:
         return np.ones(len(lengths))
     total = np.zeros(len(lengths))
     for window, layers in Counter(windows).items():
         side = None if window is None else min(abs(window), 2**31) - 1
         if window is not None and window < 0:  # It reads as many keys as a window would, and scores them all.
-            total += layers * INDEXER_SHARE * computed_pairs(lengths, lengths, None, 0)
-        total += layers * computed_pairs(lengths, lengths, side, 0 if causal else side)
+            total += layers * INDEXER_SHARE * computed_pairs(lengths, prefixes + lengths, None, 0)
+        total += layers * computed_pairs(lengths, prefixes + lengths, side, 0 if causal else side)
     return total / len(windows) / np.maximum(lengths, 1)
 
 

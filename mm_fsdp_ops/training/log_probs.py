@@ -17,6 +17,7 @@ from mm_fsdp_ops.ops.loss import tiles
 from mm_fsdp_ops.ops.loss.deferred import DeferredLogits
 from mm_fsdp_ops.patches.fusion.head import deferring
 from mm_fsdp_ops.patches.fusion.swap import swapped
+from mm_fsdp_ops.patches.transformers import loss
 from mm_fsdp_ops.patches.transformers.structure import submodels, without_balancing_loss
 from mm_fsdp_ops.sequence.cpu_copies import one_forward_pass
 from mm_fsdp_ops.sequence.documents import IGNORED
@@ -62,7 +63,7 @@ def token_log_probs(
     generates = host is not None and host.can_generate() and not host.config.is_encoder_decoder
     if host is None or not generates or host.get_output_embeddings() is None:
         raise InputError(f"Got a {type(model).__name__}. Pass a transformers causal language model.")
-    keywords = {name: batch[name] for name in batch if name not in ("labels", "shift_labels", "num_items_in_batch")}
+    keywords = {name: batch[name] for name in batch if name not in ("labels", *loss.KEYS, *loss.WEIGHT_KEYS)}
     keywords |= without_balancing_loss(host, keywords)
     guard.check_before_call(model, keywords)
     scored = partial(_scored, batch["shift_labels"], temperature, bool(entropy))

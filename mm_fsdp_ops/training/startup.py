@@ -24,11 +24,16 @@ from mm_fsdp_ops.patches.transformers import (
     neftune,
     refusals,
     registration,
+    router_replay,
+    shared_prefixes,
     sparse,
     stock_attention,
 )
 
-HOOKS_IN_ORDER = refusals, stock_attention, adapters, peers, guard, checkpointing, loss, balancing, neftune, heads
+HOOKS_IN_ORDER = (
+    *(refusals, stock_attention, adapters, peers, guard, shared_prefixes),
+    *(checkpointing, loss, balancing, neftune, heads),
+)
 """Each installs its hook round every model's forward. A family's hooks come after these."""
 
 
@@ -63,6 +68,7 @@ def apply_transformers_attention_patch(
         raise InputError(f"skip_families is {skip_families!r}. Pass a list of folders in transformers.models.")
     install_mixers = functools.partial(mixers.install, skipped_families=skip_families)
     install_sparse = functools.partial(sparse.install, skipped_families=skip_families, own_hooks=models.INDEXERS)
+    install_replay = functools.partial(router_replay.install, skipped_families=skip_families)
     install_towers = functools.partial(any_tower.install, skipped_families=skip_families)
     return MANAGER.apply(
         [
@@ -73,6 +79,7 @@ def apply_transformers_attention_patch(
             Patch("transformers.hooks", _install_hooks, ("transformers.forward",)),
             Patch("transformers.mixers", install_mixers, ("transformers.hooks",)),
             Patch("transformers.sparse", install_sparse, ("transformers.hooks",)),
+            Patch("transformers.router_replay", install_replay, ("transformers.hooks",)),
             Patch("transformers.towers", install_towers, ("transformers.hooks",)),
             Patch("trl.generation_size", generation_size.install),
             Patch("verl.engines", verl_engines.install, ("transformers.hooks",)),

@@ -8,7 +8,8 @@ from torch import Tensor
 from verl.utils.model import extract_multi_modal_inputs
 from verl.utils.tensordict_utils import get_non_tensor_data
 
-from mm_fsdp_ops.core.errors import UnsupportedError
+from mm_fsdp_ops.core.errors import InputError, UnsupportedError
+from mm_fsdp_ops.patches.transformers.shared_prefixes import default_sharing
 from mm_fsdp_ops.patches.transformers.structure import windows_of
 from mm_fsdp_ops.sequence.batch import shard_batch
 from mm_fsdp_ops.sequence.gather import gather_sequence
@@ -22,14 +23,16 @@ _NEED_LOGITS = {
 }
 
 
-def policy_outputs(model: Any, micro_batch: TensorDict) -> dict[str, Tensor]:
+def policy_outputs(model: Any, micro_batch: TensorDict, replays_routes: bool) -> dict[str, Tensor]:
     """Each result is `[tokens]`, for the whole micro-batch. It is 0 at a sample's last token, which has no target."""
     for flag, remedy in _NEED_LOGITS.items():
         if get_non_tensor_data(micro_batch, flag, False):
             raise UnsupportedError(f"{flag} needs logits, which the engine of mm_fsdp_ops never holds. {remedy}.")
     batch = _packed_row(micro_batch)
     batch |= {"labels": batch["input_ids"], "temperature": _temperature(micro_batch)}
-    local = shard_batch(batch, windows=windows_of(model.config))
+    if replays_routes:
+        batch["routed_experts"] = _routed_experts(micro_batch)
+    local = _sharded_for(model, batch)
     temperature = local.pop("temperature")
     with_entropy = get_non_tensor_data(micro_batch, "calculate_entropy", False)
     scores = token_log_probs(model, local, temperature=temperature, entropy=with_entropy)
@@ -37,8 +40,21 @@ def policy_outputs(model: Any, micro_batch: TensorDict) -> dict[str, Tensor]:
 
 
 def critic_outputs(model: Any, micro_batch: TensorDict) -> dict[str, Tensor]:
-    local = shard_batch(_packed_row(micro_batch) | {"use_cache": False}, windows=windows_of(model.config))
+    local = _sharded_for(model, _packed_row(micro_batch) | {"use_cache": False})
     return {"values": gather_sequence(model(**local).logits, local)[0, :, 0]}
+
+
+def _sharded_for(model: Any, batch: dict[str, Any]) -> dict[str, Any]:
+    return shard_batch(batch, windows=windows_of(model.config), share_prefixes=default_sharing(model))
+
+
+def _routed_experts(micro_batch: TensorDict) -> Tensor:
+    if "routed_experts" not in micro_batch:
+        raise InputError(
+            "router_replay.mode is R3, but the batch has no routed_experts. Set "
+            "actor_rollout_ref.rollout.enable_rollout_routing_replay=true."
+        )
+    return micro_batch["routed_experts"].values()[None]
 
 
 def _packed_row(micro_batch: TensorDict) -> dict[str, Any]:

@@ -36,6 +36,11 @@ class EngineConfig(FSDPEngineConfig):
         if name not in ("fsdp", "fsdp2", STRATEGY):
             raise InputError(f"strategy is {name!r}, but _target_ chooses the engine of mm_fsdp_ops. Set it to fsdp2.")
 
+    @property
+    def replays_routes(self) -> bool:
+        """A reference routes by itself, as in verl's own engines."""
+        return self.router_replay.get("mode") == "R3" and not self.forward_only
+
     def precision(self, name: str, default: str) -> torch.dtype:
         """One of the dtypes in `mixed_precision`."""
         return PrecisionType.to_dtype((self.mixed_precision or {}).get(name, default))
@@ -56,8 +61,8 @@ def require_served(engine: EngineConfig, model: Any) -> None:
         (engine.pad_to_length, "The planner pads no batch. Set pad_to_length=false"),
         (engine.forward_prefetch, "FSDP2's own prefetching is used. Set forward_prefetch=false"),
         (
-            engine.router_replay.get("mode", "disabled") != "disabled",
-            "Routes are not replayed. Set router_replay.mode=disabled",
+            engine.router_replay.get("mode") == "R2",
+            "Only the rollout's routes are replayed. Set router_replay.mode to R3 or disabled",
         ),
         (model.use_liger, "The engine fuses the model itself, with Liger if installed. Set model.use_liger=false"),
         (model.mtp.enable, "Multi-token prediction is not served. Set model.mtp.enable=false"),

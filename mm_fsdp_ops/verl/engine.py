@@ -121,7 +121,7 @@ class Engine(FSDPEngine):
             return super().forward_backward_batch(*args, **kwargs)
 
     def _outputs(self, micro_batch: TensorDict) -> dict[str, Tensor]:
-        return batches.policy_outputs(self.module, micro_batch)
+        return batches.policy_outputs(self.module, micro_batch, self.engine_config.replays_routes)
 
     def forward_step(
         self, micro_batch: TensorDict, loss_function: Callable[..., Any] | None, forward_only: bool

@@ -20,7 +20,7 @@ from transformers import masking_utils
 from mm_fsdp_ops.core.devices import sent_to
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.patching import Editor, names_used_by
-from mm_fsdp_ops.patches.models.media import Batch, Item, Ranks, with_levels, with_shared_towers
+from mm_fsdp_ops.patches.models.media import Batch, Item, Ranks, require_compared_media, with_levels, with_shared_towers
 from mm_fsdp_ops.patches.models.one_sample import WHOLE_BATCH, Layout, Sample, encode_sample, has_tensors, sample_of
 from mm_fsdp_ops.patches.models.unused_weights import Anchor
 from mm_fsdp_ops.patches.transformers.hooks import HOOKS, VISION, add_hook, hooks_of, on_model_classes, shard_of
@@ -129,6 +129,8 @@ class _Samples:
                 samples.append(sample_of(self._model, scope, f"Sample {number}", start, switches | inputs, own_ids))
         items = [Item(sample, sample.start + sample.tokens) for sample in samples]
         self._batch = Batch(shard_of(scope, self._arguments), items, names, stock_serves)
+        if shard is not None:
+            require_compared_media(shard, items)
         return self._batch
 
     def encode(self, inputs: list[Sample], ranks: Ranks, readers: list[list[int]], device: torch.device) -> Tensor:
@@ -182,7 +184,7 @@ class _Samples:
         scope, shard, layouts = self._scope, self._batch.shard, self._layouts
         if shard is None:
             return {}
-        tokens, own = shard.shape[0] * shard.shape[1], shard.own_tokens if shard.state else slice(None)
+        tokens, own = shard.shape[0] * shard.shape[1], shard.own_tokens if shard.is_one_row else slice(None)
         if not self._batch.stock_serves:
             scope.groups = np.full(tokens, -1)
             for start, _, groups in layouts:
@@ -198,17 +200,17 @@ class _Samples:
             refuse_media_positions(scope)
         assert axes[0].positions is not None
         positions = axes[0].positions.new_zeros(len(axes[0].positions), tokens)
-        in_document = np.arange(len(shard.kept)) - np.repeat(shard.plan.offsets[:-1], shard.plan.lengths)
-        positions[:, shard.kept] = torch.from_numpy(in_document).to(positions.dtype)
+        in_document = np.arange(len(shard.real)) - np.repeat(shard.offsets[:-1], shard.lengths)
+        positions[:, shard.real] = torch.from_numpy(in_document).to(positions.dtype)
         for start, of_sample, _ in axes:
             assert of_sample is not None
             positions[:, start : start + of_sample.shape[1]] = of_sample
 
         local = self._arguments["input_ids"]
         changes = {"position_ids": sent_to(local.device, positions[:, own].reshape(-1, *local.shape[:2]))}
-        if shard.state is not None:
+        if shard.is_one_row:
             return changes
         # Such positions do not show where documents end.
-        starts = shard.kept[shard.plan.offsets[1:-1]] if is_packed else np.arange(1, shard.shape[0]) * shard.shape[1]
+        starts = shard.real[shard.offsets[1:-1]] if is_packed else np.arange(1, shard.shape[0]) * shard.shape[1]
         offsets = [0, *starts.tolist(), tokens]
         return changes | {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}

@@ -135,12 +135,26 @@ def with_shared_towers(model: Any, scope: Scope, arguments: dict[str, Any], enco
         yield dict.fromkeys(name for name in batch.names if name in arguments)
 
 
+def require_compared_media(shard: Shard, items: Sequence[Item]) -> None:
+    """`shard_batch` has no config, so it may have missed a model's placeholders and shared them by their ids alone."""
+    if shard.tree is None or not items:
+        return
+    placeholders = np.searchsorted(shard.real, np.concatenate([item.tokens for item in items])).clip(
+        0, len(shard.real) - 1
+    )
+    if (~shard.compared_media[placeholders] & (shard.copies[shard.sources[placeholders]] > 1)).any():
+        raise UnsupportedError(
+            "shard_batch could not tell which of this batch's tokens stand for which image. Make the batch with "
+            "pack_samples, or leave out share_prefixes."
+        )
+
+
 def _ranks_for(model: Any, scope: Scope) -> Ranks:
     """All ranks, if all are sure to be making this call: they will reduce gradients together, or gather weights."""
     state, shard = parallel.current, scope.boundaries.shard
     if state is None or state.presharded:
         return Ranks()
-    replica = Ranks(shard.group, shard.group) if shard else Ranks()
+    replica = Ranks(shard.group, shard.group) if shard and shard.group else Ranks()
     if scope.outermost.in_check:
         return replica
     is_a_step = torch.is_grad_enabled() or scope.outermost.record is not None

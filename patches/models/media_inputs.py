@@ -8,12 +8,22 @@ import torch
 from torch import Tensor
 
 from mm_fsdp_ops.core.errors import InputError
-from mm_fsdp_ops.patches.models.text_inputs import TYPES, as_tensors, integers, media_keys, side_inputs, text_row
+from mm_fsdp_ops.patches.models.text_inputs import (
+    FILLINGS,
+    TYPES,
+    as_tensors,
+    integers,
+    media_keys,
+    side_inputs,
+    text_row,
+    with_fillings,
+)
 from mm_fsdp_ops.patches.transformers.towers import placeholders_of
 from mm_fsdp_ops.sequence.documents import IGNORED
 from mm_fsdp_ops.sequence.media import MEDIA_NAMES, MediaSample, PackedMedia
 
 _INPUTS_FOR = {"image": "pixel|image|patch", "video": "video", "audio": "input_features|input_values|audio"}
+_NOT_FOR_TOWERS = "labels", "position_ids", *FILLINGS
 _MAIN_INPUTS = "pixel_values", "pixel_values_videos", "input_features", "input_values"
 
 
@@ -52,11 +62,11 @@ def packed_with_media(rows: list[MediaRow], config: Any) -> dict[str, Any]:
     samples, start = [], 0
     for number, (per_token, media) in enumerate(rows):
         if media:
-            tokens = {name: value for name, value in per_token.items() if name not in ("labels", "position_ids")}
+            tokens = {name: value for name, value in per_token.items() if name not in _NOT_FOR_TOWERS}
             samples.append(MediaSample(number, start, tokens | media))
         start += per_token["input_ids"].numel()
 
-    parts = [row.per_token for row in rows] if start else [text_row({"input_ids": [0]}, 0, config)]
+    parts = with_fillings([row.per_token for row in rows]) if start else [text_row({"input_ids": [0]}, 0, config)]
     batch: dict[str, Any] = {}
     for name in dict.fromkeys(name for part in parts for name in part):  # A sample without types is all text.
         batch[name] = torch.cat([part.get(name, torch.zeros_like(part["input_ids"])) for part in parts], 1)

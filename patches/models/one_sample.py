@@ -80,7 +80,8 @@ def sample_of(model: Any, scope: Scope, name: str, start: int, given: dict[str, 
         if key in _NOT_FOR_TOWERS or value is None:
             continue
         # A decorator may rename a keyword that the forward does not list, so `_Watcher` tells whether it is read.
-        is_an_input = _has_pixels_or_sound(value) or (has_tensors(value) and key in scope.outermost.parameters)
+        is_for_the_head = has_tensors(value) and key in scope.outermost.parameters and not key.endswith("type_ids")
+        is_an_input = _has_pixels_or_sound(value) or is_for_the_head
         is_an_input = is_an_input or is_for_media_loss(scope.outermost, key)
         if key in scope.parameters or (is_an_input and (name != WHOLE_BATCH or MEDIA_NAMES.search(key))):
             inputs[key] = value

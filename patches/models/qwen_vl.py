@@ -13,7 +13,7 @@ from torch import Tensor
 from mm_fsdp_ops.core.devices import sent_to
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.patching import Editor, Patch, locate
-from mm_fsdp_ops.patches.models.media import Batch, Item, Ranks, with_shared_towers
+from mm_fsdp_ops.patches.models.media import Batch, Item, Ranks, require_compared_media, with_shared_towers
 from mm_fsdp_ops.patches.models.qwen_vl_inputs import KINDS, SECONDS, Media, four_row_positions, read_media
 from mm_fsdp_ops.patches.transformers.hooks import (
     CACHE_KEYS,
@@ -78,23 +78,28 @@ class _Frames:
         if arguments.get("input_ids") is None:
             raise UnsupportedError(f"{scope.model} finds its placeholders in input_ids. Pass those, not inputs_embeds.")
         shard = shard_of(scope, arguments)
-        ids = values_on_cpu(inputs["input_ids"]).ravel()[shard.kept]
-        media = read_media(model.config, ids, shard.plan.offsets, inputs)
+        ids = values_on_cpu(inputs["input_ids"]).ravel()[shard.real]
+        media = read_media(model.config, ids, shard.offsets, inputs)
 
         # The model finds rotary positions only for whole rows, and only if it is given no positions at all.
         shape = arguments["input_ids"].shape
         cached = any(cache is not None and cache.get_seq_length() for cache in map(arguments.get, CACHE_KEYS))
         if media and not cached and (scope.is_packed(shape[0]) if positions is None else positions.dim() != 3):
             mine = torch.zeros(4, shape.numel(), dtype=torch.long)
-            whole = four_row_positions(model, ids, shard.plan.offsets, media, inputs.get(SECONDS))
-            mine[:, shard.places] = whole[:, shard.held[shard.rank]]
+            whole = four_row_positions(model, ids, shard.offsets, media, inputs.get(SECONDS))
+            mine[:, shard.places] = whole[:, np.searchsorted(shard.real, shard.kept[shard.held[shard.rank]])]
             self._positions = sent_to(arguments["input_ids"].device, mine.view(4, *shape))
-        return Batch(shard, [frame for kind in media for frame in self._frames_of(kind, shard)], names)
+        frames = [frame for kind in media for frame in self._frames_of(kind, shard)]
+        if shard.tree is not None:  # A frame in a shared prefix is encoded once.
+            is_computed = np.isin(np.arange(shard.shape[0] * shard.shape[1]), shard.kept)
+            require_compared_media(shard, frames)
+            frames = [frame for frame in frames if is_computed[frame.tokens].any()]
+        return Batch(shard, frames, names)
 
     def _frames_of(self, media: Media, shard: Shard) -> Iterator[Item]:
         sides = np.repeat(media.grids[:, 1:], media.grids[:, 0], 0)
         rows = sides.prod(1) // self._model.visual.config.spatial_merge_size**2
-        tokens = np.split(shard.kept[media.tokens], np.cumsum(rows)[:-1])
+        tokens = np.split(shard.real[media.tokens], np.cumsum(rows)[:-1])
         for pixels, side, places in zip(media.pixels.split(sides.prod(1).tolist()), sides, tokens, strict=True):
             yield Item(_Frame(pixels, side.tolist()), places)
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.patches.models.text_inputs import text_row
 from mm_fsdp_ops.sequence.documents import IGNORED
+from mm_fsdp_ops.sequence.media import SECONDS
 
-SECONDS = "second_per_grid_ts"
 POSITIONED = (
     "qwen2_vl",
     "qwen2_5_vl",

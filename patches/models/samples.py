@@ -10,11 +10,11 @@ from torch import Tensor
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.patches.models.media_inputs import media_row, packed_with_media
 from mm_fsdp_ops.patches.models.qwen_vl_inputs import rope_index_model, vision_row
-from mm_fsdp_ops.patches.models.text_inputs import first_position_of, text_row
+from mm_fsdp_ops.patches.models.text_inputs import FILLINGS, first_position_of, text_row, with_fillings
 from mm_fsdp_ops.patches.transformers.towers import placeholders_of
 
 Row = dict[str, Tensor]
-_PER_TOKEN = ("input_ids", "labels", "position_ids", "token_type_ids")
+_TOKEN_AXES = dict.fromkeys(["input_ids", "labels", "token_type_ids", *FILLINGS], 1) | {"position_ids": -1}
 
 
 def pack_samples(samples: Iterable[Mapping[str, Any]], config: Any) -> dict[str, Any]:
@@ -25,8 +25,9 @@ def pack_samples(samples: Iterable[Mapping[str, Any]], config: Any) -> dict[str,
     Args:
         samples: Each has `input_ids`, and may have `labels` and an `attention_mask`. Padding is dropped. The labels
             default to the sample's text tokens. A token has no label where `assistant_masks` or `completion_mask` is
-            0. `token_type_ids` are kept. A sample may have images, video and audio, as its processor returns them for
-            that sample alone.
+            0. `token_type_ids` are kept, and so are `loss_weights`, which are floats like `labels`, and
+            `routed_experts`, `[tokens, layers, experts for a token]`. A sample may have images, video and audio, as its
+            processor returns them for that sample alone.
         config: The model's config, or the model.
 
     Returns:
@@ -54,7 +55,7 @@ def pack_samples(samples: Iterable[Mapping[str, Any]], config: Any) -> dict[str,
     rows = [row for row in _rows(samples, row_of) if row["input_ids"].numel()]
     if len({"token_type_ids" in row for row in rows}) > 1:
         raise InputError("Only some samples have token_type_ids. Give them to all samples, or to none.")
-    return _joined(rows or [row_of({"input_ids": [0]})])
+    return _joined(with_fillings(rows) or [row_of({"input_ids": [0]})])
 
 
 def _rows(samples: Iterable[Mapping[str, Any]], row_of: Callable[[Mapping[str, Any]], Any]) -> list[Any]:
@@ -71,7 +72,4 @@ def _rows(samples: Iterable[Mapping[str, Any]], row_of: Callable[[Mapping[str, A
 
 def _joined(rows: list[Row]) -> Row:
     names = dict.fromkeys(name for row in rows for name in row)
-    return {
-        name: torch.cat([row[name] for row in rows if name in row], dim=-1 if name in _PER_TOKEN else 0)
-        for name in names
-    }
+    return {name: torch.cat([row[name] for row in rows if name in row], _TOKEN_AXES.get(name, 0)) for name in names}

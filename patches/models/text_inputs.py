@@ -15,7 +15,10 @@ from mm_fsdp_ops.sequence.corpus import LOSS_MASKS
 from mm_fsdp_ops.sequence.documents import IGNORED
 from mm_fsdp_ops.sequence.media import MEDIA_NAMES
 
-_READ = ("input_ids", "labels", "attention_mask", "position_ids", "token_type_ids", *LOSS_MASKS)
+_INTEGERS = ("input_ids", "labels", "attention_mask", "position_ids", "token_type_ids", *LOSS_MASKS)
+FILLINGS = {"loss_weights": 1.0, "routed_experts": -1}
+"""Further values for each token, and what a sample gets if only others have them."""
+_READ = (*_INTEGERS, *FILLINGS)
 TYPES = "token_type_ids"
 """The end of the name of each input that says which tokens are text, and which are of an image or a sound."""
 _NO_EFFECT = ("special_tokens_mask", "offset_mapping", "length")
@@ -71,7 +74,10 @@ def _unread_keys(sample: Mapping[str, Any], tokens: int, read: tuple[str, ...]) 
 def _per_token_values(sample: Mapping[str, Any]) -> dict[str, Tensor]:
     if sample.get("input_ids") is None:
         raise InputError("It has no input_ids. Tokenise it first, with return_dict=True for apply_chat_template.")
-    given = {name: integers(sample[name], name) for name in _READ if sample.get(name) is not None}
+    given = {name: integers(sample[name], name) for name in _INTEGERS if sample.get(name) is not None}
+    for name, axes in ("loss_weights", 1), ("routed_experts", 3):
+        if sample.get(name) is not None:
+            given[name] = _numbers(sample[name], name, axes)
     if len({len(values) for values in given.values()}) > 1:
         counts = ", ".join(f"{name} has {len(values)}" for name, values in given.items())
         raise InputError(f"Its values differ in length: {counts}. Pass a value for each token.")
@@ -79,6 +85,25 @@ def _per_token_values(sample: Mapping[str, Any]) -> dict[str, Tensor]:
         if name in given and ((given[name] != 0) & (given[name] != 1)).any():
             raise InputError(f"Its {name} has values other than 0 and 1. Pass a plain mask.")
     return given
+
+
+def _numbers(value: Any, name: str, axes: int) -> Tensor:
+    shape = _numeric_shape(value)
+    if len(shape) < axes or shape[:-axes] not in ((), (1,)):
+        raise InputError(f"Its {name} is no array of numbers with {axes} axes, the first for its tokens. Pass one.")
+    values = (value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))).reshape(shape[-axes:])
+    return values.float() if name == "loss_weights" else values.short()
+
+
+def with_fillings(rows: list[dict[str, Tensor]]) -> list[dict[str, Tensor]]:
+    """Give every row the keys among `FILLINGS` that any has."""
+    for name, filling in FILLINGS.items():
+        example = next((row[name] for row in rows if name in row), None)
+        for row in rows if example is not None else ():
+            shape = *row["input_ids"].shape, *example.shape[2:]
+            if row.setdefault(name, example.new_full(shape, filling)).shape != shape:
+                raise InputError(f"The samples' {name} differ in shape. Give all the same layers and experts.")
+    return rows
 
 
 def integers(value: Any, name: str) -> Tensor:
@@ -164,5 +189,5 @@ def _refuse_unread_keys(sample: Mapping[str, Any], tokens: int) -> None:
     if unread := _unread_keys(sample, tokens, read) + shifted:
         raise InputError(
             f"Its {unread[0]} has a value for each token, and the loss would not see it. Remove it, or if it says what "
-            f"to train on, set labels to {IGNORED} on the other tokens."
+            f"to train on, pass it as loss_weights, or set labels to {IGNORED} on the other tokens."
         )

@@ -16,7 +16,9 @@ from torch.utils.data import IterableDataset
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.patching import locate
 from mm_fsdp_ops.distributed.state import ParallelState
+from mm_fsdp_ops.patches.transformers.checkpointing import is_reentrant
 from mm_fsdp_ops.patches.transformers.names import is_ours
+from mm_fsdp_ops.patches.transformers.towers import host_in, tower_weights
 
 _AVERAGING = DistributedDataParallel, FSDPModule, FullyShardedDataParallel
 _LOADER_SETTINGS = "split_batches", "even_batches", "use_seedable_sampler", "use_stateful_dataloader", "data_seed"
@@ -57,6 +59,26 @@ def put_in_front(trainer: Any, mixin: type, state: ParallelState) -> None:
         trainer.args._setup_devices = torch.device("cpu")
     trainer.__class__ = type(type(trainer).__name__, (mixin, type(trainer)), {})
     trainer._parallel_state = state
+    if _may_leave_weights_unused(trainer.model) and not is_reentrant(trainer.model):
+        _look_for_unused_weights(trainer)
+
+
+def _may_leave_weights_unused(model: nn.Module) -> bool:
+    """A step may end on text alone, and a sparse layer's indexer never gets a gradient."""
+    host = host_in(model)
+    indexers = (module for module in model.modules() if type(module).__name__.endswith("Indexer"))
+    weights = [*(tower_weights(host) if host else ()), *(weight for part in indexers for weight in part.parameters())]
+    return any(weight.requires_grad for weight in weights)
+
+
+def _look_for_unused_weights(trainer: Any) -> None:
+    """Or DDP would wait for them. It cannot look inside a reentrant checkpoint. Neither setting changes any result."""
+    arguments = trainer.args
+    for name in vars(arguments).keys() & {"gradient_checkpointing_kwargs", "activation_checkpointing_kwargs"}:
+        setattr(arguments, name, (getattr(arguments, name) or {}) | {"use_reentrant": False})
+    arguments.ddp_find_unused_parameters = True
+    if trainer.accelerator.ddp_handler is not None:  # transformers 4 makes it later.
+        trainer.accelerator.ddp_handler.find_unused_parameters = True
 
 
 class TrainerMixin:

@@ -15,9 +15,7 @@ from mm_fsdp_ops.core.patching import locate
 from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.patches.trainers import own_compute_loss, replicas, tools, trainer_packs
 from mm_fsdp_ops.patches.trainers.own_compute_loss import LossWatch, owner_of_loss, stock_owner_of_loss
-from mm_fsdp_ops.patches.transformers.checkpointing import is_reentrant
 from mm_fsdp_ops.patches.transformers.structure import windows_of
-from mm_fsdp_ops.patches.transformers.towers import host_in, tower_weights
 from mm_fsdp_ops.sequence.batch import shard_batch
 from mm_fsdp_ops.sequence.counts import count_targets
 from mm_fsdp_ops.sequence.documents import read_documents
@@ -51,22 +49,6 @@ def attach(trainer: Any, state: ParallelState, sampler: PackingSampler | None) -
     trainer._windows = windows_of(trainer.model.config)
     # The patch makes every head take the divisor. See compute_loss for the averaging.
     trainer.model_accepts_loss_kwargs, trainer.args.average_tokens_across_devices = True, False
-    _let_towers_idle(trainer)
-
-
-def _let_towers_idle(trainer: Any) -> None:
-    """A step may end on text alone. DDP would wait for the towers' gradients, unless it looks for unused weights.
-
-    It cannot look inside a reentrant checkpoint. Neither of the two settings changes any result.
-    """
-    host, arguments = host_in(trainer.model), trainer.args
-    if host is None or is_reentrant(trainer.model) or not any(x.requires_grad for x in tower_weights(host)):
-        return
-    for name in vars(arguments).keys() & {"gradient_checkpointing_kwargs", "activation_checkpointing_kwargs"}:
-        setattr(arguments, name, (getattr(arguments, name) or {}) | {"use_reentrant": False})
-    arguments.ddp_find_unused_parameters = True
-    if trainer.accelerator.ddp_handler is not None:  # transformers 4 makes it later.
-        trainer.accelerator.ddp_handler.find_unused_parameters = True
 
 
 def _replaced_losses(trainer: Any) -> Iterator[str]:
@@ -155,9 +137,17 @@ class _Sharding(replicas.TrainerMixin):
         batches, _ = self._stock().get_batch_samples(*args, **kwargs)
         if self._has_own_loss() and any(batch.get("labels") is None for batch in batches):
             own_compute_loss.refuse(self._stock_class, "takes batches that have no labels")
+        has_weights = "loss_weights" in (getattr(self.train_dataset, "column_names", None) or ())
+        if has_weights and any("loss_weights" not in batch for batch in batches):
+            raise UnsupportedError(
+                "The dataset has loss_weights, which the Trainer has removed or its collator ignores. Set "
+                "remove_unused_columns=False and collate with pack_samples, or remove the column."
+            )
         targets: Any = count_targets(batches)
         count = max(self._divisor_of(int(targets), targets.first_labels), 1)
-        return [_without_divisor(shard_batch(batch, windows=self._windows)) for batch in batches], count
+        return [
+            _without_divisor(shard_batch(batch, windows=self._windows, extra_keys=batch)) for batch in batches
+        ], count
 
     def _divisor_of(self, targets: int, first_labels: int) -> int:
         return targets
@@ -218,7 +208,7 @@ class _Sharding(replicas.TrainerMixin):
         with torch.no_grad(), self._stock().compute_loss_context_manager():
             for number, batch in enumerate(batches):
                 self._is_repeated_batch = self._only_fills_last_round(state.dp_rank * state.cp_size + number)
-                local = self._stock()._prepare_inputs(_without_divisor(shard_batch(batch)))
+                local = self._stock()._prepare_inputs(_without_divisor(shard_batch(batch, extra_keys=batch)))
                 documents = read_documents(batch)
                 # The ranks' mean is the loss, also with a term that each of them adds whole, as TRL's balancing loss.
                 count = max(self._divisor_of(documents.target_count, documents.first_labels), 1) / state.cp_size

@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mm_fsdp_ops.core.devices import sent_to
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.patching import Editor, locate, names_used_by
 from mm_fsdp_ops.distributed import state as parallel
@@ -39,7 +40,9 @@ class _Routing:
 
     logits: tuple[Tensor, ...]
     real: Tensor | bool
-    """Which of this rank's tokens are not padding, or whether all are."""
+    """How many real tokens each of this rank's stands for, or whether all stand for one."""
+    own_targets: int | None
+    """Given if a token may stand for several targets."""
     lost_gradients: bool
     in_check: bool
     unweighted: Tensor | None = None
@@ -121,7 +124,10 @@ def _attach_routing(model: Any, scope: Scope, output: Any) -> None:
         return
     has_no_graph = model.training and torch.is_grad_enabled() and not any(layer.requires_grad for layer in logits)
     lost_gradients = has_no_graph and checkpointing.is_reentrant(model)
-    routing = _Routing(logits, _real_tokens(scope), lost_gradients, scope.outermost.in_check)
+    own_targets = scope.outermost.record.own_targets if scope.outermost.record else None
+    routing = _Routing(
+        logits, _real_tokens(scope, logits[0].device), own_targets, lost_gradients, scope.outermost.in_check
+    )
     output["router_logits"] = tuple(_Returned.apply(layer, scope.is_sharded) for layer in logits)
     for layer in output["router_logits"]:
         setattr(layer, _NOTE, routing)
@@ -143,11 +149,16 @@ class _Returned(torch.autograd.Function):
         return grad, None
 
 
-def _real_tokens(scope: Scope) -> Tensor | bool:
+def _real_tokens(scope: Scope, device: torch.device) -> Tensor | bool:
     """A batch of one token is the filler for an empty pack, and a rank with no tokens of its own runs one too."""
     assert scope.shape is not None
     if (shard := scope.boundaries.shard) is not None:
-        return shard.count > 0 and len(shard.kept) > 1
+        has_tokens = shard.count > 0 and len(shard.real) > 1
+        return (
+            sent_to(device, shard.copies[shard.held[shard.rank]].astype("int32"))
+            if has_tokens and shard.tree
+            else has_tokens
+        )
     mask = scope.outermost.padding if scope.padding is None else scope.padding
     return scope.shape != (1, 1) and (mask is None or mask[:, -scope.shape[1] :].flatten() != 0)
 
@@ -184,7 +195,7 @@ def _sums(logits: tuple[Tensor, ...], real: Tensor | bool, top_k: int) -> tuple[
     picks, probabilities = counted.new_zeros(experts), torch.zeros(experts, dtype=torch.float32, device=device)
     for layer in logits:
         # A softmax in 16 bits has ties that decide picks, so it keeps the dtype that the stock loss has.
-        weights = torch.where(mask[:, None], layer.to(device), 0).softmax(-1)
+        weights = torch.where(mask[:, None].bool(), layer.to(device), 0).softmax(-1)
         picks.index_add_(0, weights.topk(top_k).indices.flatten(), counted)
         probabilities = probabilities + (weights.float() * mask[:, None]).sum(0)
     return picks.float(), probabilities, mask.sum().float() * len(logits)
@@ -204,6 +215,8 @@ def _exact_loss(routing: _Routing, num_experts: int, top_k: int = 2, attention_m
     targets = loss.current_targets()
     keywords = targets.keywords if targets else {}
     own = (keywords["shift_labels"] != IGNORED).sum().to(rows) if keywords else rows
+    if keywords and routing.own_targets is not None:
+        own = torch.full_like(rows, routing.own_targets)
     totals = torch.cat([picks, probabilities.detach(), torch.stack([rows, own])])
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     if ranks > 1:

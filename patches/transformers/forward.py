@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mm_fsdp_ops.core.patching import Editor, locate
-from mm_fsdp_ops.patches.transformers import balancing, checkpointing, keywords, loss, refusals
+from mm_fsdp_ops.patches.transformers import balancing, checkpointing, keywords, loss, refusals, router_replay
 from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, hooks_of, on_model_classes, scope_of
 from mm_fsdp_ops.patches.transformers.names import is_ours, is_presharded
 from mm_fsdp_ops.patches.transformers.structure import is_stock
@@ -22,9 +22,9 @@ from mm_fsdp_ops.sequence.documents import read_documents, tokens_of
 from mm_fsdp_ops.sequence.record import RECORD_KEY, record_of
 from mm_fsdp_ops.sequence.scope import SCOPE, Boundaries, Scope
 
-DELIVERED_BY_SCOPE = {RECORD_KEY, *OFFSET_KEYS, *loss.KEYS, checkpointing.KEY, "use_cache"}
+DELIVERED_BY_SCOPE = {RECORD_KEY, *OFFSET_KEYS, *loss.KEYS, *loss.WEIGHT_KEYS, checkpointing.KEY, "use_cache"}
 """Keywords that a forward need not take."""
-_READ_AGAIN_IN_BACKWARD = "attention_mask", "labels", "position_ids"
+_READ_AGAIN_IN_BACKWARD = "attention_mask", "labels", "position_ids", *loss.WEIGHT_KEYS
 
 
 def install(editor: Editor) -> None:
@@ -90,7 +90,7 @@ def _by_name(positional: list[str], args: tuple[Any, ...], kwargs: dict[str, Any
 def _needs_scope(model: Any, arguments: dict[str, Any]) -> bool:
     if SCOPE.get() is not None or is_ours(model.config._attn_implementation):
         return True
-    return RECORD_KEY in arguments or "shift_labels" in arguments
+    return not arguments.keys().isdisjoint([RECORD_KEY, "shift_labels", "loss_weights", router_replay.KEY])
 
 
 @torch.compiler.disable

@@ -76,7 +76,7 @@ def _score_documents(model: Any, scope: Scope, arguments: dict[str, Any]) -> Any
     inner = model.base_model(**{name: value for name, value in arguments.items() if name not in for_the_head})
     hidden = inner[0].flatten(0, 1)
     if shard.group is None:
-        chosen = hidden.index_select(0, sent_to(hidden.device, shard.kept[pooled]))
+        chosen = hidden.index_select(0, sent_to(hidden.device, shard.places[pooled]))
     else:
         chosen = Fetch(shard.held, [pooled] * len(shard.held), shard.group, hidden.device)(hidden)
     scores = model.score(chosen)
@@ -90,14 +90,12 @@ def _score_documents(model: Any, scope: Scope, arguments: dict[str, Any]) -> Any
 @torch.compiler.disable
 def _pooled_tokens(shard: Shard, arguments: dict[str, Any], pad_token: int | None) -> np.ndarray:
     """Each document's last token that is not the padding token or, if it has none, its first."""
-    offsets = shard.plan.offsets
-    (ids,) = values_of(
-        cpu_copies(arguments.get("input_ids") if shard.group is None else shard.whole_batch.get("input_ids"))
-    )
+    offsets = shard.offsets
+    (ids,) = values_of(cpu_copies((shard.whole_batch or arguments).get("input_ids")))
     if ids is None or pad_token is None:
-        return offsets[1:] - 1
-    candidates = np.append(-1, np.flatnonzero(ids.ravel()[shard.kept] != pad_token))
-    return np.maximum(candidates[np.searchsorted(candidates, offsets[1:]) - 1], offsets[:-1])
+        return shard.sources[offsets[1:] - 1]
+    candidates = np.append(-1, np.flatnonzero(ids.ravel()[shard.real] != pad_token))
+    return shard.sources[np.maximum(candidates[np.searchsorted(candidates, offsets[1:]) - 1], offsets[:-1])]
 
 
 def _loss(model: Any, scores: Tensor, arguments: dict[str, Any], record: BatchRecord | None) -> Tensor:
@@ -107,10 +105,7 @@ def _loss(model: Any, scores: Tensor, arguments: dict[str, Any], record: BatchRe
         return model.loss_function(logits=scores, labels=labels, pooled_logits=scores, config=model.config)
     scores, counted = scores.float(), labels != IGNORED
     if labels.is_floating_point():
-        exact = sent_to(labels.device, record.on_host("labels"))
-        if exact.shape == labels.shape:  # FSDP2 may have rounded them to its param_dtype. An edit still counts.
-            labels = torch.where(exact.to(labels.dtype) == labels, exact, labels)
-        labels, counted = labels.float(), torch.ones_like(counted)
+        labels, counted = record.exact_values("labels", labels).float(), torch.ones_like(counted)
     share = counted.reshape(len(labels), -1)[:, 0].sum() / (arguments["num_items_in_batch"] * record.ranks)
     mean = model.loss_function(logits=scores, labels=labels, pooled_logits=scores, config=model.config)
     return torch.where(share > 0, mean, 0) * share  # With no label at all, the mean is NaN.

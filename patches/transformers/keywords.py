@@ -15,7 +15,15 @@ from mm_fsdp_ops.sequence.media import MEDIA_NAMES
 from mm_fsdp_ops.sequence.record import RECORD_KEY, shard_in
 from mm_fsdp_ops.sequence.scope import Scope
 
-_KNOWN = {"attention_mask", "position_ids", "num_items_in_batch", RECORD_KEY, *OFFSET_KEYS, *CACHE_KEYS}
+_KNOWN = {
+    "attention_mask",
+    "position_ids",
+    "num_items_in_batch",
+    "router_replay",
+    RECORD_KEY,
+    *OFFSET_KEYS,
+    *CACHE_KEYS,
+}
 _PLACES_IN_THE_ROW = "logits_to_keep", "num_logits_to_keep", "cache_position"
 _CUT_TO_KEPT_LOGITS = "logits_to_keep", "labels", "shift_labels"
 

@@ -7,6 +7,8 @@ straight from that function is exact. Any other is kept or replaced only on the 
 from __future__ import annotations
 
 import functools
+import re
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -16,6 +18,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.nn import functional
 
 from mm_fsdp_ops.core.autograd import in_backward_pass
 from mm_fsdp_ops.core.devices import sent_to
@@ -25,18 +28,21 @@ from mm_fsdp_ops.patches.transformers.cross_entropy_spy import CrossEntropySpy
 from mm_fsdp_ops.patches.transformers.heads import is_classifier
 from mm_fsdp_ops.patches.transformers.hooks import add_hook
 from mm_fsdp_ops.patches.transformers.structure import is_stock_head
-from mm_fsdp_ops.patches.transformers.targets import UNSHIFTED, Targets
+from mm_fsdp_ops.patches.transformers.targets import UNSHIFTED, Targets, refuse_weights
 from mm_fsdp_ops.sequence.cpu_copies import values_on_cpu
 from mm_fsdp_ops.sequence.documents import IGNORED
 from mm_fsdp_ops.sequence.record import BatchRecord
 from mm_fsdp_ops.sequence.scope import Scope
+from mm_fsdp_ops.sequence.weights import MEANT_FOR_THE_LOSS, refuse_unseen_keys
 
 KEYS = ("shift_labels", "num_items_in_batch")
+WEIGHT_KEYS = "shift_weights", "loss_weights"
+_WEIGHING_NAMES = re.compile(f"{MEANT_FOR_THE_LOSS.pattern}|^weights?$")
 MAKE_IT_A_SUM = (
     f"Make it a sum over the tokens whose shift_labels is not {IGNORED}, divided by num_items_in_batch; both come as "
     "keywords."
 )
-_HAD_TARGETS = "_mm_fsdp_ops_had_targets"
+_HAD_TARGETS, _HAD_WEIGHTS = "_mm_fsdp_ops_had_targets", "_mm_fsdp_ops_had_weights"
 _BY_HAND = "leave out labels, and compute the loss from the logits, which gather_sequence puts back in order."
 
 
@@ -74,6 +80,7 @@ def _bound(model: Any, function: Callable[..., Tensor]) -> Callable[..., Tensor]
     targets = _targets.get()
     if not in_backward_pass():
         vars(model)[_HAD_TARGETS] = targets is not None
+        vars(model)[_HAD_WEIGHTS] = targets is not None and targets.weights is not None
     elif targets is None and vars(model).get(_HAD_TARGETS):
         return functools.partial(_recomputed, model, function)
     return function if targets is None else functools.partial(targets.call, function)
@@ -81,6 +88,8 @@ def _bound(model: Any, function: Callable[..., Tensor]) -> Callable[..., Tensor]
 
 def _recomputed(model: Any, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """A checkpoint calls the loss function again after the forward call, when nothing is bound to it."""
+    if vars(model)[_HAD_WEIGHTS]:
+        refuse_weights(type(model).__name__, "calls its loss function in a checkpoint")
     if any(kwargs.get(key) is None for key in KEYS):
         refuse(type(model).__name__, "calls its loss function in a checkpoint, and does not pass it its keywords")
     return function(*args, **kwargs)
@@ -93,12 +102,15 @@ def _with_targets(model: Any, scope: Scope, arguments: dict[str, Any]) -> Iterat
     if targets is None:
         yield {}
         return
+    if targets.weights is not None:
+        scope.after_forward.append(functools.partial(_note_weighted_loss, scope))
     scope.after_forward.append(functools.partial(_with_exact_loss, targets, scope))
     token = _targets.set(targets)
     labels = targets.spy.attached_to(targets.labels) if targets.spy else targets.labels
     try:
         with _logits_in_fp32(model) if scope.outermost.own_loss is OwnLoss.CROSS_ENTROPY else nullcontext():
-            yield targets.keywords | {"labels": labels}
+            named = {"shift_weights": targets.weights} if "shift_weights" in scope.parameters else {}
+            yield targets.keywords | named | {"labels": labels}
     finally:
         _targets.reset(token)
 
@@ -122,6 +134,16 @@ def _read_targets(model: Any, scope: Scope, arguments: dict[str, Any]) -> Target
                 f"{scope.model} got a shard with labels but no {key}, so its loss would be the shard's own. Give "
                 "shard_batch a label for each token, and pass its whole result to the model."
             )
+    if scope.outer is None and is_stock_head(model):
+        refuse_unseen_keys(arguments, scope.parameters, _WEIGHING_NAMES)
+    weights = _weights_in(scope, arguments)
+    if weights is not None:
+        keywords.setdefault("shift_labels", functional.pad(labels[:, 1:], (0, 1), value=IGNORED))
+        if (
+            model.loss_type in UNSHIFTED
+            or not weights.shape == keywords["shift_labels"].shape == labels.shape == scope.shape
+        ):
+            refuse_weights(scope.model, "does not predict each next token of the batch as it was given")
     if "shift_labels" not in keywords:
         return None
     if arguments.get("ignore_index") not in (None, IGNORED) and record is not None:
@@ -144,10 +166,24 @@ def _read_targets(model: Any, scope: Scope, arguments: dict[str, Any]) -> Target
         if is_unshifted:
             labels = _with_first_labels(labels, record)
 
-    targets = Targets(model, labels, keywords)
+    targets = Targets(model, labels, keywords, weights)
     if scope.outermost.own_loss in (OwnLoss.CROSS_ENTROPY_CALL, OwnLoss.UNKNOWN):
         targets.spy = CrossEntropySpy(labels, skips=scope.outermost.own_loss is OwnLoss.CROSS_ENTROPY_CALL)
     return targets
+
+
+def _weights_in(scope: Scope, arguments: dict[str, Any]) -> Tensor | None:
+    """The weight of the target that each token predicts."""
+    record, (shifted, weights) = scope.outermost.record, map(arguments.get, WEIGHT_KEYS)
+    if weights is not None and "loss_weights" not in scope.parameters:
+        if record is not None:
+            raise InputError("loss_weights was added after shard_batch. Put it in the batch before that.")
+        return weights.roll(-1, -1)
+    if record is None or not record.has_returned("shift_weights"):
+        return shifted
+    if shifted is None:
+        raise InputError(f"{scope.model} got labels but no shift_weights. Pass it the whole result of shard_batch.")
+    return record.exact_values("shift_weights", shifted)
 
 
 def _with_first_labels(labels: Tensor, record: BatchRecord) -> Tensor:
@@ -172,8 +208,11 @@ def _with_exact_loss(targets: Targets, scope: Scope, output: Any) -> Any:
         if logits is None or not targets.spy.gave(loss):
             refuse(scope.model, "computes a loss of its own that has changed since it was checked (see check_model)")
         return with_loss(output, targets.exact_loss(logits))
-    if targets.came_from_function(loss) or call.own_loss is OwnLoss.SUM:
+    if targets.came_from_function(loss):
         return output
+    reads_weights = targets.weights is None or "shift_weights" in scope.parameters
+    if call.own_loss is OwnLoss.SUM:
+        return output if reads_weights else refuse_weights(scope.model, "computes a loss of its own")
     if call.has_exact_balancing_loss and targets.function_was_called and is_stock_head(targets.model):
         return output
     if call.own_loss is OwnLoss.CROSS_ENTROPY and logits is not None and not _is_sum_of_terms(loss):
@@ -183,11 +222,29 @@ def _with_exact_loss(targets: Targets, scope: Scope, output: Any) -> Any:
         if is_plain:
             return with_loss(output, targets.exact_loss(logits))
 
+    if not reads_weights:
+        refuse_weights(scope.model, "computes a loss of its own")
     predicted = targets.labels if targets.model.loss_type in UNSHIFTED else targets.keywords["shift_labels"]
     divisor = targets.keywords.get("num_items_in_batch")
     if scope.rows_are_documents() and is_right_as_it_is(call.record, predicted, divisor, targets.function_was_called):
         return output
     refuse(scope.model)
+
+
+@torch.compiler.disable
+def _note_weighted_loss(scope: Scope, output: Any) -> Any:
+    (loss, _), record = loss_and_logits(output), scope.outermost.record
+    if loss is not None and record is not None:
+        record.weighted_loss = weakref.ref(loss), 0 if loss.is_inference() else loss._version
+    return output
+
+
+def require_weighted_loss(name: str, record: BatchRecord, output: Any) -> None:
+    """For the output of a wrapper, or of another library's forward, which may have made or changed the loss."""
+    loss, _ = loss_and_logits(output)
+    reference, version = record.weighted_loss or (lambda: None, 0)
+    if loss is not None and (reference() is not loss or (not loss.is_inference() and loss._version != version)):
+        refuse_weights(name, "has a wrapper, a hook or a replaced forward that computes or changes its loss")
 
 
 def is_right_as_it_is(record: BatchRecord | None, predicted: Tensor, divisor: Any, is_extra_term: bool) -> bool:

@@ -82,7 +82,8 @@ def _overlay_of(pattern: Pattern, padding: Tensor | None, scope: Scope | None) -
     by_sample = next((each.groups for each in scope.and_outer() if each.groups is not None), None) if scope else None
     if shard is not None:
         whole = np.full(shard.shape[0] * shard.shape[1], -1) if by_sample is None else by_sample
-        if not all(of_every_rank(np.array_equal(groups.ravel() < 0, whole[shard.own_tokens] < 0), shard.group)):
+        agrees = np.array_equal(groups.ravel() < 0, whole[shard.own_tokens] < 0)
+        if not all(of_every_rank(agrees, shard.group) if shard.group else [agrees]):
             return None
         groups = whole.reshape(shard.shape)
     elif by_sample is not None:

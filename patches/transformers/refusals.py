@@ -56,7 +56,8 @@ def require_whole_batch(model: Any, arguments: dict[str, Any]) -> None:
             f"{type(model).__name__} got packed tokens, but not their position_ids, so documents would read each "
             "other. Pass the whole result, as in model(**shard_batch(batch))."
         )
-    if shard_in(arguments) is not None or state is None or state.cp_size == 1 or state.presharded:
+    has_shards = state is not None and state.cp_size > 1 and not state.presharded
+    if shard_in(arguments) is not None or not (has_shards or recent_shards.have_shared_prefixes()):
         return
     decoding = any(arguments.get(name) is not None for name in CACHE_KEYS)
     if recent_shards.includes(arguments, or_a_copy=not decoding):
@@ -227,7 +228,7 @@ def _sharding_problems(
     if shard.holes and table is not None and "attention_mask" in inspect.signature(table.forward).parameters:
         yield "skips padding inside a document when it counts positions", "Pad at the ends of a row only."
     for kind, limit in length_dependent_ropes(config):
-        if shard.positions.stop > limit:
+        if shard.positions.stop > limit and shard.group is not None:
             yield (
                 f"uses {kind} RoPE, which past {limit} positions rescales by the highest position that a rank holds",
                 "Use a fixed scaling such as yarn, or shorter documents.",

@@ -86,7 +86,7 @@ def select_groups(
 ) -> Tensor:
     """The result is `[1, real tokens, picks]`. Stock code only hands it on, to attention and to later layers."""
     if not include_tail or budget < group_size:
-        raise layer.refusal("has an indexer that leaves some queries no key")
+        raise layer.refusal("has an indexer that leaves some queries no key (see index_kpool_always_select_tail)")
     return layer.batch.pick_tokens(*operands_of(layer, scores), budget, group_size).transpose(0, 1)
 
 

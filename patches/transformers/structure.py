@@ -56,6 +56,25 @@ def own_modules(model: nn.Module, skipping: Callable[[nn.Module], bool] | None =
         pending.extend(reversed(module._modules.values()))
 
 
+def size_of(config: Any, *names: str) -> int:
+    """The first of these sizes that the config has, or 0. Where layers differ it is the least, as for a lower bound."""
+    layers = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
+    for name in names:
+        values: list[Any] = []
+        for layer in layers:
+            value = getattr(layer, name, None)
+            values += value if isinstance(value, (list, tuple)) else [value]
+        if sizes := [value for value in values if isinstance(value, int) and value > 0]:
+            return min(sizes)
+    return 0
+
+
+def expert_counts(config: Any) -> tuple[int, int]:
+    """The experts in a layer, and those that a token goes to."""
+    count = size_of(config, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+    return count, size_of(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+
+
 def windows_of(config: Any) -> list[int | None] | None:
     """The `windows` for `shard_batch`. They only balance the work, so a wrong guess costs time and nothing else."""
     text = config.get_text_config()

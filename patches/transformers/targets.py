@@ -1,13 +1,14 @@
 """What one forward call's loss is to be made of, and what the head has done with that."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from transformers.loss.loss_utils import LOSS_MAPPING
 
+from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.patches.transformers.cross_entropy_spy import CrossEntropySpy
 from mm_fsdp_ops.patches.transformers.structure import is_stock, is_stock_head
 from mm_fsdp_ops.sequence.documents import IGNORED
@@ -18,8 +19,10 @@ FP32_TOLERANCE = 3e-5
 
 
 class Targets:
-    def __init__(self, model: Any, labels: Tensor, keywords: dict[str, Any]) -> None:
+    def __init__(self, model: Any, labels: Tensor, keywords: dict[str, Any], weights: Tensor | None) -> None:
         self.model, self.labels, self.keywords = model, labels, keywords
+        self.weights = weights
+        """Shaped like `shift_labels`, unless every target counts once."""
         self.function_was_called = False
         self.spy: CrossEntropySpy | None = None
         self._labels_as_given = None if is_stock_head(model) else labels.clone()
@@ -30,12 +33,32 @@ class Targets:
     def call(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         """Stands in for the model's loss function."""
         self._note_call([*args[1:2], kwargs.get("labels"), kwargs.get("shift_labels")])
-        loss = function(*args, **kwargs | self.keywords)
+        if self.weights is None:
+            loss = function(*args, **kwargs | self.keywords)
+        elif function is LOSS_MAPPING["ForCausalLM"]:
+            loss = self._weighted_loss(args[0] if args else kwargs["logits"])
+        else:
+            refuse_weights(type(self.model).__name__, "has a loss function that is not the usual one of a causal LM")
         if function in LOSS_MAPPING.values() and isinstance(loss, Tensor):  # VeOmni's entries return tuples.
             self._note_result(loss)
         return loss
 
+    @torch.compiler.disable
+    def _weighted_loss(self, logits: Tensor) -> Tensor:
+        assert self.weights is not None
+        targets = self.keywords["shift_labels"].flatten().to(logits.device)
+        rows = logits.to(torch.promote_types(logits.dtype, torch.float32)).reshape(-1, logits.shape[-1])
+        total = (
+            functional.cross_entropy(rows, targets, reduction="none") * self.weights.flatten().to(rows.device)
+        ).sum()
+        divisor = self.keywords.get("num_items_in_batch")
+        if divisor is None:
+            return total / (targets != IGNORED).sum().clamp(min=1)
+        return total / (divisor.to(total.device) if isinstance(divisor, Tensor) else divisor)
+
     def exact_loss(self, logits: Tensor) -> Tensor:
+        if self.weights is not None:
+            return self._weighted_loss(logits)
         function = LOSS_MAPPING[self.model.loss_type if self.model.loss_type in UNSHIFTED else "ForCausalLM"]
         sizes = {"vocab_size": logits.shape[-1], "config": self.model.config}
         return function(logits=logits, labels=self.labels, **sizes, **self.keywords)
@@ -90,6 +113,14 @@ class Targets:
     @torch.compiler.disable
     def _note_result(self, loss: Tensor) -> None:
         self._results.append((loss, loss.clone() if loss.is_inference() else loss._version))
+
+
+def refuse_weights(name: str, problem: str) -> NoReturn:
+    raise UnsupportedError(
+        f"{name} {problem}, so its loss would not follow loss_weights, or count a shared token once for each document. "
+        "Give your forward the parameter shift_weights, and multiply each target's term by it. Or leave out "
+        "loss_weights and share_prefixes."
+    )
 
 
 def is_close(actual: Tensor, wanted: Tensor, *dtypes: torch.dtype) -> bool:

@@ -33,7 +33,7 @@ SFT_RING = ["engine._target_=mm_fsdp_ops.verl.EngineConfig", "+engine.ring_size=
 ACTOR, REFERENCE, POLICY = "actor_rollout_ref.actor", "actor_rollout_ref.ref", "actor_rollout_ref.model"
 REFUSED = {
     f"{ACTOR}.fsdp_config.mixed_precision.param_dtype=fp16": "bf16 or fp32",
-    f"{ACTOR}.fsdp_config.router_replay.mode=R2": "mode=disabled",
+    f"{ACTOR}.fsdp_config.router_replay.mode=R2": "R3 or disabled",
     f"{ACTOR}.fsdp_config.qat.enable=true": "qat.enable=false",
     f"{ACTOR}.fsdp_config.forward_prefetch=true": "forward_prefetch=false",
     f"{ACTOR}.fsdp_config.ring_size=3": "must each divide the 2 ranks",

@@ -17,7 +17,7 @@ from mm_fsdp_ops.ops.workloads import Heads
 from mm_fsdp_ops.patches.fusion import experts
 from mm_fsdp_ops.patches.transformers import mixers, sparse
 from mm_fsdp_ops.patches.transformers.refusals import check_shardable
-from mm_fsdp_ops.patches.transformers.structure import keys_picked
+from mm_fsdp_ops.patches.transformers.structure import expert_counts, keys_picked, size_of
 
 LIMITS = {
     r"(^|_)(n|num)_(\w+_)?(layers?|blocks)$|coder_layers$|^depth$": 2**9,
@@ -123,25 +123,6 @@ def _check_counts_in(settings: Mapping[str, Any], path: str) -> None:
                 raise InputError(
                     f"The config's {path}{name} is {max(counts)}, and fit takes at most {limit}. Correct config.json."
                 )
-
-
-def size_of(config: Any, *names: str) -> int:
-    """The first of these sizes that the config has, or 0. Where layers differ it is the least, as for a lower bound."""
-    layers = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
-    for name in names:
-        values: list[Any] = []
-        for layer in layers:
-            value = getattr(layer, name, None)
-            values += value if isinstance(value, (list, tuple)) else [value]
-        if sizes := [value for value in values if isinstance(value, int) and value > 0]:
-            return min(sizes)
-    return 0
-
-
-def expert_counts(config: Any) -> tuple[int, int]:
-    """The experts in a layer, and those that a token goes to."""
-    count = size_of(config, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-    return count, size_of(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 
 
 def layer_windows(config: Any, depth: int) -> list[int | None]:

@@ -13,6 +13,8 @@ from mm_fsdp_ops.sequence.selection import Selection
 
 FEW_BLOCKS = 8
 """Up to this many blocks on fetched keys cost less as a call each than gathered into one."""
+MOST_GATHERED_KEYS = 1024
+"""Copying so many keys of a shared prefix costs about as much as a call of their own, which reads them in place."""
 
 
 class Block(NamedTuple):
@@ -63,12 +65,12 @@ def blocks_in_groups(
 ) -> Iterator[Block]:
     """The pairs that these bands show inside each group of a document's tokens."""
     for start, stop in groups:
-        for query, key in itertools.product(_clipped(queries, start, stop), _clipped(keys, start, stop)):
+        for query, key in itertools.product(clipped(queries, start, stop), clipped(keys, start, stop)):
             for band in bands:
                 yield from _rectangles(query, key, band)
 
 
-def _clipped(runs: Sequence[Run], start: int, stop: int) -> Iterator[Run]:
+def clipped(runs: Sequence[Run], start: int, stop: int) -> Iterator[Run]:
     for position, at, length in runs:
         first, end = max(position, start), min(position + length, stop)
         if first < end:
@@ -122,6 +124,16 @@ def _rectangles(query: Run, key: Run, band: Band) -> Iterator[Block]:
     cut = k1 - right if right is not None and anchored.right is not None else k0 + (left or 0)
     for start, stop in (q0, cut), (cut, q1):
         yield from _rectangles(Run(start, start + q_shift, stop - start), key, band)
+
+
+def calls_on_prefixes(blocks: Iterable[Block], band: Band, layout: KernelLayout) -> list[KernelCall]:
+    """Branches that lie side by side and read the same keys become one block."""
+    joined: list[Block] = []
+    for block in sorted(blocks, key=lambda block: (block.k0, block.k1, block.q0)):
+        _append(joined, block)
+    long = [_call(block.band, [block], layout) for block in joined if block.k1 - block.k0 > MOST_GATHERED_KEYS]
+    short = [block for block in joined if block.k1 - block.k0 <= MOST_GATHERED_KEYS]
+    return long + calls_for(short, band, layout)
 
 
 def calls_on_fetched(blocks: list[Block], band: Band, layout: KernelLayout) -> list[KernelCall]:

@@ -52,7 +52,7 @@ class Recurrence:
         self._places = sent_to(device, shard.places)
         self._halos: dict[int, Halos] = {}
         self._passing = None
-        if shard.group is not None and runs.has_parent.any():
+        if runs.has_parent.any():
             self._passing = Passing(runs, shard.group, device)
 
     def convolve(

@@ -31,7 +31,10 @@ class Halos:
         self._places = sent_to(device, np.concatenate([places, fetched_places]))
         self._fetch = None
         if runs.has_parent.any():
-            wanted = [concatenated_ranges((runs.first_token - preceding)[each], preceding[each]) for each in held]
+            wanted = []
+            for each in held:
+                positions = concatenated_ranges((runs.position - preceding)[each], preceding[each])
+                wanted.append(shard.plan.tokens_at(runs.document[each].repeat(preceding[each]), positions))
             self._fetch = Fetch(shard.held, wanted, shard.group, device)
 
     def convolve(self, hidden: Tensor, convolution: Callable[[Tensor], Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""A recurrence over documents that are cut between ranks. Only states travel, and only for the cuts.
+"""A recurrence over documents that are cut between ranks, or that fork from a shared prefix. Only states travel.
 
 A run is an affine map of the state S that enters it:
 
@@ -43,16 +43,17 @@ class _Round(NamedTuple):
 class Passing:
     """This rank's part, for one batch. Every layer uses the same."""
 
-    def __init__(self, runs: Runs, group: ProcessGroup, device: torch.device) -> None:
-        own = runs.held_by(group.rank())
+    def __init__(self, runs: Runs, group: ProcessGroup | None, device: torch.device) -> None:
+        rank, self._ranks = (0, 1) if group is None else (group.rank(), group.size())
+        own = runs.held_by(rank)
         has_parent, has_child, depth = runs.has_parent, runs.has_child, runs.depth
         whole = own[~has_parent[own] & ~has_child[own]]
         opening = own[~has_parent[own] & has_child[own]]
         continuing = own[has_parent[own]]
-        self.group = group
+        self._group = group
         self.lengths = [runs.length[numbers].tolist() for numbers in (whole, opening, continuing)]
         self.continuing = [slice(*run) for run in itertools.pairwise([0, *itertools.accumulate(self.lengths[-1])])]
-        self.cut = [*opening, *continuing]
+        self.cut = {run: number for number, run in enumerate([*opening, *continuing])}
         self.openings = len(opening)
         order = runs.tokens_of(np.concatenate([whole, opening, continuing]))
         self._by_kind, self._back = sent_to(device, order), sent_to(device, order.argsort())
@@ -60,15 +61,19 @@ class Passing:
         self.rounds = []
         for child_depth in range(1, depth.max() + 1):
             children = np.flatnonzero(depth == child_depth)
-            senders, receivers = runs.rank[children - 1], runs.rank[children]
-            leaving = self._sorted_by_rank(children - 1, receivers, senders == group.rank())
-            entering = self._sorted_by_rank(children, senders, receivers == group.rank())
+            parents = runs.parent[children]
+            senders, receivers = runs.rank[parents], runs.rank[children]
+            leaving = self._sorted_by_rank(parents, receivers, senders == rank)
+            entering = self._sorted_by_rank(children, senders, receivers == rank)
             self.rounds.append(_Round(*leaving, *entering))
 
     def _sorted_by_rank(self, numbers: np.ndarray, ranks: np.ndarray, own: np.ndarray) -> tuple[list[int], list[int]]:
         ordered = numbers[own][ranks[own].argsort(kind="stable")]
-        counts = np.bincount(ranks[own], minlength=self.group.size())
-        return [self.cut.index(number) for number in ordered], counts.tolist()
+        counts = np.bincount(ranks[own], minlength=self._ranks)
+        return [self.cut[number] for number in ordered], counts.tolist()
+
+    def _exchanged(self, states: Tensor, outgoing: list[int], incoming: list[int]) -> Tensor:
+        return states if self._group is None else all_to_all(states, outgoing, incoming, self._group)
 
     def scan(self, scan: Scan, tokens: Tokens, options: Options) -> Tensor:
         """Every rank of the group calls this, and takes part in its backward pass."""
@@ -98,7 +103,7 @@ class Passing:
                 leaving[place] = finals[run]
                 if run >= self.openings:
                     leaving[place].baddbmm_(transitions[run - self.openings], entering[run])
-            received = all_to_all(leaving, turn.outgoing, turn.incoming, self.group)
+            received = self._exchanged(leaving, turn.outgoing, turn.incoming)
             for run, state in zip(turn.entering, received, strict=True):
                 entering[run] = state
         return entering[self.openings :]
@@ -111,9 +116,9 @@ class Passing:
             for place, run in enumerate(turn.entering):
                 returned[place] = d_entering[run - self.openings]
                 returned[place].baddbmm_(transitions[run - self.openings].mT, d_finals[run])
-            received = all_to_all(returned, turn.incoming, turn.outgoing, self.group)
+            received = self._exchanged(returned, turn.incoming, turn.outgoing)
             for run, gradient in zip(turn.leaving, received, strict=True):
-                d_finals[run] = gradient
+                d_finals[run] += gradient
         return d_finals
 
 

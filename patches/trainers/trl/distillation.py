@@ -58,7 +58,7 @@ class Distillation(Rollouts):
         rows = {"input_ids": input_ids[:, :-own_columns], "attention_mask": attention_mask[:, :-own_columns]}
         packed, padding = head.packed_text(rows | image_inputs | {"use_cache": False})
         if model is self.accelerator.unwrap_model(self.model):
-            local = head.sharded_for(model, packed)
+            local = head.sharded_for(model, packed, may_share=False)
         else:  # A replica skips a teacher that has none of its rows, so this must not wait for the other replicas.
             windows = checked_windows(windows_of(next(submodels(model)).config))
             local = on_device(place_batch(packed, functools.partial(plan_sequence, windows=windows)), state.device)

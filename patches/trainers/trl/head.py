@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from mm_fsdp_ops.core.devices import sent_to
 from mm_fsdp_ops.core.errors import UnsupportedError
+from mm_fsdp_ops.patches.transformers.shared_prefixes import default_sharing
 from mm_fsdp_ops.patches.transformers.structure import media_in, submodels, windows_of
 from mm_fsdp_ops.sequence.batch import shard_batch
 from mm_fsdp_ops.sequence.documents import IGNORED
@@ -61,8 +62,9 @@ def packed_text(batch: dict[str, Any]) -> tuple[dict[str, Any], Padding]:
     return pack_rows(batch)
 
 
-def sharded_for(model: nn.Module, packed: dict[str, Any]) -> dict[str, Any]:
-    return shard_batch(packed, windows=windows_of(next(submodels(model)).config))
+def sharded_for(model: nn.Module, packed: dict[str, Any], may_share: bool = True) -> dict[str, Any]:
+    windows = windows_of(next(submodels(model)).config)
+    return shard_batch(packed, windows=windows, share_prefixes=may_share and default_sharing(model))
 
 
 @torch.compiler.disable
@@ -70,8 +72,10 @@ def _shard_inputs(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
     if not kwargs.get("fused_lm_head") or RECORD_KEY in kwargs:
         return None
     packed, padding = packed_text({name: value for name, value in kwargs.items() if name not in _CANDIDATE_KEYS})
-    local = sharded_for(model, packed)
-    del local["labels"], local["num_items_in_batch"]
+    # Each copy of a token would have candidates of its own.
+    local = sharded_for(model, packed, may_share=all(kwargs.get(name) is None for name in _CANDIDATE_KEYS))
+    for name in "labels", "num_items_in_batch", "shift_weights":
+        local.pop(name, None)
     record, device = local[RECORD_KEY], local["input_ids"].device
 
     targets = record.on_host("shift_labels")[0].numpy()
@@ -117,5 +121,7 @@ def _gather_outputs(model: nn.Module, args: Any, kwargs: dict[str, Any], output:
             as_numbers = own[0, :-1].float()  # HCCL sends no booleans.
             local = among_zeros(as_numbers, current.scored, kwargs["input_ids"].shape[1])[None]
             # The last column predicts nothing, and TRL's head has none for it.
-            fields[name] = current.padding.restore(gather_sequence(local, kwargs))[:, :-1].to(own.dtype)
+            fields[name] = current.padding.restore(gather_sequence(local, kwargs, of_targets=True))[:, :-1].to(
+                own.dtype
+            )
     return type(output)(**fields, label_mask=current.label_mask, aux_loss=output.aux_loss)

@@ -9,7 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from mm_fsdp_ops.ops.attention.accumulators import Overlaps
-from mm_fsdp_ops.ops.attention.blocks import Block, blocks_between, blocks_in_groups, calls_for, calls_on_fetched
+from mm_fsdp_ops.ops.attention.blocks import (
+    Block,
+    blocks_between,
+    blocks_in_groups,
+    calls_for,
+    calls_on_fetched,
+    calls_on_prefixes,
+    clipped,
+)
 from mm_fsdp_ops.ops.attention.context.timetable import Timetable
 from mm_fsdp_ops.ops.attention.kernels.interface import Band, KernelCall, KernelLayout
 from mm_fsdp_ops.ops.attention.overlay import Overlay
@@ -86,10 +94,7 @@ class RingSchedule(NamedTuple):
     @classmethod
     def of(cls, table: Timetable, rank: int, layout: KernelLayout) -> RingSchedule:
         plan, band, reads, tokens = table.plan, table.band, table.reads[rank], table.plan.ring_tokens[rank]
-        own, transfers = (
-            calls_for(blocks_of(plan, rank, rank, band, table.overlay), band, layout),
-            _transfers(table, rank),
-        )
+        own, transfers = own_calls(plan, rank, band, table.overlay, layout), _transfers(table, rank)
         returned = [x.rows for transfer in transfers if transfer.returns for x in transfer.served if x.group == 0]
         steps = [Step(own, Overlaps([call.keys for call in own] + returned, tokens), [])]
         steps += [_step(table, rank, runs, layout) for runs in _grouped(reads, "step")]
@@ -122,6 +127,7 @@ def _step(table: Timetable, rank: int, reads: np.ndarray, layout: KernelLayout) 
             filled += length
         sources.append(Message(owner, lane, Selection([(start, filled)])))
     calls = calls_on_fetched(_blocks_on(table.plan, rank, keys, table.band, table.overlay), table.band, layout)
+    calls += calls_on_prefixes(_blocks_on_prefixes(table.plan, rank, keys, table.band), table.band, layout)
     return Step(calls, Overlaps([call.keys for call in calls], filled), sources)
 
 
@@ -189,8 +195,14 @@ def _arriving(returns: list[Transfer]) -> int:
     return sum(x.rows.count * len(x.readers) for transfer in returns for x in transfer.served)
 
 
+def own_calls(plan: Plan, rank: int, band: Band, overlay: Overlay | None, layout: KernelLayout) -> list[KernelCall]:
+    """Those of a ring rank's queries on its own keys."""
+    calls = calls_for(blocks_of(plan, rank, rank, band, overlay), band, layout)
+    return calls + calls_on_prefixes(_blocks_on_prefixes(plan, rank, plan.key_runs[rank], band), band, layout)
+
+
 def blocks_of(plan: Plan, reader: int, owner: int, band: Band, overlay: Overlay | None = None) -> list[Block]:
-    """The blocks of one ring rank's queries against another's keys."""
+    """The blocks of one ring rank's queries against another's keys of the same documents."""
     return _blocks_on(plan, reader, plan.key_runs[owner], band, overlay)
 
 
@@ -199,11 +211,24 @@ def _blocks_on(plan: Plan, reader: int, keys: dict[int, list[Run]], band: Band, 
     for document in sorted(queries.keys() & keys.keys()):
         blocks += blocks_between(queries[document], keys[document], band)
         if overlay is not None:
-            groups = overlay.groups_in(*plan.offsets[document : document + 2])
+            groups = overlay.groups_of(plan, document)
             blocks += blocks_in_groups(queries[document], keys[document], groups, overlay.further_bands(band))
     return blocks
 
 
+def _blocks_on_prefixes(plan: Plan, reader: int, keys: dict[int, list[Run]], band: Band) -> list[Block]:
+    """Those of a ring rank's branches against the keys of their ancestors."""
+    blocks = []
+    for document, queries in plan.runs[reader].items() if plan.forks else ():
+        for ancestor, stop in plan.ancestors(document):
+            blocks += blocks_between(queries, list(clipped(keys.get(ancestor, ()), 0, stop)), band)
+    return blocks
+
+
 def longest_share(plan: Plan) -> int:
-    """The most tokens of one document that one ring rank holds."""
+    """The most tokens of one document, or of one tree, that one ring rank holds."""
+    if plan.forks is not None:
+        tree_of = np.cumsum(plan.forks.parents < 0)
+        held = (np.array(pieces, np.int64).reshape(-1, 3).T for pieces in plan.pieces)
+        return max(int(np.bincount(tree_of[branches], stops - starts, 1).max()) for branches, starts, stops in held)
     return max(sum(run.length for run in runs) for held in plan.runs for runs in held.values())

@@ -1,4 +1,4 @@
-"""Attention on a batch that `shard_batch` has sharded."""
+"""Attention on a batch that `shard_batch` has sharded, or whose prefixes it has shared."""
 
 from weakref import WeakKeyDictionary
 
@@ -7,10 +7,14 @@ from torch import Tensor
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.ops.attention.arguments import Arguments
 from mm_fsdp_ops.ops.attention.context.compose import checked_shard, compose
-from mm_fsdp_ops.ops.attention.engine import Attention, Tape
-from mm_fsdp_ops.ops.attention.kernels.interface import Gradients, Scoring
+from mm_fsdp_ops.ops.attention.context.ring_schedule import longest_share, own_calls
+from mm_fsdp_ops.ops.attention.engine import Attention, LocalAttention, Tape
+from mm_fsdp_ops.ops.attention.kernels.interface import AttentionSpec, Gradients, Scoring
 from mm_fsdp_ops.ops.attention.overlay import chunked_plan
 from mm_fsdp_ops.ops.attention.prepare import Cache, PreparedAttention, cached
+from mm_fsdp_ops.ops.attention.routing import Route, choose_kernel, choose_layout
+from mm_fsdp_ops.ops.attention.validation import checked_scoring
+from mm_fsdp_ops.sequence.plan import Plan
 from mm_fsdp_ops.sequence.shard import Shard
 
 _caches: WeakKeyDictionary[Shard, Cache] = WeakKeyDictionary()
@@ -23,7 +27,6 @@ def prepare_sharded(arguments: Arguments, shard: Shard) -> PreparedAttention:
 
 def _prepare(arguments: Arguments, shard: Shard) -> PreparedAttention:
     spec, plan, state = checked_shard(arguments), shard.plan, shard.state
-    assert state is not None
     if (spec.batch, spec.q_len) != (1, max(shard.count, 1)):
         raise InputError(
             f"Attention got {spec.batch} x {spec.q_len} tokens, but the shard is 1 x {max(shard.count, 1)}. "
@@ -35,13 +38,27 @@ def _prepare(arguments: Arguments, shard: Shard) -> PreparedAttention:
             "The attention mask hides tokens inside a document, and sharding removes them, which would change "
             "what a sliding window or a chunk reaches. Pad at the ends of a row only."
         )
+    if shard.tree is not None and (arguments.dropout or spec.band.right != 0):
+        cause = "has dropout" if arguments.dropout else "is bidirectional"
+        raise UnsupportedError(f"Attention {cause}, so the copies of a prefix would differ. Leave out share_prefixes.")
+    if overlay is not None:
+        arguments = arguments._replace(overlay=overlay.in_plan_of(shard))
+        plan = chunked_plan(plan, overlay.chunk) if overlay.chunk else plan
+    if state is None:
+        return _on_one_rank(arguments, spec, plan)
     first = state.cp_rank - state.ulysses_group.rank()
     tokens = plan.token_counts[first : first + state.ulysses_size]
-    if overlay is not None:
-        arguments = arguments._replace(overlay=overlay.without_padding(shard.kept))
-        plan = chunked_plan(plan, overlay.chunk) if overlay.chunk else plan
     prepared = compose(arguments, spec, plan, len(plan.lengths) > 1 or overlay is not None, tokens, state)
     return prepared if shard.count else prepared._replace(attention=_WithoutFiller(prepared.attention))
+
+
+def _on_one_rank(arguments: Arguments, spec: AttentionSpec, plan: Plan) -> PreparedAttention:
+    kernel, gap = choose_kernel(arguments.settings, spec._replace(longest=longest_share(plan)))
+    is_packed = len(plan.lengths) > 1 or arguments.overlay is not None
+    layout, reason = choose_layout(arguments.layout, kernel, packed=is_packed)
+    calls = own_calls(plan, 0, arguments.band, arguments.overlay, layout)
+    attention = LocalAttention(kernel, calls, spec.q_len, spec.k_len)
+    return PreparedAttention(attention, checked_scoring(arguments, spec), Route.of(kernel, layout, reason, gap))
 
 
 class _WithoutFiller:

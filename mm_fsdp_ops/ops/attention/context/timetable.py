@@ -7,12 +7,14 @@ other. Only if one group's keys are still too many are they cut into slices, sin
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from mm_fsdp_ops.ops.attention.blocks import clipped
 from mm_fsdp_ops.ops.attention.kernels.interface import Band
 from mm_fsdp_ops.ops.attention.overlay import Overlay
 from mm_fsdp_ops.sequence.plan import Plan
@@ -23,6 +25,7 @@ READ = np.dtype([(x, np.int32) for x in ("reader", "owner", "step", "lane", "doc
 MAX_STEP_KEYS = 2**20
 """Ascend's operator takes no more in a call."""
 MAX_GROUPS = NODE_SIZE = 8
+NO_STOP = 2**62
 MAX_LANES = 3
 """An owner sends a reader a message for each document, up to this many, so that each arrives beside its other keys."""
 
@@ -93,30 +96,43 @@ def most_stages(plan: Plan, budget: int) -> int:
 
 
 def holders_of(plan: Plan) -> dict[int, list[int]]:
-    """The ring ranks that hold each cut document, from the one with its first token on."""
-    holders = defaultdict(list)
+    """The ring ranks that hold or read each document, from the one with its first token on, if they are several."""
+    holders: dict[int, dict[int, int]] = defaultdict(dict)
     for rank, held in enumerate(plan.runs):
         for document, runs in held.items():
-            holders[document].append((runs[0].position, rank))
-    return {document: [rank for _, rank in sorted(x)] for document, x in sorted(holders.items()) if len(x) > 1}
+            holders[document][rank] = runs[0].position
+            for ancestor, _ in plan.ancestors(document):
+                holders[ancestor].setdefault(rank, NO_STOP)
+    return {document: sorted(x, key=x.__getitem__) for document, x in sorted(holders.items()) if len(x) > 1}
+
+
+def _queries_by_document(plan: Plan) -> dict[int, dict[int, list[tuple[int, int, int]]]]:
+    """For each document and ring rank, the runs that read it: their start, their end, and where they stop reading."""
+    queries: dict[int, dict[int, list[tuple[int, int, int]]]] = defaultdict(lambda: defaultdict(list))
+    for rank, held in enumerate(plan.runs):
+        for document, runs in held.items():
+            for read, stop in (document, NO_STOP), *plan.ancestors(document):
+                queries[read][rank] += [(run.position, run.position + run.length, stop) for run in runs]
+    return queries
 
 
 def _reads(plan: Plan, band: Band, overlay: Overlay | None) -> Iterator[np.ndarray]:
     """Each reader starts with the holder before it and goes round, so that no two read from one owner at a time."""
-    left, right = band
+    (left, right), queries = band, _queries_by_document(plan)
     for document, holders in holders_of(plan).items():
-        reader, q0, _, q_length = _runs_of(plan.runs, holders, document)[:, :, None]
-        owner, k0, at, length = _runs_of(plan.key_runs, holders, document)
-        q1, k1, firsts = q0 + q_length, k0 + length, np.flatnonzero(np.diff(reader[:, 0], prepend=-1))
+        reading = [(number, *run) for number, rank in enumerate(holders) for run in queries[document][rank]]
+        reader, q0, q1, stops = np.array(reading, np.int64).T[:, :, None]
+        owner, k0, at, length = _keys_of(plan, holders, document, np.unique(stops).tolist())
+        k1, firsts = k0 + length, np.flatnonzero(np.diff(reader[:, 0], prepend=-1))
         # Queries read the start of a run that lies after them, and the end of one that lies before them.
         head = np.where(k0 >= q1, length if right is None else (q1 + right - k0).clip(0, length), 0)
         tail = np.where(k1 <= q0, length if left is None else (k1 - q0 + left).clip(0, length), 0)
-        for start, stop in overlay.groups_in(*plan.offsets[document : document + 2]) if overlay else ():
+        for start, stop in overlay.groups_of(plan, document) if overlay else ():
             has_queries = (q0 < stop) & (q1 > start)
             head = np.maximum(head, np.where(has_queries & (k0 >= q1), (stop - k0).clip(0, length), 0))
             if overlay and overlay.passes_window:
                 tail = np.maximum(tail, np.where(has_queries & (k1 <= q0), (k1 - start).clip(0, length), 0))
-        head, tail = np.maximum.reduceat(head, firsts), np.maximum.reduceat(tail, firsts)
+        head, tail = (np.maximum.reduceat(part * (k1 <= stops), firsts) for part in (head, tail))
         sizes = np.stack([head, np.minimum(tail, length - head)], 2)
         sizes[owner, np.arange(len(owner))] = 0
         readers, runs, ends = sizes.nonzero()
@@ -131,9 +147,12 @@ def _reads(plan: Plan, band: Band, overlay: Overlay | None) -> Iterator[np.ndarr
         yield reads
 
 
-def _runs_of(runs: list[dict], holders: list[int], document: int) -> np.ndarray:
-    """Four rows: the holder's number among `holders`, and the fields of its run."""
-    found = [(number, *run) for number, rank in enumerate(holders) for run in runs[rank][document]]
+def _keys_of(plan: Plan, holders: list[int], document: int, stops: list[int]) -> np.ndarray:
+    """Four rows: the holder's number among `holders`, and the fields of its run. Runs end where branches leave."""
+    found = []
+    for number, rank in enumerate(holders):
+        for start, stop in itertools.pairwise([0, *stops]):
+            found += [(number, *run) for run in clipped(plan.key_runs[rank].get(document, ()), start, stop)]
     return np.array(found, np.int64).reshape(-1, 4).T
 
 
