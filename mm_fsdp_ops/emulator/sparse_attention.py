@@ -38,6 +38,9 @@ def npu_lightning_indexer(
         weights: `[B, S1, N]`, in that dtype or in fp32.
         sparse_count: 1 to 2048, or a multiple of 1024 up to 8192.
         sparse_mode: 0 shows every key. 3 is causal, with the last query at the last key.
+        pre_tokens, next_tokens: The vendor takes only their defaults.
+        actual_seq_lengths_query, actual_seq_lengths_key, block_table, layout_query, layout_key, return_value: Only
+            their defaults are emulated.
 
     Returns:
         `[B, S1, 1, sparse_count]` in int32, the best key first and -1 where there are too few, and an empty tensor.
@@ -94,6 +97,10 @@ def npu_sparse_flash_attention(
         attention_mode: It must be 2, although the default is 0.
         return_softmax_lse: The backward pass needs True.
         sinks: Only Ascend 950 takes them.
+        scale_value: The factor on the scores.
+        pre_tokens, next_tokens: The vendor takes only their defaults.
+        block_table, actual_seq_lengths_query, actual_seq_lengths_kv, sparse_block_size, layout_query, layout_kv: Only
+            their defaults are emulated.
 
     Returns:
         The output, like `query`. Then the highest score and the sum of weights, `[B, 1, S1, N]` in fp32, or empty.
@@ -147,6 +154,13 @@ def npu_sparse_flash_attention_grad(
     """`torch_npu.npu_sparse_flash_attention_grad` on CPU tensors. It has no derivative.
 
     It takes less than the forward operator does: a multiple of 1024 picks up to 8192, 256 rows, and 128K tokens.
+
+    Args:
+        query, key, value, sparse_indices, scale_value, sparse_block_size, query_rope, key_rope, sparse_mode,
+            pre_tokens, next_tokens, attention_mode: As in the forward call.
+        d_out: The gradient of the output.
+        out, softmax_max, softmax_sum: What the forward call returned.
+        actual_seq_qlen, actual_seq_kvlen, layout: Only their defaults are emulated.
 
     Returns:
         The gradients of `query`, `key`, `value`, `query_rope` and `key_rope`.

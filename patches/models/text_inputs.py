@@ -99,7 +99,9 @@ def with_fillings(rows: list[dict[str, Tensor]]) -> list[dict[str, Tensor]]:
     """Give every row the keys among `FILLINGS` that any has."""
     for name, filling in FILLINGS.items():
         example = next((row[name] for row in rows if name in row), None)
-        for row in rows if example is not None else ():
+        if example is None:
+            continue
+        for row in rows:
             shape = *row["input_ids"].shape, *example.shape[2:]
             if row.setdefault(name, example.new_full(shape, filling)).shape != shape:
                 raise InputError(f"The samples' {name} differ in shape. Give all the same layers and experts.")

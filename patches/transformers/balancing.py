@@ -154,11 +154,9 @@ def _real_tokens(scope: Scope, device: torch.device) -> Tensor | bool:
     assert scope.shape is not None
     if (shard := scope.boundaries.shard) is not None:
         has_tokens = shard.count > 0 and len(shard.real) > 1
-        return (
-            sent_to(device, shard.copies[shard.held[shard.rank]].astype("int32"))
-            if has_tokens and shard.tree
-            else has_tokens
-        )
+        if has_tokens and shard.tree is not None:
+            return sent_to(device, shard.copies[shard.held[shard.rank]].astype("int32"))
+        return has_tokens
     mask = scope.outermost.padding if scope.padding is None else scope.padding
     return scope.shape != (1, 1) and (mask is None or mask[:, -scope.shape[1] :].flatten() != 0)
 

@@ -28,6 +28,15 @@ def install(editor: Editor) -> None:
     add_hook(editor, "checkpointing", _keeping_attention)
 
 
+def wrap_layer(editor: Editor, layer_class: Any, wrap: Callable[[Any], Callable[..., Any]]) -> None:
+    """Wrap a decoder layer's forward inside its checkpoint, so that a recomputation runs the wrapper too.
+
+    Newer transformers put the checkpoint round each subclass's forward, where it acts only if it is the outermost.
+    """
+    rewrapped: Any = type(layer_class.__name__, (GradientCheckpointingLayer,), {"forward": wrap(layer_class.forward)})
+    editor.set(layer_class, "forward", rewrapped.forward, watched=False)
+
+
 def enable(model: nn.Module, through: Callable[..., Any] | None = None) -> bool:
     """Return False if this is no transformers model. `through` gets each call of `checkpoint`, with that in front."""
     outermost = next(submodels(model), None)

@@ -25,6 +25,7 @@ from mm_fsdp_ops.core.patching import Editor, names_used_by
 from mm_fsdp_ops.ops.recurrence.entry import Recurrence
 from mm_fsdp_ops.ops.recurrence.interface import Options, Tokens
 from mm_fsdp_ops.patches.transformers import mixer_functions as functions
+from mm_fsdp_ops.patches.transformers.checkpointing import wrap_layer
 from mm_fsdp_ops.patches.transformers.hooks import CACHE_KEYS, HOOKS, RECURRENCE, on_modelling_files, shard_of
 from mm_fsdp_ops.patches.transformers.structure import classes_in, own_modules
 from mm_fsdp_ops.sequence.documents import refuse_unread_boundaries, tokens_of
@@ -125,7 +126,7 @@ def _install_in(editor: Editor, module: ModuleType) -> None:
         if item in mixers:
             add_mixer(editor, item, mixers[item])
         elif issubclass(item, GradientCheckpointingLayer) and "forward" in vars(item):
-            editor.set(item, "forward", _as_layer(item.forward), watched=False)
+            wrap_layer(editor, item, _as_layer)
             editor.set(item, "__call__", _passing_plan(item.__call__), watched=False)
         elif issubclass(item, PreTrainedModel):
             editor.set(HOOKS, (item, RECURRENCE), _planned)

@@ -21,6 +21,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.patching import Editor
+from mm_fsdp_ops.patches.transformers.checkpointing import wrap_layer
 from mm_fsdp_ops.patches.transformers.hooks import add_hook, on_modelling_files
 from mm_fsdp_ops.patches.transformers.structure import classes_in, expert_counts
 from mm_fsdp_ops.sequence.scope import Scope
@@ -45,7 +46,7 @@ def install(editor: Editor, skipped_families: Collection[str]) -> None:
         if any(word in item.__name__.lower() for item in classes for word in ("expert", "moe")):
             for item in classes:
                 if issubclass(item, GradientCheckpointingLayer) and "forward" in vars(item):
-                    editor.set(item, "forward", _replaying(item.forward), watched=False)
+                    wrap_layer(editor, item, _replaying)
 
     on_modelling_files(editor, skipped_families, wrap_layers)
     add_hook(editor, "router replay", _with_replay)
@@ -109,7 +110,8 @@ def _replaying(forward: Callable[..., Any]) -> Callable[..., Any]:
             block.register_forward_hook(lambda *_: picker.leave(), always_call=True),
         ):
             output = forward(layer, *args, **kwargs)
-        if picker.has_answered:
+        # DeepSeek-V4's first layers look a token's experts up in a fixed table, in the rollout too.
+        if picker.has_answered or any(type(part).__name__.endswith("HashRouter") for part in block.modules()):
             replay.replayed.add(layer)
         return output
 

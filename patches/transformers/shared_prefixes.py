@@ -22,6 +22,8 @@ from mm_fsdp_ops.sequence.scope import Scope
 LEAST_SAVING = 0.1
 """Below this share of a batch's tokens, the further kernel calls and merges may cost as much as sharing saves."""
 _RANDOM_SETTING = re.compile("dropout|drop_p|layerdrop|jitter|noise_alpha")
+_SAMPLING_ROUTERS = {"phimoe"}
+"""These families draw their experts at random in training, whatever their settings."""
 _REMEDY = "Leave out share_prefixes"
 
 
@@ -37,7 +39,12 @@ def default_sharing(model: nn.Module) -> bool | float:
         True,
         "all",
     )
-    if has_own_pattern or not all(map(is_stock_class, parts)) or _obstacle(model):
+    if (
+        has_own_pattern
+        or config.model_type in _SAMPLING_ROUTERS
+        or not all(map(is_stock_class, parts))
+        or _obstacle(model)
+    ):
         return False
     return LEAST_SAVING
 

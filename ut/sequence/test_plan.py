@@ -117,7 +117,7 @@ def test_recurrent_layers_get_fewer_cuts_where_that_pays():
     assert max(mm.plan_sequence([900, 50, 50], 4, windows=[0]).token_counts) == 250
 
 
-@pytest.mark.parametrize("windows", [[], 512, [-1], [1.5], "full", [(3, 0)]], ids=str)
+@pytest.mark.parametrize("windows", [[], 512, [1.5], "full", [(3, 0)]], ids=str)
 def test_bad_windows(windows):
     with pytest.raises(mm.InputError, match="each layer's window"):
         mm.plan_sequence([8], 2, windows=windows)

@@ -189,7 +189,7 @@ def test_media_take_room_in_a_pack_and_belong_to_the_state():
     packs = list(sampler)
     assert sorted(index for pack in packs for index in pack) == list(range(40))
     assert all(len(pack) == 1 or sum(10 + costs[index] for index in pack) <= 100 for pack in packs)
-    with pytest.raises(mm.InputError, match="other lengths or media_costs"):
+    with pytest.raises(mm.InputError, match="other lengths, media_costs"):
         mm.PackingSampler(lengths, 100).load_state_dict(sampler.state_dict())
     with pytest.raises(mm.InputError, match="for each of the 40 documents"):
         mm.PackingSampler(lengths, 100, media_costs=costs[1:])

@@ -21,6 +21,7 @@ from transformers.models.auto.modeling_auto import (
 
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.ops.verification import assert_close
+from mm_fsdp_ops.patches.transformers.shared_prefixes import default_sharing
 from mm_fsdp_ops.sequence.record import shard_in
 from ut import models
 from ut.ranks import run_ranks
@@ -29,6 +30,8 @@ from ut.sweep.shrink import CANNOT_RUN, build
 
 pytestmark = pytest.mark.slow
 DOCUMENTS = models.documents([19, 7, 12])
+for document, common in zip(DOCUMENTS[1:], (4, 9), strict=True):
+    document[:common] = DOCUMENTS[0][:common]
 TOLERANCE = 1e-4
 
 
@@ -70,9 +73,9 @@ def plain_step(model, batch):
     return finish(model, without_padding(logits, batch))
 
 
-def shard_batch_step(model, batch):
-    local = mm.shard_batch(batch)
-    if shard := shard_in(local):
+def shard_batch_step(model, batch, **options):
+    local = mm.shard_batch(batch, **options)
+    if (shard := shard_in(local)) and shard.group:
         first, second = ({piece.document for piece in pieces} for pieces in shard.plan.pieces)
         assert first & second, "no document is cut between the ranks"
     output = model(**local)
@@ -142,6 +145,14 @@ def packed_by_offsets(family):
     return judge(family, batch, plain_step)
 
 
+def with_shared_prefixes(family):
+    """Trainers turn this on by themselves, so it must then work wherever packing does."""
+    outcome = judge(family, models.packed(DOCUMENTS), functools.partial(shard_batch_step, share_prefixes=True))
+    if outcome == REFUSED and "ours" in vars(family) and default_sharing(family.ours):
+        assert packed_by_positions(family) == REFUSED
+    return outcome
+
+
 def ring_of_two(family):
     def run(_, batch):
         try:
@@ -191,6 +202,7 @@ FORMS = {
     "positions": packed_by_positions,
     "offsets": packed_by_offsets,
     "ring": ring_of_two,
+    "shared": with_shared_prefixes,
     "scores": scores,
 }
 

@@ -11,7 +11,7 @@ import transformers
 import mm_fsdp_ops as mm
 from mm_fsdp_ops.patches.fusion.swap import fused_ops
 from mm_fsdp_ops.patches.trainers.trl import trainers
-from mm_fsdp_ops.sequence.record import RECORD_KEY
+from mm_fsdp_ops.sequence.record import RECORD_KEY, SHARES_PREFIXES
 from ut import models, ranks
 from ut.patches.trainers import trl_jobs
 from ut.patches.trainers.test_trainer import _let_accelerate_use_fsdp_on_cpus
@@ -60,16 +60,18 @@ def alone():
 
 @contextlib.contextmanager
 def _counting_whole_passes():
-    """Yields a list that gets an entry for each pass of a backbone over rows that are not packed and sharded."""
-    whole = []
+    """Yields a backbone's passes over rows that are not packed and sharded, and those that share prefixes."""
+    whole, sharing = [], []
 
     def look(module, args, kwargs, output):
         is_backbone = isinstance(module, transformers.PreTrainedModel) and module.base_model is module
         if is_backbone and RECORD_KEY not in kwargs and kwargs.get("attention_mask") is not None:
             whole.append(type(module).__name__)
+        if is_backbone and RECORD_KEY in kwargs and SHARES_PREFIXES in kwargs[RECORD_KEY].options:
+            sharing.append(type(module).__name__)
 
     with torch.nn.modules.module.register_module_forward_hook(look, with_kwargs=True):
-        yield whole
+        yield whole, sharing
 
 
 def _run_all(jobs, folder, sizes=None, fsdp=False):
@@ -79,10 +81,12 @@ def _run_all(jobs, folder, sizes=None, fsdp=False):
     wrapping = _let_accelerate_use_fsdp_on_cpus() if fsdp else {}
     results = {}
     for name, job in jobs.items():
-        with _counting_whole_passes() as whole:
+        with _counting_whole_passes() as (whole, sharing):
             trainer, *results[name] = trl_jobs.run(job, f"{folder}/{name}", sizes, **wrapping)
         # TRL's constructor precomputes, before parallelize_trainer is called.
         assert bool(whole) == (not sizes or "precompute_ref_log_probs" in job.settings), name
+        if sizes and name in ("dpo", "grpo", "rloo", "reward"):
+            assert sharing, name
         if job.fused and sizes:
             assert fused_ops(trainer.ref_model) == {"rms_norm", "rope", "swiglu"}
     return results

@@ -91,3 +91,12 @@ def test_what_cannot_be_replayed(patched):
     model.model.layers[0].mlp = checkpoint_wrapper(model.model.layers[0].mlp)
     with pytest.raises(mm.UnsupportedError, match="route anew"):
         model(ids, routed_experts=picks)
+
+
+@pytest.mark.parametrize("family", models.available("qwen3_moe", "qwen3_5", "qwen3_next"))
+def test_layers_that_we_wrap_are_still_recomputed(patched, family):
+    model, calls = models.build(family), []
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.model.layers[0].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
+    model(**mm.shard_batch(models.packed(models.documents([5, 4])))).loss.backward()
+    assert len(calls) == 2
