@@ -174,6 +174,10 @@ def plan_of(folder):
         "ppo-ring": ("ppo", our_ppo),
         "lora-actor": ("lora_actor", [*our_ppo, *saved_adapter]),
         "vision-moe": ("first_weights", [*our_ppo, vision_moe, f"+{ACTOR}.fsdp_config.expert_parallel_size=2"]),
+        "replayed": (
+            "replayed",
+            [*our_ppo, f"{POLICY}.path={folder}/moe", f"{ACTOR}.fsdp_config.router_replay.mode=R3"],
+        ),
         "new-critic": ("new_critic", [*our_ppo, *new_head], f"{folder}/new-critic"),
         "refusals": ("refusals", our_ppo, list(REFUSED)),
         "waits": ("waits_in_an_offload", our_ppo),
@@ -334,6 +338,12 @@ def test_the_rollout_gets_experts_one_by_one_where_a_checkpoint_stacks_them(fold
     ours = result(folder, "vision-moe")
     assert "model.language_model.layers.0.mlp.experts.7.up_proj.weight" in ours
     torch.testing.assert_close(ours, result(folder, "stock-vision-moe"), atol=0, rtol=0)
+
+
+def test_an_actor_replays_the_rollouts_routes_and_shares_prompts(folder):
+    log_probs, expected, shares = result(folder, "replayed")
+    assert_close(log_probs, expected)
+    assert shares
 
 
 def test_a_critic_starts_from_a_language_model_and_is_exported(folder):

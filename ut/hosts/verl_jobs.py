@@ -97,11 +97,16 @@ def add_images(tensors):
     tensors |= {"position_ids": positions, "multi_modal_inputs": media}
 
 
+def picks_for(input_ids):
+    return ((input_ids[..., None, None] + torch.tensor([[0, 1], [2, 3]])) % 4).to(torch.uint8)
+
+
 def fixed_rollout(engine, **metadata):
     """This replica's part of it, in the form that verl's trainer gives to a worker."""
     generator = torch.Generator().manual_seed(0)
     input_ids = torch.randint(4, 40, (SAMPLES, PROMPT + RESPONSE), generator=generator)
     starts = torch.randint(PROMPT - 1, (SAMPLES, 1), generator=generator)
+    input_ids[5:, :PROMPT], starts[4:] = input_ids[4, :PROMPT], 0  # The last four are answers to one prompt.
     ends = torch.randint(PROMPT + 1, PROMPT + RESPONSE, (SAMPLES, 1), generator=generator)
     columns = torch.arange(PROMPT + RESPONSE)
     mask = ((starts <= columns) & (columns < ends)).long()
@@ -112,12 +117,14 @@ def fixed_rollout(engine, **metadata):
         "prompts": input_ids[:, :PROMPT],
         "responses": input_ids[:, PROMPT:],
         "response_mask": mask[:, PROMPT:],
-        "temperature": torch.linspace(0.6, 1.5, SAMPLES),
+        "temperature": torch.linspace(0.6, 2, SAMPLES).clamp(max=1.3),
     }
     for name, mean in {"old_log_probs": -4, "ref_log_prob": -4, "advantages": 0, "values": 0, "returns": 1}.items():
         tensors[name] = mean + 0.3 * torch.randn(SAMPLES, RESPONSE, generator=generator)
     if hasattr(engine.model_config.hf_config, "vision_config"):
         add_images(tensors)
+    if getattr(engine.engine_config, "replays_routes", False):
+        tensors["routed_experts"] = picks_for(input_ids)
     count = SAMPLES // engine.get_data_parallel_size()
     start = count * engine.get_data_parallel_rank()
     own = {name: values[start : start + count] for name, values in tensors.items() if name not in metadata}
@@ -197,6 +204,25 @@ def lora_actor(settings):
     weights, _ = actor.engine.get_per_tensor_param(base_sync_done=True)
     adapter = dict(weights) if dist.get_rank() == 0 else None  # verl's SGLang rollout reads it on some ranks only.
     return {"scores": scores, "actor": trained, "adapter": adapter}
+
+
+def replayed(settings):
+    """The actor's log-probs, those of the model on each sample with its picks, and whether a prompt was shared."""
+    from mm_fsdp_ops.verl import batches
+
+    actor = hybrid_worker(compose("ppo_trainer", settings), "actor")
+    batch = fixed_rollout(actor.engine, compute_loss=False, temperature=1.0)
+    with mock.patch.object(batches, "token_log_probs", wraps=batches.token_log_probs) as scoring:
+        output = actor.infer_batch(batch)
+    if output is None:
+        return None
+    model = transformers.AutoModelForCausalLM.from_pretrained(actor.engine.model_config.local_path)
+    expected = []
+    for ids in batch["input_ids"].unbind():
+        logits = model(ids[None], routed_experts=picks_for(ids[None])).logits[0, :-1]
+        expected += [-torch.nn.functional.cross_entropy(logits, ids[1:], reduction="none"), torch.zeros(1)]
+    shares = any(call.args[1]["batch_record"].shard.tree is not None for call in scoring.call_args_list)
+    return output["log_probs"].values(), torch.cat(expected).detach(), shares
 
 
 def first_weights(settings):
