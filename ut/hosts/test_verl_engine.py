@@ -176,7 +176,7 @@ def plan_of(folder):
         "vision-moe": ("first_weights", [*our_ppo, vision_moe, f"+{ACTOR}.fsdp_config.expert_parallel_size=2"]),
         "replayed": (
             "replayed",
-            [*our_ppo, f"{POLICY}.path={folder}/moe", f"{ACTOR}.fsdp_config.router_replay.mode=R3"],
+            [*our_ppo, f"{POLICY}.path={folder}/moe", f"+{ACTOR}.fsdp_config.router_replay.mode=R3"],
         ),
         "new-critic": ("new_critic", [*our_ppo, *new_head], f"{folder}/new-critic"),
         "refusals": ("refusals", our_ppo, list(REFUSED)),
