@@ -208,6 +208,19 @@ def _rewards(script):
     assert_close(script["scores"], scores, 1e-4)
 
 
+def _shared_prefixes(script):
+    samples = [{"input_ids": torch.cat([DOCS[0], answer])} for answer in DOCS[1:]]
+    data = [*samples, *samples][: 3 * script["state"].dp_size]
+    script.load()
+    steps = []
+    recorder = types.SimpleNamespace(zero_grad=script["model"].zero_grad)
+    recorder.step = lambda: steps.append(models.gradients(script["model"]))
+    script.run("prefixes", "share_prefixes", data=data, prompts=[0, 0, 0, 1, 1, 1][: len(data)], optimizer=recorder)
+    (gradients,) = steps
+    _, expected = models.reference(eager_from("llama"), [sample["input_ids"] for sample in samples])
+    models.assert_same_gradients(gradients, expected)
+
+
 def _experts(script):
     samples = moe.samples("qwen3_moe", [9, 5])
     eager = eager_from("qwen3_moe").train()
@@ -240,6 +253,7 @@ def _guides(folder):
         _other_ways_to_load,
         _vision,
         _rewards,
+        _shared_prefixes,
     ):
         part(script)
     mm.destroy_parallel_state()

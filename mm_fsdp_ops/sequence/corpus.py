@@ -104,7 +104,7 @@ def with_groups(corpus: Corpus, names: Any, prefix_lengths: Any, samples: Any) -
 
     def size_of(documents: np.ndarray) -> int:
         if reads_samples:
-            tokens = computed_tokens([np.ravel(samples[index]["input_ids"])[:limit] for index in documents.tolist()])
+            tokens = computed_tokens([samples[index] for index in documents.tolist()], limit)
         else:  # The last token of a prefix is computed for each document.
             tokens = lengths[documents].sum() - (len(documents) - 1) * max(prefixes[documents].min() - 1, 0)
         if tokens > limit:

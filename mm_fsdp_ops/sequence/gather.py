@@ -29,8 +29,9 @@ def gather_sequence(tensor: Tensor, local_batch: Mapping[str, Any], *, of_target
         tensor: This rank's result, shaped like its `input_ids` in the first two dimensions.
         local_batch: The dictionary that `shard_batch` returned.
         of_targets: It matters only if documents share a token, and only some of them have a label for it. True gives
-            the others 0, as is right for a log-probability or a loss. False gives all the same value, as is right for
-            a hidden state. The default takes a float result as True if it is 0 at every token that has no target.
+            the others a blank, as is right for a log-probability, a loss, a mask or the labels. A blank is 0, False, or
+            for integers -100. False gives all the same value, as is right for logits. By default it is True if the
+            result is blank at every token that has no target.
 
     Returns:
         `[rows, tokens, ...]`, with zeros on padding.
@@ -49,6 +50,8 @@ def gather_sequence(tensor: Tensor, local_batch: Mapping[str, Any], *, of_target
             f"The tensor is {tuple(tensor.shape)}, but this rank's shard is 1 x {max(shard.count, 1)} tokens. "
             "Pass a result of this batch, with its tokens in dimension 1."
         )
+    if shard.tree is not None and tensor is local_batch.get("shift_weights"):
+        raise InputError("shift_weights are sums over a shared token's copies. Gather, then apply the batch's loss_weights.")
     gathered, counts = tensor[0, : shard.count], [len(tokens) for tokens in shard.held]
     if shard.group is not None:
         # Uneven all-gathers exist on no backend but NCCL; uneven all-to-alls exist on all three.
@@ -58,14 +61,14 @@ def gather_sequence(tensor: Tensor, local_batch: Mapping[str, Any], *, of_target
     places = shard.kept[held]
     if shard.tree is not None:
         places, gathered = shard.real, copies_of(gathered, sent_to(tensor.device, held.argsort()[shard.sources]))
-        if of_targets or (of_targets is None and tensor.is_floating_point()):
+        if of_targets is not False:
             gathered = _only_for_targets(gathered, local_batch[RECORD_KEY].documents, shard, bool(of_targets))
     index = sent_to(tensor.device, places)
     return among_zeros(gathered, index, shard.shape[0] * shard.shape[1]).unflatten(0, shard.shape)
 
 
 def _only_for_targets(results: Tensor, documents: Documents, shard: Shard, is_certain: bool) -> Tensor:
-    """A shared token is scored if any of its copies has a target. The copies that have none get zeros back."""
+    """A shared token is scored if any of its copies has a target. The copies that have none get a blank back."""
     if documents.targets is None:
         return results
     has_target = documents.targets.cpu().numpy().ravel()[shard.real] != IGNORED
@@ -73,7 +76,8 @@ def _only_for_targets(results: Tensor, documents: Documents, shard: Shard, is_ce
     if np.array_equal(was_scored, has_target):
         return results
     is_dropped = sent_to(results.device, was_scored & ~has_target).view(-1, *[1] * (results.dim() - 1))
+    blank = 0 if results.is_floating_point() or results.dtype in (torch.bool, torch.uint8) else IGNORED
     if not is_certain:
         unscored = results.detach().index_select(0, sent_to(results.device, np.flatnonzero(~was_scored)))
-        is_dropped = is_dropped & (unscored == 0).all()
-    return torch.where(is_dropped, torch.zeros_like(results), results)
+        is_dropped = is_dropped & (unscored == blank).all()
+    return torch.where(is_dropped, torch.full_like(results, blank), results)

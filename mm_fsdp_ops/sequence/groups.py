@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mm_fsdp_ops.core.errors import InputError
+from mm_fsdp_ops.sequence.documents import IGNORED
 from mm_fsdp_ops.sequence.packing import EpochPacks
 from mm_fsdp_ops.sequence.selection import concatenated_ranges
 from mm_fsdp_ops.sequence.tree import find_tree
@@ -43,10 +44,16 @@ def read_groups(names: Any, total: int, kept: np.ndarray, size_of: Callable[[np.
     return Groups(documents, offsets, np.array(sizes, np.int64))
 
 
-def computed_tokens(ids: list[np.ndarray]) -> int:
-    """How many `shard_batch` computes of these documents, if it shares their prefixes."""
-    documents = [tokens for tokens in ids if len(tokens)]
+def computed_tokens(samples: list[Mapping[str, Any]], longest: int) -> int:
+    """How many `shard_batch` computes of these text samples, cut to `longest`, if it shares their prefixes."""
+    replays = all(sample.get("routed_experts") is not None for sample in samples)
+    documents = []
+    for sample in samples:
+        ids = np.ravel(sample["input_ids"])
+        if len(ids):
+            labels = ids if sample.get("labels") is None else np.ravel(sample["labels"])
+            picks = np.reshape(sample["routed_experts"], (len(ids), -1)) if replays else ids
+            documents.append(np.column_stack([ids, np.where(labels == IGNORED, ids, labels), picks])[:longest])
     if len(documents) < 2:
         return sum(map(len, documents))
-    tree = find_tree(np.concatenate(documents)[:, None], np.array([len(tokens) for tokens in documents]))
-    return len(tree.originals)
+    return len(find_tree(np.concatenate(documents), np.array([len(records) for records in documents])).originals)

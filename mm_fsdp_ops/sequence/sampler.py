@@ -40,7 +40,8 @@ class PackingSampler(Sampler[list[int]]):
         groups: For each document, an integer or a string. Documents that have the same one stay in one pack, so that
             `shard_batch(share_prefixes=True)` finds them together.
         prefix_lengths: For each document, how many of its first tokens its whole group has in common. They then count
-            once towards `max_tokens`. "auto" compares the samples' `input_ids`, and finds prefixes at any depth.
+            once towards `max_tokens`. "auto" compares the samples themselves, and finds prefixes at any depth. It does
+            not compare media, so give a group the same ones. A group that is too long raises, whatever `overlong` is.
 
     Raises:
         InputError: If an argument is malformed, a length is negative, every length is 1, a document or a group is too

@@ -15,6 +15,7 @@ from mm_fsdp_ops.patches.trainers.trainer_packs import check_sampler
 from mm_fsdp_ops.patches.trainers.transformers_trainer import attach, check_trainer
 from mm_fsdp_ops.patches.trainers.trl import trainers as trl_trainers
 from mm_fsdp_ops.patches.transformers.refusals import check_shardable
+from mm_fsdp_ops.patches.transformers.shared_prefixes import turn_default_sharing_off
 from mm_fsdp_ops.sequence.sampler import PackingSampler, for_replica
 from mm_fsdp_ops.training.dtypes import warn_of_lost_updates
 from mm_fsdp_ops.training.fused_alike import FusedAlike
@@ -30,6 +31,7 @@ def parallelize_trainer(
     *,
     check: bool = True,
     sampler: PackingSampler | None = None,
+    share_prefixes: bool = True,
 ) -> Trainer:
     """Make groups of `ulysses_size * ring_size` ranks share each training batch. Every rank calls this.
 
@@ -46,6 +48,8 @@ def parallelize_trainer(
         sampler: A `PackingSampler` over the lengths of `trainer.train_dataset`, with no `dp_rank` or `dp_size`. Each
             training batch is then one of its packs, whatever `per_device_train_batch_size` is. The trainer collates,
             sets the epochs and resumes by itself, on a copy of the sampler. For the causal-LM loss only.
+        share_prefixes: In TRL's DPO, KTO, reward, GRPO and RLOO trainers, rows that start alike share those tokens
+            wherever that is exact and saves work. False turns it off.
 
     Returns:
         The same trainer, changed in place.
@@ -57,6 +61,8 @@ def parallelize_trainer(
     """
     if trl_trainers.served_class(trainer) is not None and tool_of(trainer) is None:
         _parallelize_trl(trainer, ulysses_size, ring_size, check, sampler)
+        for model in () if share_prefixes else trl_trainers.models_of(trainer):
+            turn_default_sharing_off(model)
         return trainer
     check_trainer(trainer)
     if sampler is not None:

@@ -20,6 +20,7 @@ class EngineConfig(FSDPEngineConfig):
     expert_parallel_size: int = 1
     skip_flash_attn_recompute: bool = False
     mlp_tile_tokens: int | None = None
+    share_prefixes: bool = True
     timeout: float = 600
 
     def __post_init__(self) -> None:

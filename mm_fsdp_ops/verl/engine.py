@@ -22,6 +22,7 @@ from mm_fsdp_ops.core import settings
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.log import logger
 from mm_fsdp_ops.distributed import state as parallel
+from mm_fsdp_ops.patches.transformers.shared_prefixes import turn_default_sharing_off
 from mm_fsdp_ops.training.clipping import clip_grad_norm
 from mm_fsdp_ops.training.fuse import fuse_model
 from mm_fsdp_ops.training.startup import apply_transformers_attention_patch
@@ -103,6 +104,8 @@ class Engine(FSDPEngine):
             offload_weights=self._uses_fsdp2_cpu_offload_policy,
         )
         wait_for_copies_to_host(self.module)
+        if not engine.share_prefixes:
+            turn_default_sharing_off(self.module)
         logger.info("%s", fuse_model(self.module, mlp_tile_tokens=engine.mlp_tile_tokens))
         self.optimizer = self.lr_scheduler = None
         if not engine.forward_only:

@@ -9,10 +9,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.data import IterableDataset
 
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.patching import locate
+from mm_fsdp_ops.distributed.randomness import keeping_library_generators
 from mm_fsdp_ops.distributed.state import ParallelState
+from mm_fsdp_ops.patches.models.text_inputs import FILLINGS
 from mm_fsdp_ops.patches.trainers import own_compute_loss, replicas, tools, trainer_packs
 from mm_fsdp_ops.patches.trainers.own_compute_loss import LossWatch, owner_of_loss, stock_owner_of_loss
 from mm_fsdp_ops.patches.transformers.structure import windows_of
@@ -46,9 +49,21 @@ def attach(trainer: Any, state: ParallelState, sampler: PackingSampler | None) -
     replicas.put_in_front(trainer, mixin, state)
     trainer._stock_class = stock_class
     trainer._packs = sampler
+    trainer._columns = _columns_of(trainer.train_dataset)
     trainer._windows = windows_of(trainer.model.config)
     # The patch makes every head take the divisor. See compute_loss for the averaging.
     trainer.model_accepts_loss_kwargs, trainer.args.average_tokens_across_devices = True, False
+
+
+def _columns_of(dataset: Any) -> set[str]:
+    """Those that it names, or else those of its first sample. Reading that must use up no random numbers."""
+    if names := getattr(dataset, "column_names", None):
+        return set(names)
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or not len(dataset):
+        return set()
+    with torch.random.fork_rng([]), keeping_library_generators():
+        first = dataset[0]
+    return {name for name, value in first.items() if value is not None} if isinstance(first, Mapping) else set()
 
 
 def _replaced_losses(trainer: Any) -> Iterator[str]:
@@ -80,6 +95,7 @@ class _Sharding(replicas.TrainerMixin):
     _windows: list[int | None] | None
     _packs: PackingSampler | None
     _stock_class: type
+    _columns: set[str]
     _is_repeated_batch = False
     """Whether the batch being evaluated only fills the last round."""
     compute_metrics: Any
@@ -137,17 +153,22 @@ class _Sharding(replicas.TrainerMixin):
         batches, _ = self._stock().get_batch_samples(*args, **kwargs)
         if self._has_own_loss() and any(batch.get("labels") is None for batch in batches):
             own_compute_loss.refuse(self._stock_class, "takes batches that have no labels")
-        has_weights = "loss_weights" in (getattr(self.train_dataset, "column_names", None) or ())
-        if has_weights and any("loss_weights" not in batch for batch in batches):
-            raise UnsupportedError(
-                "The dataset has loss_weights, which the Trainer has removed or its collator ignores. Set "
-                "remove_unused_columns=False and collate with pack_samples, or remove the column."
-            )
+        self._require_weights_to_count(batches)
         targets: Any = count_targets(batches)
         count = max(self._divisor_of(int(targets), targets.first_labels), 1)
         return [
             _without_divisor(shard_batch(batch, windows=self._windows, extra_keys=batch)) for batch in batches
         ], count
+
+    def _require_weights_to_count(self, batches: list[Any]) -> None:
+        arrived = {name for batch in batches for name in batch}
+        if "loss_weights" in arrived | self._columns and stock_owner_of_loss(self._stock_class).__name__ == "SFTTrainer":
+            raise UnsupportedError("SFTTrainer's own loss would ignore loss_weights. Use transformers' Trainer.")
+        if batches and (lost := self._columns.intersection(FILLINGS) - arrived):
+            raise UnsupportedError(
+                f"The dataset has {min(lost)}, which the Trainer has removed or its collator ignores. Set "
+                "remove_unused_columns=False and collate with pack_samples, or remove the column."
+            )
 
     def _divisor_of(self, targets: int, first_labels: int) -> int:
         return targets

@@ -125,6 +125,13 @@ def _logits_in_fp32(model: Any) -> Any:
 @torch.compiler.disable
 def _read_targets(model: Any, scope: Scope, arguments: dict[str, Any]) -> Targets | None:
     labels, record = arguments.get("labels"), scope.outermost.record
+    has_weights = any(arguments.get(name) is not None for name in WEIGHT_KEYS)
+    if has_weights and scope.outer is None and model.base_model is model and not model.can_generate():
+        raise UnsupportedError(
+            f"{scope.model} got the targets' weights, but has no loss. So its caller, such as TRL's or Liger's fused "
+            "head, would not follow loss_weights, or count a shared token once for each document. If that caller is "
+            "yours, take shift_weights out of the batch and apply it. Or leave out loss_weights and share_prefixes."
+        )
     if labels is None or _targets.get() is not None or is_classifier(model):
         return None
     keywords = {key: arguments[key] for key in KEYS if arguments.get(key) is not None}

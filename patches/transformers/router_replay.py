@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from mm_fsdp_ops.core.autograd import in_backward_pass
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.core.patching import Editor
 from mm_fsdp_ops.patches.transformers.checkpointing import wrap_layer
@@ -76,7 +77,7 @@ def _replay_of(model: Any, scope: Scope, given: Any) -> _Replay:
     shapes = [(*(scope.shape or ()), len(each), for_a_token) for each in (layers, sparse)]
     if not is_tensor or given.shape not in shapes:
         found = f"{given.dtype}, {tuple(given.shape)}" if isinstance(given, Tensor) else type(given).__name__
-        raise InputError(f"{KEY} is {found}. Pass integers shaped {wanted}.")
+        raise InputError(f"{KEY} is {found} for tokens of {scope.shape} on this rank. Pass integers shaped {wanted}.")
     if (highest := int(given.int().max())) >= experts:
         raise InputError(f"{KEY} has the expert {highest}, but {scope.model} has {experts}. Count them from 0.")
     if any(_is_checkpointed(part) for layer in sparse for part in list(_unwrapped(layer).modules())[1:]):
@@ -105,6 +106,8 @@ def _replaying(forward: Callable[..., Any]) -> Callable[..., Any]:
     def run(layer: nn.Module, replay: _Replay, *args: Any, **kwargs: Any) -> Any:
         block, picker = _block_in(layer), _Picker(replay.picks[layer], replay.experts)
         assert block is not None
+        if layer in replay.replayed and not in_backward_pass():
+            _refuse(type(layer).__name__, "runs several times in a pass, and has only one set of picks")
         with (
             block.register_forward_pre_hook(lambda *_: picker.enter()),
             block.register_forward_hook(lambda *_: picker.leave(), always_call=True),
@@ -155,7 +158,8 @@ class _Picker(TorchFunctionMode):
         scores = self._masked[1] if self._masked and self._masked[0] is args[0] else args[0]
         given = self._picks.to(result.indices).view_as(result.indices)
         # A rollout has no record for its last token. Engines fill such rows with -1, or with zeros.
-        is_missing = (given < 0).any(-1, keepdim=True) | (given[..., :1] == given[..., 1:]).any(-1, keepdim=True)
+        equal_pairs = (given[..., None] == given[..., None, :]).sum((-1, -2), dtype=torch.int32)[..., None]
+        is_missing = (given < 0).any(-1, keepdim=True) | (equal_pairs > given.shape[-1])
         picks, self.has_answered = torch.where(is_missing, result.indices, given), True
         return torch.return_types.topk((scores.gather(-1, picks), picks))
 

@@ -13,18 +13,24 @@ from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.core.patching import Editor
 from mm_fsdp_ops.distributed.randomness import generator_state
 from mm_fsdp_ops.patches.transformers.hooks import add_step
-from mm_fsdp_ops.patches.transformers.structure import is_stock_class, own_modules, submodels
+from mm_fsdp_ops.patches.transformers.structure import is_stock_class, own_modules, submodels, windows_of
 from mm_fsdp_ops.patches.transformers.towers import host_in, language_model_of
 from mm_fsdp_ops.sequence.documents import tokens_of
+from mm_fsdp_ops.sequence.plan import RECURRENT
 from mm_fsdp_ops.sequence.record import SHARES_PREFIXES
 from mm_fsdp_ops.sequence.scope import Scope
 
 LEAST_SAVING = 0.1
 """Below this share of a batch's tokens, the further kernel calls and merges may cost as much as sharing saves."""
+LEAST_SAVING_IF_RECURRENT = 0.2
+"""A branch takes one more forward pass through each recurrence."""
 _RANDOM_SETTING = re.compile("dropout|drop_p|layerdrop|jitter|noise_alpha")
 _SAMPLING_ROUTERS = {"phimoe"}
 """These families draw their experts at random in training, whatever their settings."""
-_REMEDY = "Leave out share_prefixes"
+_PLAIN_ADAPTERS = {"LORA", "IA3"}
+"""Some other PEFT methods draw random numbers, even with no dropout."""
+_TURNED_OFF = "_mm_fsdp_ops_shares_no_prefixes"
+_REMEDY = "Pass share_prefixes=False"
 
 
 def install(editor: Editor) -> None:
@@ -35,6 +41,9 @@ def default_sharing(model: nn.Module) -> bool | float:
     """A trainer's `share_prefixes`: on where it is known to be exact, and saves work."""
     parts = list(submodels(model))
     config = parts[0].config.get_text_config()
+    methods = {adapter.peft_type.value for adapter in getattr(model, "peft_config", {}).values()}
+    if vars(parts[0]).get(_TURNED_OFF) or not methods <= _PLAIN_ADAPTERS:
+        return False
     has_own_pattern = getattr(config, "alibi", False) or getattr(config, "use_bidirectional_attention", None) in (
         True,
         "all",
@@ -46,7 +55,11 @@ def default_sharing(model: nn.Module) -> bool | float:
         or _obstacle(model)
     ):
         return False
-    return LEAST_SAVING
+    return LEAST_SAVING_IF_RECURRENT if RECURRENT in (windows_of(config) or ()) else LEAST_SAVING
+
+
+def turn_default_sharing_off(model: nn.Module) -> None:
+    vars(next(submodels(model)))[_TURNED_OFF] = True
 
 
 def _obstacle(model: nn.Module) -> str | None:
@@ -58,7 +71,7 @@ def _obstacle(model: nn.Module) -> str | None:
     for module in model.modules():
         if setting := _random_setting(module):
             return (
-                f"has {type(module).__name__}.{setting}, so a prefix's copies would differ. {_REMEDY}, or set it to 0"
+                f"has {type(module).__name__}.{setting}, so a prefix's copies would differ. {_REMEDY}, or turn that noise off"
             )
     return None
 
@@ -68,6 +81,10 @@ def _looks_ahead(module: nn.Module) -> bool:
 
 
 def _random_setting(module: nn.Module) -> str | None:
+    if "sample_at_inference" in vars(module):  # PEFT's PVeRA, which may draw from a generator of its own.
+        sampling = vars(module)["sample_at_inference"]
+        if module.training or any(sampling.values() if isinstance(sampling, dict) else [sampling]):
+            return "sample_at_inference"
     if not module.training:
         return None
     if isinstance(module, nn.modules.dropout._DropoutNd):

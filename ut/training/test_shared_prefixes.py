@@ -124,6 +124,8 @@ def test_results_come_back_in_padded_rows(patched):
     model, local = build("qwen3"), mm.shard_batch(batch, share_prefixes=True)
     plain = mm.shard_batch(batch)
     assert_close(*(mm.gather_sequence(model(**each).logits, each) for each in (local, plain)), 1e-5)
+    for result in (lambda each: each["shift_labels"]), (lambda each: each["shift_labels"] != -100):
+        assert torch.equal(*(mm.gather_sequence(result(each), each) for each in (local, plain)))
 
     config = model.config
     config.num_labels = 2
@@ -183,7 +185,7 @@ SHARED = models.packed([torch.tensor([5, 6, 7, 8]), torch.tensor([5, 6, 7, 9])])
 def test_dropout_and_bidirectional_layers_are_refused(patched, family, setting):
     model = models.build(family, **setting)
     assert default_sharing(model) is False
-    with pytest.raises(mm.UnsupportedError, match="Leave out share_prefixes"):
+    with pytest.raises(mm.UnsupportedError, match="share_prefixes=False"):
         model(**mm.shard_batch(SHARED, share_prefixes=True))
     assert bool(default_sharing(model.eval())) == (family != "bert")
 
@@ -225,6 +227,8 @@ class _TokenShift(transformers.Qwen3ForCausalLM):
 def test_code_that_would_miss_the_sharing_is_refused(patched):
     wrapper, config = _Doubling(build("qwen3")), build("qwen3").config
     mm.check_model(wrapper)
+    with pytest.raises(mm.UnsupportedError, match="has no loss"):  # As from a forward that a library has replaced.
+        build("qwen3").model(**mm.shard_batch(SHARED, share_prefixes=True))
     unlabelled = SHARED | {"labels": None}
     cases = (_OwnSum(config), SHARED, "shift_weights"), (wrapper, SHARED, "shift_weights")
     for model, batch, message in *cases, (_TokenShift(config), unlabelled, "not exact on prefix-sharing"):

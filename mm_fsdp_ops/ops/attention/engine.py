@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mm_fsdp_ops.ops.attention.accumulators import GradientSum, OutputMerge, Overlaps, per_token
+from mm_fsdp_ops.ops.attention.kernels.determinism import deterministic_if
 from mm_fsdp_ops.ops.attention.kernels.interface import Gradients, Kernel, KernelCall, Partial, Scoring
 
 
@@ -83,8 +84,9 @@ class BackwardPass:
             merged = Partial(out, queries.take(self._lse, 2), next(states, None))
             grads = kernel.backward(dout, *operands, merged, call, self._scoring)
             self._dq.add(queries, _trimmed(grads.query, k.shape[3]))
-            dk.add(keys, _trimmed(grads.key, k.shape[3]))
-            dv.add(keys, _trimmed(grads.value, v.shape[3]))
+            with deterministic_if(self._scoring.deterministic and keys.may_repeat):
+                dk.add(keys, _trimmed(grads.key, k.shape[3]))
+                dv.add(keys, _trimmed(grads.value, v.shape[3]))
             self._dbias = grads.bias  # Attention with a bias is always one kernel call.
 
     def finish(self) -> tuple[Tensor, Tensor | None, Tensor | None]:

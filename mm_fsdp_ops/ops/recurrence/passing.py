@@ -38,6 +38,7 @@ class _Round(NamedTuple):
     """How many of those go to each rank."""
     entering: list[int]
     incoming: list[int]
+    crosses_ranks: bool
 
 
 class Passing:
@@ -65,15 +66,19 @@ class Passing:
             senders, receivers = runs.rank[parents], runs.rank[children]
             leaving = self._sorted_by_rank(parents, receivers, senders == rank)
             entering = self._sorted_by_rank(children, senders, receivers == rank)
-            self.rounds.append(_Round(*leaving, *entering))
+            self.rounds.append(_Round(*leaving, *entering, bool((senders != receivers).any())))
 
     def _sorted_by_rank(self, numbers: np.ndarray, ranks: np.ndarray, own: np.ndarray) -> tuple[list[int], list[int]]:
         ordered = numbers[own][ranks[own].argsort(kind="stable")]
         counts = np.bincount(ranks[own], minlength=self._ranks)
         return [self.cut[number] for number in ordered], counts.tolist()
 
-    def _exchanged(self, states: Tensor, outgoing: list[int], incoming: list[int]) -> Tensor:
-        return states if self._group is None else all_to_all(states, outgoing, incoming, self._group)
+    def _exchanged(self, states: Tensor, turn: _Round, outgoing: list[int], incoming: list[int]) -> Tensor:
+        return (
+            states
+            if self._group is None or not turn.crosses_ranks
+            else all_to_all(states, outgoing, incoming, self._group)
+        )
 
     def scan(self, scan: Scan, tokens: Tokens, options: Options) -> Tensor:
         """Every rank of the group calls this, and takes part in its backward pass."""
@@ -103,7 +108,7 @@ class Passing:
                 leaving[place] = finals[run]
                 if run >= self.openings:
                     leaving[place].baddbmm_(transitions[run - self.openings], entering[run])
-            received = self._exchanged(leaving, turn.outgoing, turn.incoming)
+            received = self._exchanged(leaving, turn, turn.outgoing, turn.incoming)
             for run, state in zip(turn.entering, received, strict=True):
                 entering[run] = state
         return entering[self.openings :]
@@ -116,7 +121,7 @@ class Passing:
             for place, run in enumerate(turn.entering):
                 returned[place] = d_entering[run - self.openings]
                 returned[place].baddbmm_(transitions[run - self.openings].mT, d_finals[run])
-            received = self._exchanged(returned, turn.incoming, turn.outgoing)
+            received = self._exchanged(returned, turn, turn.incoming, turn.outgoing)
             for run, gradient in zip(turn.leaving, received, strict=True):
                 d_finals[run] += gradient
         return d_finals
