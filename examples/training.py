@@ -3,13 +3,11 @@
 import argparse
 import json
 import math
-import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import divergence
-import flops
 import outputs
 import torch
 import torch.distributed as dist
@@ -121,8 +119,9 @@ def train(
 
     taken: Counter[str] = Counter()
     quiet = True if dist.get_rank() else None
+    meter = mm.StepMeter(model, peak_tflops)
     for step in tqdm(range(done, options.steps), initial=done, total=options.steps, disable=quiet, leave=False):
-        began, batches, totals = time.perf_counter(), batches_at(step), torch.zeros(4)
+        batches, totals = batches_at(step), torch.zeros(2)
         torch.manual_seed(options.seed + step * ranks + dist.get_rank())  # For dropout.
         count = mm.count_targets(batches) if len(batches) > 1 else None
         for batch in batches:
@@ -132,16 +131,16 @@ def train(
             loss.backward()
             taken.update(f"{x.backend}, {x.kernel_layout}, {x.parallel} ({x.reason})" for x in routes)
             sent = sum(route.bytes_sent + route.backward_bytes_sent for route in routes)
-            work = flops.of_batch(model, batch) / context_ranks / (ranks * peak_tflops * 1e12) if peak_tflops else 0
-            totals += torch.tensor([loss.item() / ranks, local["input_ids"].numel(), sent, work])
+            totals += torch.tensor([loss.item() / ranks, sent])
         norm = mm.clip_grad_norm(model, 1.0)
         optimizer.param_groups[0]["lr"] = rate_at(step, options)
         optimizer.step()
         optimizer.zero_grad()
+        meter.step(batches)
 
         dist.all_reduce(totals := totals.to(device))
         divergence.require_finite(step + 1, {"loss": totals[0].item(), "gradients' norm": norm.item()})
-        _report(step, totals.tolist(), time.perf_counter() - began, options)
+        _report(step, totals.tolist(), meter.report(), options)
         if options.checkpoints and ((step + 1) % options.save_every == 0 or step + 1 == options.steps):
             mm.save_checkpoint(options.checkpoints, step + 1, model, optimizer, extra=extra, keep=options.keep)
     if held_out:
@@ -164,12 +163,13 @@ def _loss_on(model: Any, batches: Batches) -> float:
     return total.item() / dist.get_world_size()
 
 
-def _report(step: int, totals: list[float], seconds: float, options: argparse.Namespace) -> None:
-    loss, tokens, sent, seconds_at_peak = totals
+def _report(step: int, totals: list[float], speed: Any, options: argparse.Namespace) -> None:
+    (loss, sent), seconds = totals, speed.seconds_per_step
+    tokens = round(speed.tokens_per_second * seconds)
     figures = {"step": step + 1, "loss": loss, "tokens": tokens, "seconds": seconds, "lr": rate_at(step, options)}
     line = f"step {step + 1:3}/{options.steps}  loss {loss:.4f}  {tokens / seconds:.0f} tokens/s"
-    if seconds_at_peak:
-        figures["mfu"] = seconds_at_peak / seconds
+    if speed.mfu:
+        figures["mfu"] = speed.mfu
         line += f"  MFU {figures['mfu']:.1%}"
     _say(line + f"  attention sent {sent / 1e6:.2f} MB" * (options.ring * options.ulysses > 1))
     if options.metrics:

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from mm_fsdp_ops.training.fsdp import parallelize_model as parallelize_model
     from mm_fsdp_ops.training.fuse import fuse_model as fuse_model
     from mm_fsdp_ops.training.log_probs import token_log_probs as token_log_probs
+    from mm_fsdp_ops.training.meter import StepMeter as StepMeter
     from mm_fsdp_ops.training.parallel_state import destroy_parallel_state as destroy_parallel_state
     from mm_fsdp_ops.training.parallel_state import init_parallel_state as init_parallel_state
     from mm_fsdp_ops.training.startup import apply_transformers_attention_patch as apply_transformers_attention_patch
@@ -48,6 +49,7 @@ _MODULE_OF = {
     "PackingSampler": "sequence.sampler",
     "PatchError": "core.errors",
     "Route": "ops.attention.routing",
+    "StepMeter": "training.meter",
     "UnsupportedError": "core.errors",
     "apply_transformers_attention_patch": "training.startup",
     "check_model": "exactness.guard",

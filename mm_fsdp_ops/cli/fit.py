@@ -40,6 +40,7 @@ Speed is modelled, as a share of the fastest setup's, at {tflops:g} TFLOP/s, {ul
 @click.option("--accumulate", is_flag=True, help="Keep the gradients in memory, as accumulation does.")
 @click.option("--ulysses", type=SIZE, help="Try only this U.")
 @click.option("--ring", type=SIZE, help="Try only this R.")
+@click.option("--peak-tflops", type=Number(1e-6, 1e6), default=354.0, help="Of one device, which MFU is a share of.")
 @output.machine_options
 @output.output_option("fit", (".png",), "Write the picture to NAME.png.")
 @output.json_option
@@ -72,12 +73,15 @@ def fit(model: str, ranks: int, tokens: int, mix: str | None, as_json: bool, **o
         speed = Speed(job, machine)
         setups = list(search.setups(job, speed, options["ulysses"], options["ring"]))
         estimates = list(search.search(job, speed, setups, limits))
+        if estimates[-1].excess(limits) <= 1:
+            estimates[-1] = search.recomputing_less(job, speed, estimates[-1], limits)
     best = min(estimates, key=lambda x: x.excess(limits))
     fits, shown = best.excess(limits) <= 1, _leading_to(best, estimates, limits)
+    mfu = best.tokens_per_second * job.flops_for_a_token / (ranks * options["peak_tflops"] * 1e12)
     if as_json:
         fields = {"model": model, "ranks": ranks, "lengths": lengths, "assumed": machine._asdict(), "fits": fits}
         fields |= {"limits": limits._asdict(), "setups": [_fields_of(x) for x in estimates]}
-        advice = _fields_of(best) | {"lines": _lines(model, best.setup)} if fits else None
+        advice = _fields_of(best) | {"lines": _lines(model, best.setup), "mfu": mfu} if fits else None
         output.say(output.as_text(output.report_of("fit", **fields, recommended=advice)))
     else:
         rows = f"rows of {tokens} tokens, the longest document {max(lengths)}"
@@ -85,7 +89,7 @@ def fit(model: str, ranks: int, tokens: int, mix: str | None, as_json: bool, **o
         on_device = f"{limits.device / GB:.3g} GB of the {usable:g} that its device can use"
         output.say(f"Limits for a rank: {on_device}, and {limits.host / GB:.4g} on the host\n")
         output.say(output.table((_cells(x, job, shown[0], limits) for x in shown), HEADERS, HEADERS[1:-1]) + "\n")
-        output.say(_advice(model, best, usable) if fits else _refusal(best))
+        output.say(_advice(model, best, usable, mfu, options["peak_tflops"]) if fits else _refusal(best))
         output.say("\n" + LOWER_BOUND.format(**options))
     output.write(options["output"], lambda path: picture.plot_fit(shown, limits, path))
     return int(not fits)
@@ -109,6 +113,7 @@ def _cells(x: Any, job: Any, fastest: Any, limits: Any) -> list[object]:
 def _fields_of(x: Any) -> dict[str, Any]:
     fields = x.setup.state_options() | x.setup.savings._asdict() | {"tokens_per_second": x.tokens_per_second}
     return fields | {
+        "recompute_layers": x.setup.recompute_layers,
         "device_bytes": int(x.device_bytes),
         "host_bytes": int(x.host_bytes),
         "peak": x.usage and x.usage.peak,
@@ -128,7 +133,7 @@ def _lines(model: str, setup: Any) -> list[str]:
     ]
 
 
-def _advice(model: str, best: Any, memory: float) -> str:
+def _advice(model: str, best: Any, memory: float, mfu: float, peak: float) -> str:
     *device, (_, host) = best.usage.peak.items()
     if tower := best.device_bytes - best.usage.device_bytes:
         device.append(("tower", tower))
@@ -136,7 +141,9 @@ def _advice(model: str, best: Any, memory: float) -> str:
     return (
         f"The busiest rank, {best.usage.rank}, peaks at {best.device_bytes / GB:.1f} GB, which leaves "
         f"{1 - best.device_bytes / GB / memory:.0%} of its device free:\n"
-        f"{kinds}. On the host it holds {host / GB:.1f} GB.\n\n" + "\n".join(_lines(model, best.setup))
+        f"{kinds}. On the host it holds {host / GB:.1f} GB.\n"
+        f"It is modelled at {best.tokens_per_second:,.0f} tokens/s over all ranks, an MFU of {mfu:.0%} at a peak of "
+        f"{peak:g} TFLOP/s.\n\n" + "\n".join(_lines(model, best.setup))
     )
 
 

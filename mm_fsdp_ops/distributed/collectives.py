@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mm_fsdp_ops.core import ranges
+
 # torch 2.13 has renamed these two.
 all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -18,7 +20,8 @@ class _AllToAll(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, outgoing: list[int], incoming: list[int], group: dist.ProcessGroup) -> Tensor:
         ctx.reverse = incoming, outgoing, group
         received = x.new_empty(sum(incoming), *x.shape[1:])
-        dist.all_to_all_single(received, x.contiguous(), incoming, outgoing, group=group)
+        with ranges.named(ranges.EXCHANGE):
+            dist.all_to_all_single(received, x.contiguous(), incoming, outgoing, group=group)
         return received
 
     @staticmethod

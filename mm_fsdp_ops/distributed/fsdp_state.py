@@ -3,12 +3,13 @@
 ut/exactness/test_guard.py and ut/training/test_life_of_a_job.py fail if any of these names moves.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+from torch.distributed.tensor import DTensor
 
 
 def groups_of(model: nn.Module) -> list[Any]:
@@ -73,11 +74,17 @@ def leave_backward_pass(model: nn.Module) -> None:
 def weights_with_unreduced_gradients(groups: list[Any]) -> Iterator[nn.Parameter]:
     """The stored weights whose gradient FSDP2 holds back, whole or before HSDP's all-reduce."""
     for group in groups:
-        for weight in group.fsdp_params if not (group.reduce_grads and group.all_reduce_grads) else ():
+        for weight in group.fsdp_params if not group.reduce_grads or group._partial_reduce_output is not None else ():
             gathered = getattr(weight, "_unsharded_param", None)
             is_whole = weight.unsharded_accumulated_grad is not None or getattr(gathered, "grad", None) is not None
             if is_whole or (group._partial_reduce_output is not None and weight.sharded_param.requires_grad):
                 yield weight.sharded_param
+
+
+def zeros_without_memory(weight: Any) -> Any:
+    """One number, expanded to the shape of a stored weight."""
+    local = weight._local_tensor
+    return DTensor(local.new_zeros(()).expand(local.shape), weight._spec, requires_grad=False)
 
 
 def drop_unreduced_gradients(groups: list[Any]) -> None:
@@ -87,6 +94,21 @@ def drop_unreduced_gradients(groups: list[Any]) -> None:
             weight.unsharded_accumulated_grad = None
             if hasattr(weight, "_unsharded_param"):
                 weight._unsharded_param.grad = None
+
+
+def wrap_collectives(model: nn.Module, wrap: Callable[[Any], Any]) -> None:
+    """Wrap, once, the calls in which FSDP2 starts its gathers and reductions, or waits for them."""
+    for group in groups_of(model):
+        for name in () if "post_backward" in vars(group) else ("unshard", "wait_for_unshard", "post_backward"):
+            setattr(group, name, wrap(getattr(group, name)))
+
+
+def drop_unused_gathers(groups: list[Any]) -> None:
+    """A unit that was gathered ahead and then not called would hand those weights to its next call, however old."""
+    for group in groups:
+        if group._all_gather_result is not None:
+            group.wait_for_unshard()
+            group.reshard()
 
 
 def mark_as_recomputing(unit: Any) -> None:

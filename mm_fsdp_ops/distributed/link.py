@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import torch.distributed as dist
 from torch import Tensor
 
+from mm_fsdp_ops.core import ranges
 from mm_fsdp_ops.distributed import hccl
 
 BLOCKS = {"npu": 8}
@@ -52,8 +53,9 @@ class GroupLink:
         requests = [request for key in sorted(batches) for request in _start(batches[key])]
 
         def wait() -> None:
-            for request in requests:
-                request.wait()
+            with ranges.named(ranges.EXCHANGE):
+                for request in requests:
+                    request.wait()
             batches.clear()  # They have kept the tensors alive.
 
         return wait

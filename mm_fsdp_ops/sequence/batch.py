@@ -178,6 +178,7 @@ def _set_divisor(record: BatchRecord, counted: Count, given: float | Tensor | No
     ranks = dist.get_world_size() if dist.is_initialized() else 1  # Gradients are averaged over them.
     record.divisor = (targets or 1.0) / ranks
     record.divisor_with_first_labels = (targets + getattr(total, "first_labels", 0) or 1.0) / ranks
+    record.step = given if isinstance(given, Count) else None
     record.share_of_step = counted / targets if targets else 1.0
 
 

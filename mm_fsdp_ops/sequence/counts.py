@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
+from mm_fsdp_ops.core import ranges
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.distributed import state as parallel
 from mm_fsdp_ops.distributed.agreement import on_every_rank
-from mm_fsdp_ops.sequence.documents import read_documents
+from mm_fsdp_ops.sequence.documents import Documents, read_documents
 
 
 class Count(int):
@@ -20,6 +21,8 @@ class Count(int):
 
     first_labels = 0
     """The labels that are no targets because no token stands before them. Under prompt tuning, one does."""
+    micro_batches = 1
+    """How many this replica has in the step."""
 
 
 class Tally(NamedTuple):
@@ -48,11 +51,15 @@ def count_targets(batches: Iterable[Mapping[str, Any]]) -> int:
         UnsupportedError: In a data loader's worker, if there are several ranks.
     """
 
+    found: list[Documents] = []
+
     def read() -> Tally:
-        found = [read_documents(batch) for batch in batches]
+        found.extend(map(read_documents, batches))
         return Tally(sum(each.target_count for each in found), sum(each.first_labels for each in found))
 
-    return total_of(tallies_of_replicas(read))
+    count = total_of(tallies_of_replicas(read))
+    count.micro_batches = len(found)
+    return count
 
 
 def tallies_of_replicas(read: Callable[[], Tally]) -> list[Tally]:
@@ -66,7 +73,9 @@ def tallies_of_replicas(read: Callable[[], Tally]) -> list[Tally]:
         )
     own_replica = parallel.current.dp_rank if parallel.current else rank
     first_of_replica: dict[int, tuple[int, Tally]] = {}
-    for rank, (replica, tally) in enumerate(on_every_rank(lambda: (own_replica, read()))):
+    with ranges.named(ranges.EXCHANGE):
+        tallies = on_every_rank(ranges.in_range(ranges.BATCH)(lambda: (own_replica, read())))
+    for rank, (replica, tally) in enumerate(tallies):
         first_rank, first_tally = first_of_replica.setdefault(replica, (rank, tally))
         if tally.checksum != first_tally.checksum:
             raise InputError(

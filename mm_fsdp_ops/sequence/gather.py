@@ -51,7 +51,9 @@ def gather_sequence(tensor: Tensor, local_batch: Mapping[str, Any], *, of_target
             "Pass a result of this batch, with its tokens in dimension 1."
         )
     if shard.tree is not None and tensor is local_batch.get("shift_weights"):
-        raise InputError("shift_weights are sums over a shared token's copies. Gather, then apply the batch's loss_weights.")
+        raise InputError(
+            "shift_weights are sums over a shared token's copies. Gather, then apply the batch's loss_weights."
+        )
     gathered, counts = tensor[0, : shard.count], [len(tokens) for tokens in shard.held]
     if shard.group is not None:
         # Uneven all-gathers exist on no backend but NCCL; uneven all-to-alls exist on all three.

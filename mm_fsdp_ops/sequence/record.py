@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mm_fsdp_ops.core.errors import InputError
+from mm_fsdp_ops.sequence.counts import Count
 from mm_fsdp_ops.sequence.cpu_copies import provide_copy
 from mm_fsdp_ops.sequence.documents import Documents, tokens_of
 from mm_fsdp_ops.sequence.shard import Shard
@@ -51,6 +52,8 @@ class BatchRecord:
         """The divisor for a model that also predicts each document's first label."""
         self.share_of_step = 1.0
         """The part of the step's targets that this batch has on all replicas. It is below 1 under accumulation."""
+        self.step: Count | None = None
+        """Under accumulation, what `count_targets` has returned for the step."""
         self.unshifted_labels: Tensor | None = None
         """What a loss that does not shift needs, where `labels` has lost each document's first label."""
         self.options: frozenset[str] = frozenset()

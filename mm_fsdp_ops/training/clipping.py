@@ -10,8 +10,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
+from mm_fsdp_ops.core import ranges
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.distributed import fsdp_state
+from mm_fsdp_ops.training.unreduced import refuse_unreduced
 
 MAX_CPU_TERMS = 4096
 """The most terms in one sum. On a CPU, torch's fp32 norm of 80 million values is nearly 1% too small."""
@@ -45,6 +47,8 @@ def clip_grad_norm(model: nn.Module, max_norm: float) -> Tensor:
     if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
         raise UnsupportedError("FSDP1 does not say how its gradients are sharded. Call the model's clip_grad_norm_.")
     fsdp_state.reshard(model)
+    if any(x.grad is not None for x in fsdp_state.weights_with_unreduced_gradients(fsdp_state.groups_of(model))):
+        refuse_unreduced()
     by_sharding: dict[Sharding, list[Tensor]] = defaultdict(list)
     for name, weight in model.named_parameters():
         grad = weight.grad
@@ -57,9 +61,10 @@ def clip_grad_norm(model: nn.Module, max_norm: float) -> Tensor:
     if max_norm < torch.inf:
         scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)  # The formula of torch's clip_grad_norm_.
         grads = [grad for group in by_sharding.values() for grad in group]
-        scales = {device: scale.to(device) for device in {grad.device for grad in grads}}
-        for grad in grads:
-            grad.mul_(scales[grad.device])
+        for device, dtype in {(grad.device, grad.dtype) for grad in grads}:
+            torch._foreach_mul_(
+                [grad for grad in grads if (grad.device, grad.dtype) == (device, dtype)], scale.to(device)
+            )
     return norm
 
 
@@ -87,9 +92,14 @@ def _norm(grad: Tensor) -> Tensor:
 
 
 def _sum_of_squares(grads: list[Tensor], mesh: DeviceMesh | None, dims: tuple[int, ...]) -> Tensor:
-    total = _stacked([_norm(grad) for grad in grads]).square().sum()
+    # One call takes many tensors. op-plugin's has no documented form that adds 16-bit values up in fp32.
+    together = [grad for grad in grads if grad.dtype == torch.float32 and not grad.is_cpu and grad.numel()]
+    taken = set(map(id, together))
+    norms = [*(torch._foreach_norm(together) if together else ()), *(_norm(x) for x in grads if id(x) not in taken)]
+    total = _stacked(norms).square().sum()
     if mesh is not None:
         total = total.to(mesh.device_type)  # Offloaded gradients lie on the CPU.
         for dim in dims:
-            dist.all_reduce(total, group=mesh.get_group(dim))
+            with ranges.named(ranges.EXCHANGE):
+                dist.all_reduce(total, group=mesh.get_group(dim))
     return total

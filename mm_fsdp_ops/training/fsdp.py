@@ -23,10 +23,12 @@ from mm_fsdp_ops.distributed.collectives import reduce_scatter
 from mm_fsdp_ops.distributed.state import ParallelState
 from mm_fsdp_ops.exactness import guard
 from mm_fsdp_ops.ops.attention.selective_checkpoint import keep_attention
+from mm_fsdp_ops.patches.fusion.experts import KEEPS_ROWS
 from mm_fsdp_ops.patches.models.any_tower import modules_called_unevenly
 from mm_fsdp_ops.patches.transformers import checkpointing, precision, sharded_weights
 from mm_fsdp_ops.patches.transformers.refusals import check_shardable
-from mm_fsdp_ops.training import expert_layers, gathered, gradient_hooks, unfilled
+from mm_fsdp_ops.patches.transformers.structure import layers_of, submodels
+from mm_fsdp_ops.training import accumulation, expert_layers, gathered, gradient_hooks, unfilled
 from mm_fsdp_ops.training.dtypes import (
     cast_inputs,
     odd_leaves,
@@ -48,10 +50,12 @@ def parallelize_model(
     param_dtype: torch.dtype | None = None,
     reduce_dtype: torch.dtype = torch.float32,
     activation_checkpointing: bool = False,
+    recompute_layers: int | None = None,
     skip_flash_attn_recompute: bool = False,
     reshard_after_forward: bool = True,
     check: bool = True,
     expert_parallel: bool = False,
+    keep_expert_rows: bool = False,
     offload_activations: bool = False,
     offload_weights: bool = False,
 ) -> Model:
@@ -68,6 +72,8 @@ def parallelize_model(
             What `from_pretrained` would keep in fp32, such as a router, computes in fp32.
         reduce_dtype: The dtype in which gradients are reduced under mixed precision.
         activation_checkpointing: Recompute each layer in the backward pass, in training and in eval mode.
+        recompute_layers: Recompute only so many of the decoder's layers, from the first. The others keep their
+            activations, which takes memory and saves time. `fit` chooses the number. Towers are always recomputed.
         skip_flash_attn_recompute: Make that checkpointing, or the model's own, keep attention's results.
         reshard_after_forward: False keeps a layer's gathered weights until its backward pass.
         check: Test the model as `check_model` does. If it is not exact, packed batches are refused when they come, and
@@ -75,6 +81,8 @@ def parallelize_model(
             batch. With False, layers and wrappers are not tested, but a head's own loss still is.
         expert_parallel: Split each layer's experts among as many ranks as the first of `extra_parallel_sizes`, and send
             tokens to them. Weights keep their names and shapes. Clip their gradients with `clip_grad_norm`.
+        keep_expert_rows: With `expert_parallel` and `skip_flash_attn_recompute`, also keep the rows that other ranks
+            have sent, so that a recomputation exchanges none.
         offload_activations: Keep what `activation_checkpointing` saves in host memory: each layer's input, and
             attention's results if those are kept.
         offload_weights: Keep the sharded weights, their gradients and the optimiser's state in host memory. The
@@ -86,7 +94,7 @@ def parallelize_model(
     Raises:
         InputError: If there is no parallel state, the model is sharded already, or it lacks one of `basic_modules`.
             With `expert_parallel`, if there is no extra size, there are no experts, or they do not divide. If
-            `offload_activations` comes without `activation_checkpointing`.
+            an option comes without another that it needs, or `recompute_layers` is more than the layers.
         UnsupportedError: If a weight has a post-accumulate-grad hook already. Under context parallelism, if the model
             cannot run on a shard of a sequence. With `expert_parallel`, if transformers' registry lacks the experts.
     """
@@ -97,7 +105,10 @@ def parallelize_model(
         raise InputError(f"This {type(model).__name__} is sharded already. Call parallelize_model() once.")
     if offload_activations and not activation_checkpointing:
         raise InputError("offload_activations moves what checkpointing saves. Pass activation_checkpointing=True too.")
+    if keep_expert_rows and not (expert_parallel and skip_flash_attn_recompute):
+        raise InputError("keep_expert_rows adds to expert_parallel and skip_flash_attn_recompute. Pass those too.")
     layers = _layers(model, basic_modules)
+    not_recomputed = _not_recomputed(model, layers, activation_checkpointing, recompute_layers)
     if state.cp_size > 1 and not state.presharded:
         check_shardable(model)
     split = expert_layers.find(model, state) if expert_parallel else []
@@ -116,7 +127,12 @@ def parallelize_model(
         checkpointing.keep_attention_in(model)
     through = Offloader(state.device).checkpoint if offload_activations else None
     if activation_checkpointing and not checkpointing.enable(model, through):
-        _checkpoint(layers, keep_attention if skip_flash_attn_recompute else noop_context_fn, through)
+        recomputed = [layer for layer in layers if layer not in not_recomputed]
+        if recomputed or not not_recomputed:
+            _checkpoint(recomputed, keep_attention if skip_flash_attn_recompute else noop_context_fn, through)
+    for module in (module for layer in not_recomputed for module in layer.modules()):
+        if getattr(module, "gradient_checkpointing", False):
+            vars(module)["gradient_checkpointing"] = False
     sharded_weights.touch_unused_experts(model)
 
     reduced_in = reduce_dtype if param_dtype else None
@@ -132,6 +148,7 @@ def parallelize_model(
     if offload_weights:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=state.device.type != "cpu")
     for layer in split:
+        setattr(layer.module, KEEPS_ROWS, keep_expert_rows)
         policy = policy_on(state.extra_meshes[0]["extra_shard"])
         expert_layers.shard(
             layer, state, options | {"reshard_after_forward": reshard_after_forward, "mp_policy": policy}
@@ -144,7 +161,10 @@ def parallelize_model(
                 cast_inputs(module, param_dtype)
     fully_shard(model, **options)
     _ask_nccl_for_sums(model, split, state)
+    _gather_ahead(model, {layer.module for layer in split})
     gathered.release_after_passes(model)
+    if state.fsdp_mesh.ndim > 1:
+        accumulation.all_reduce_once(model)
     gradient_hooks.carry_over(model, hooks, replicated, state.world_group)
     sharded_weights.guard(model, state.dp_size)
     guard.watch(model, thorough=check)
@@ -152,6 +172,35 @@ def parallelize_model(
     if check:
         guard.check_if_possible(model)
     return model
+
+
+def _not_recomputed(model: nn.Module, layers: list[nn.Module], checkpoints: bool, count: int | None) -> list[nn.Module]:
+    """The last layers, whose backward pass comes first and so frees their activations early."""
+    if count is None:
+        return []
+    stack = list(layers_of(model)) if next(submodels(model), None) else layers
+    if not checkpoints or isinstance(count, bool) or not isinstance(count, int) or not 0 <= count <= len(stack):
+        raise InputError(
+            f"recompute_layers is {count!r}. Pass a number from 0 to the model's {len(stack)} layers, with "
+            "activation_checkpointing=True."
+        )
+    return stack[count:]
+
+
+def _gather_ahead(model: nn.Module, experts: set[nn.Module]) -> None:
+    """FSDP2 alone starts a gather only when the host reaches the unit, which is late if the host waits for a device."""
+
+    def experts_in(layer: nn.Module) -> list[Any]:
+        return [module for module in layer.modules() if module in experts]
+
+    for stack in (module for module in model.modules() if isinstance(module, nn.ModuleList | nn.Sequential)):
+        units: list[Any] = [layer for layer in stack if isinstance(layer, FSDPModule)]
+        for number, layer in enumerate(units):
+            ahead = [
+                unit for following in units[number + 1 : number + 2] for unit in (following, *experts_in(following))
+            ]
+            if gathered_early := (experts_in(layer) if number == 0 else []) + ahead:
+                layer.set_modules_to_forward_prefetch(gathered_early)
 
 
 def _checkpoint(layers: list[nn.Module], context: Callable[[], Any], through: Callable[..., Any] | None) -> None:

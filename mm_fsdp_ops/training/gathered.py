@@ -57,6 +57,7 @@ class _PassTracker:
         self._awaits_backward = False
         """Whether that pass left weights gathered for a backward pass, which has not come yet."""
         self._copies: list[_GatheredCopy] = []
+        self._groups = fsdp_state.groups_of(model)
         self._unreduced = UnreducedGradients(model)
 
     def _current_weights(self) -> list[Any]:
@@ -80,6 +81,7 @@ class _PassTracker:
             return
         if output is None:  # After an error.
             fsdp_state.leave_forward_pass(self._model)
+        fsdp_state.drop_unused_gathers(self._groups)
         self._awaits_backward = torch.is_grad_enabled() and output is not None
         if not self._awaits_backward:
             fsdp_state.reshard(self._model)

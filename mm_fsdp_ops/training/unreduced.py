@@ -7,10 +7,13 @@ has cleared it.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import functools
+import weakref
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.distributed import fsdp_state
@@ -28,17 +31,27 @@ class UnreducedGradients:
         self._groups: list[Any] = fsdp_state.groups_of(model)
         self._markers: list[_Marker] = []
         self._sentinel: Tensor | None = None
+        self._step_guard: Any = None
 
     def mark(self) -> None:
         """Call this at the end of a backward pass."""
-        self._markers, self._sentinel = [], None
+        if self._markers:  # Each of the model's outputs asks for this call.
+            return
         for weight in fsdp_state.weights_with_unreduced_gradients(self._groups):
             is_stand_in = weight.grad is None
-            grad: Any = torch.zeros_like(weight) if is_stand_in else weight.grad
+            grad: Any = fsdp_state.zeros_without_memory(weight) if is_stand_in else weight.grad
             if self._sentinel is None and grad.to_local().numel():
                 self._sentinel = _as_sentinel(grad.to_local())
             weight.grad = grad
             self._markers.append(_Marker(weight, grad, grad._version, is_stand_in))
+        if self._markers and self._step_guard is None:
+            self._step_guard = register_optimizer_step_pre_hook(functools.partial(_before_step, weakref.ref(self)))
+            weakref.finalize(self, self._step_guard.remove)
+
+    def require_reduced(self, optimizer: Optimizer) -> None:
+        held = {id(weight) for weight, grad, *_ in self._markers if weight.grad is grad}
+        if held and any(id(weight) in held for group in optimizer.param_groups for weight in group["params"]):
+            refuse_unreduced()
 
     def drop_if_cleared(self) -> None:
         """Call this at the start of a backward pass."""
@@ -58,7 +71,19 @@ class UnreducedGradients:
             )
 
 
+def _before_step(reference: weakref.ref[UnreducedGradients], optimizer: Optimizer, *_: Any) -> None:
+    if unreduced := reference():
+        unreduced.require_reduced(optimizer)
+
+
+def refuse_unreduced() -> NoReturn:
+    raise UnsupportedError(
+        "FSDP2 is still holding gradients back for the step's last micro-batch. Turn gradient sync on for that one. "
+        "Under HSDP, run a backward pass for every batch that count_targets has counted, or pass int(count) instead."
+    )
+
+
 def _as_sentinel(grad: Tensor) -> Tensor:
     """Its first number, with a zero made negative. `_foreach_zero_` counts no version, but shows here."""
-    first = grad.view(-1)[:1]
+    first = grad.as_strided((1,), (1,))
     return first.copy_(torch.where(first == 0, first.abs().neg(), first))

@@ -25,6 +25,7 @@ from mm_fsdp_ops.patches.fusion.swap import Finding
 REGISTRY = "transformers.integrations.moe"
 SPLIT = "_mm_fsdp_ops_is_split"
 """An attribute of experts that `parallelize_model` has split."""
+KEEPS_ROWS = "_mm_fsdp_ops_keeps_rows"
 _FLAGS = {"has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated"}
 _STOCK_FORMS = None, "eager", "auto", "grouped_mm", "batched_mm"
 
@@ -117,6 +118,7 @@ def run(
         down_bias,
         module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None,
         group,
+        vars(module).get(KEEPS_ROWS, False),
     )
     count = len(up) * (group.size() if group else 1)
     # A pick of one past the last expert is dropped, as in the model's own loop.

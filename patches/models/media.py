@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
+from mm_fsdp_ops.core import ranges
 from mm_fsdp_ops.core.devices import sent_to
 from mm_fsdp_ops.core.errors import UnsupportedError
 from mm_fsdp_ops.distributed import state as parallel
@@ -179,6 +180,7 @@ def _offer_of(batch: Batch) -> tuple[np.ndarray, Offer]:
     return shard.places[rows >= 0], Offer.of(replica, sizes, rows[rows >= 0])
 
 
+@ranges.in_range(ranges.TOWER)
 def _features(encoder: Encoder, batch: Batch, sharing: Sharing, ranks: Ranks, device: torch.device) -> Tensor:
     """The rows for this rank's placeholders."""
     replica = next(replica for replica, members in sharing.ranks_of.items() if ranks.rank in members)

@@ -162,7 +162,10 @@ class _Sharding(replicas.TrainerMixin):
 
     def _require_weights_to_count(self, batches: list[Any]) -> None:
         arrived = {name for batch in batches for name in batch}
-        if "loss_weights" in arrived | self._columns and stock_owner_of_loss(self._stock_class).__name__ == "SFTTrainer":
+        if (
+            "loss_weights" in arrived | self._columns
+            and stock_owner_of_loss(self._stock_class).__name__ == "SFTTrainer"
+        ):
             raise UnsupportedError("SFTTrainer's own loss would ignore loss_weights. Use transformers' Trainer.")
         if batches and (lost := self._columns.intersection(FILLINGS) - arrived):
             raise UnsupportedError(

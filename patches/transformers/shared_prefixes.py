@@ -70,9 +70,8 @@ def _obstacle(model: nn.Module) -> str | None:
             return f"has bidirectional attention, in which a prefix reads what follows it. {_REMEDY}"
     for module in model.modules():
         if setting := _random_setting(module):
-            return (
-                f"has {type(module).__name__}.{setting}, so a prefix's copies would differ. {_REMEDY}, or turn that noise off"
-            )
+            noise = f"{type(module).__name__}.{setting}"
+            return f"has {noise}, so a prefix's copies would differ. {_REMEDY}, or turn that noise off"
     return None
 
 

@@ -16,7 +16,8 @@ from mm_fsdp_ops.sequence.plan import RECURRENT
 
 _TOWER_SETTINGS = ("patch_size", "num_mel_bins")
 SPARSE_KINDS = "indexed_attention", "compressed_sparse_attention", "heavily_compressed_attention"
-"""Among a config's `layer_types`."""
+NOT_ATTENDING = "linear_attention", "conv", "mlp", "moe"
+"""Both are among a config's `layer_types`."""
 
 
 def classes_in(module: ModuleType) -> list[Any]:
@@ -73,6 +74,24 @@ def expert_counts(config: Any) -> tuple[int, int]:
     """The experts in a layer, and those that a token goes to."""
     count = size_of(config, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
     return count, size_of(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+
+
+def layer_windows(config: Any, depth: int) -> list[int | None]:
+    """The keys that a query sees in each layer: None for all, and 0 in a layer with no attention."""
+    windows = {
+        "sliding_attention": size_of(config, "sliding_window") or None,
+    } | dict.fromkeys(NOT_ATTENDING, 0)
+    return [windows.get(kind) for kind in getattr(config, "layer_types", None) or ["sliding_attention"] * depth]
+
+
+def layers_of(model: nn.Module) -> nn.ModuleList:
+    """The decoder's layers: the list that has the most weights."""
+    lists = (x for x in model.modules() if isinstance(x, nn.ModuleList))
+    return max(lists, key=count_weights, default=nn.ModuleList())
+
+
+def count_weights(module: nn.Module) -> int:
+    return sum(x.numel() for x in module.parameters())
 
 
 def windows_of(config: Any) -> list[int | None] | None:

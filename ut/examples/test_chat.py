@@ -11,6 +11,7 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 import mm_fsdp_ops as mm
+from mm_fsdp_ops.training.flops import Flops
 from ut import models
 from ut.commands import assert_refused
 from ut.examples.conftest import example, save_with_tokenizer
@@ -263,5 +264,5 @@ def test_the_flops_are_those_that_torch_counts(family, window):
     hidden = 12**2 - sum(min(x + 1, window) for x in range(12))
     widths = config.qk_head_dim + config.v_head_dim if family == "deepseek_v3" else 2 * attention.head_dim
     masked = 6 * config.num_attention_heads * widths * config.num_hidden_layers * hidden
-    counted = example("flops.py")["of_batch"](model, {"position_ids": ids})
+    counted = Flops.of(model).of_documents([12])
     assert counted == pytest.approx(counter.get_total_flops() - masked, rel=1e-3)

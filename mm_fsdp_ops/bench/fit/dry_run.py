@@ -1,5 +1,6 @@
 """Takes one rank through the package's real training step on fake tensors, and finds its peak."""
 
+import functools
 import gc
 from typing import Any, NamedTuple
 
@@ -9,9 +10,9 @@ from torch import Tensor, nn
 
 from mm_fsdp_ops.bench.fit import fakes
 from mm_fsdp_ops.bench.fit.job import Job, Setup
-from mm_fsdp_ops.bench.fit.memory import HOST, KINDS, OPTIMISER, WEIGHTS, Memory
-from mm_fsdp_ops.bench.fit.shape import layers_of
+from mm_fsdp_ops.bench.fit.memory import ACTIVATIONS, HOST, KINDS, OPTIMISER, WEIGHTS, Memory
 from mm_fsdp_ops.core.errors import MMError, UnsupportedError
+from mm_fsdp_ops.patches.transformers.structure import layers_of
 from mm_fsdp_ops.sequence.batch import shard_batch
 from mm_fsdp_ops.training.clipping import clip_grad_norm
 from mm_fsdp_ops.training.fsdp import parallelize_model
@@ -55,6 +56,16 @@ class Usage(NamedTuple):
         added = repeats * (starts[-1] - starts[-1 - period])
         return Usage(self.rank, history, [starts[-1] + added], [ends[-1] + added])
 
+    def keeping(self, share_of_layers: float, more: int) -> "Usage":
+        """As if that share of the layers, the last ones, kept so many more bytes until their backward passes."""
+        first, last, steps = self.turn.start, self.turn.stop, len(self.history)
+        corners = [first * (1 - share_of_layers), first, last, last + (steps - last) * share_of_layers]
+        history = self.history.copy()
+        history[:, KINDS.index(ACTIVATIONS)] += np.interp(np.arange(steps), corners, [0, more, more, 0]).astype(
+            np.int64
+        )
+        return self._replace(history=history)
+
     @property
     def peak(self) -> dict[str, int]:
         """The bytes of each kind on the device when their sum is highest, and the most on the host."""
@@ -78,6 +89,7 @@ def batch_of(job: Job) -> dict[str, Tensor]:
     return {"input_ids": (ids := torch.ones_like(positions)), "labels": ids, "position_ids": positions}
 
 
+@functools.lru_cache(maxsize=2)
 def dry_run(job: Job, setup: Setup, depth: int | None = None) -> Usage:
     """Call this inside `fakes.patched`. `depth` keeps only so many layers."""
     rank, model, memory = busiest_rank(job, setup), job.checkpoint.on_meta().train(), Memory()

@@ -10,6 +10,7 @@ from mm_fsdp_ops.bench.fit.shape import Layer, Shape
 from mm_fsdp_ops.bench.fit.tower import Tower
 from mm_fsdp_ops.patches.transformers.pretrained import Checkpoint
 from mm_fsdp_ops.sequence.plan import Plan, plan_sequence
+from mm_fsdp_ops.training.flops import Flops
 
 BF16, FP32 = 2, 4
 MLP_TILE_TOKENS = 16384
@@ -30,6 +31,8 @@ class Setup(NamedTuple):
     ring: int = 1
     expert_ranks: int = 1
     savings: Savings = Savings()
+    recompute_layers: int | None = None
+    """With checkpointing, if it is not all of them."""
 
     @property
     def context_ranks(self) -> int:
@@ -38,7 +41,8 @@ class Setup(NamedTuple):
     def __str__(self) -> str:
         savings = (name.replace("_", " ").replace("mlp", "MLP") for name, on in self.savings._asdict().items() if on)
         experts = [f"{self.expert_ranks} expert ranks"] * (self.expert_ranks > 1)
-        return ", ".join([f"U{self.ulysses} x R{self.ring}", *experts, *savings])
+        layers = [] if self.recompute_layers is None else [f"{self.recompute_layers} layers recomputed"]
+        return ", ".join([f"U{self.ulysses} x R{self.ring}", *experts, *savings, *layers])
 
     def state_options(self) -> dict[str, Any]:
         """For `init_parallel_state`."""
@@ -54,7 +58,12 @@ class Setup(NamedTuple):
             "offload_weights": self.savings.offload_weights,
             "expert_parallel": self.expert_ranks > 1,
         }
-        return {"param_dtype": torch.bfloat16} | {name: True for name, on in switches.items() if on}
+        layers = {} if self.recompute_layers is None else {"recompute_layers": self.recompute_layers}
+        return {"param_dtype": torch.bfloat16} | {name: True for name, on in switches.items() if on} | layers
+
+    def without_checkpointing(self) -> "Setup":
+        off = {"checkpointing": False, "recompute_attention": False, "offload_activations": False}
+        return self._replace(savings=self.savings._replace(**off), recompute_layers=None)
 
     def fuse_options(self) -> dict[str, Any]:
         return {"mlp_tile_tokens": MLP_TILE_TOKENS} if self.savings.mlp_tiles else {}
@@ -75,6 +84,10 @@ class Job:
     @functools.cached_property
     def shape(self) -> Shape:
         return Shape.of(self.checkpoint.on_meta())
+
+    @functools.cached_property
+    def flops_for_a_token(self) -> float:
+        return Flops.of(self.checkpoint.on_meta()).of_documents(self.lengths) / sum(self.lengths)
 
     @functools.cache  # noqa: B019
     def plan(self, ulysses: int, ring: int) -> Plan:

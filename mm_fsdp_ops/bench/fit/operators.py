@@ -6,6 +6,7 @@ torch takes half a millisecond to work out a fake result, so this skips that whe
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
@@ -76,7 +77,8 @@ class Faking(TorchDispatchMode):
         result = func(*args, **kwargs)
         if func is aten.topk.default:  # Routing is taken to be even.
             choices = args[0].shape[args[2] if len(args) > 2 else -1]
-            return result[0], torch.arange(result[1].numel()).remainder_(choices).view(result[1].shape)
+            scattered = torch.from_numpy(np.random.default_rng(0).permutation(choices))
+            return result[0], scattered[torch.arange(result[1].numel()).remainder_(choices)].view(result[1].shape)
         if isinstance(result, FakeTensor) and result.fake_device == CPU and not _shares_memory(result, args[0]):
             _known_results[key] = result.shape, result.stride(), result.dtype
         return result

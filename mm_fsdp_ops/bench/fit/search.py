@@ -169,6 +169,26 @@ def _examine(job: Job, setup: Setup, rate: float, limits: Limits, known: list[_W
     return Estimate(setup, rate, tower + usage.device_bytes, usage.peak[HOST], usage)
 
 
+def recomputing_less(job: Job, speed: Speed, fitting: Estimate, limits: Limits) -> Estimate:
+    """Spend the spare memory on the last layers' activations. Each counts as the layer that keeps the most."""
+    setup, usage, layers = fitting.setup, fitting.usage, len(job.shape.layers)
+    assert usage is not None
+    tower, plain = fitting.device_bytes - usage.device_bytes, setup.without_checkpointing()
+    spare = limits.device - tower - usage.history[usage.turn, :-1].sum(1).max()
+    last = job.shape.layers[-1]
+    if not setup.savings.checkpointing or layers < 3 or spare < job.saved_by(last, plain) - job.saved_by(last, setup):
+        return fitting
+    depth = job.shape.pattern[0]
+    more = int(dry_run(job, plain, depth).kept_by_layers.max() - dry_run(job, setup, depth).kept_by_layers.min())
+    for kept in range(min(int(spare // max(more, 1)), layers - 1), 0, -1):
+        fuller, fewer = usage.keeping(kept / layers, kept * more), setup._replace(recompute_layers=layers - kept)
+        if tower + fuller.device_bytes <= limits.device:
+            return Estimate(
+                fewer, speed.tokens_per_second(fewer), tower + fuller.device_bytes, fitting.host_bytes, fuller
+            )
+    return fitting
+
+
 def _state_of(job: Job, setup: Setup, depth: int) -> np.ndarray:
     """The bytes of each kind that the layers after `depth` hold throughout a step."""
     shard = FP32 * sum(layer.weights for layer in job.shape.layers[depth:]) // job.ranks

@@ -17,7 +17,14 @@ from mm_fsdp_ops.ops.workloads import Heads
 from mm_fsdp_ops.patches.fusion import experts
 from mm_fsdp_ops.patches.transformers import mixers, sparse
 from mm_fsdp_ops.patches.transformers.refusals import check_shardable
-from mm_fsdp_ops.patches.transformers.structure import expert_counts, keys_picked, size_of
+from mm_fsdp_ops.patches.transformers.structure import (
+    count_weights,
+    expert_counts,
+    keys_picked,
+    layer_windows,
+    layers_of,
+    size_of,
+)
 
 LIMITS = {
     r"(^|_)(n|num)_(\w+_)?(layers?|blocks)$|coder_layers$|^depth$": 2**9,
@@ -26,8 +33,6 @@ LIMITS = {
 }
 """By the pattern of a setting's name. Each is several times what any released model has."""
 FEWEST_LAYERS = 4
-NOT_ATTENDING = "linear_attention", "conv", "mlp", "moe"
-"""Among a config's `layer_types`."""
 
 
 class Layer(NamedTuple):
@@ -123,24 +128,6 @@ def _check_counts_in(settings: Mapping[str, Any], path: str) -> None:
                 raise InputError(
                     f"The config's {path}{name} is {max(counts)}, and fit takes at most {limit}. Correct config.json."
                 )
-
-
-def layer_windows(config: Any, depth: int) -> list[int | None]:
-    """Each layer's `Layer.window`."""
-    windows = {
-        "sliding_attention": size_of(config, "sliding_window") or None,
-    } | dict.fromkeys(NOT_ATTENDING, 0)
-    return [windows.get(kind) for kind in getattr(config, "layer_types", None) or ["sliding_attention"] * depth]
-
-
-def layers_of(model: nn.Module) -> nn.ModuleList:
-    """The decoder's layers: the list that has the most weights."""
-    lists = (x for x in model.modules() if isinstance(x, nn.ModuleList))
-    return max(lists, key=count_weights, default=nn.ModuleList())
-
-
-def count_weights(module: nn.Module) -> int:
-    return sum(x.numel() for x in module.parameters())
 
 
 def _states_in(layer: nn.Module, hidden: int) -> list[State]:

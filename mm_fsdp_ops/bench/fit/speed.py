@@ -8,6 +8,7 @@ from mm_fsdp_ops.bench.fit.shape import Layer
 from mm_fsdp_ops.bench.prices import BACKWARD, FORWARD, Machine
 from mm_fsdp_ops.bench.recurrent_cost import State, recurrent_cost
 from mm_fsdp_ops.bench.sparse_cost import Sparse, sparse_cost
+from mm_fsdp_ops.ops.experts.once_to_each_rank import rows_for_a_token, saves_rows
 
 HOST_GBS = 16.0
 """A rank's bandwidth to host memory, and its CPU's for the optimiser."""
@@ -48,7 +49,9 @@ class Speed:
     def tokens_per_second(self, setup: Setup) -> float:
         """Over all ranks."""
         job, shape = self._job, self._job.shape
-        seconds = sum(self._layer_seconds(layer, setup) for layer in shape.layers)
+        recomputed = shape.layers[: setup.recompute_layers]
+        seconds = sum(self._layer_seconds(layer, setup) for layer in recomputed)
+        seconds += sum(self._layer_seconds(x, setup.without_checkpointing()) for x in shape.layers[len(recomputed) :])
         seconds += 6 * shape.hidden * shape.vocabulary * job.tokens_on_a_rank(setup) / (self._machine.tflops * 1e12)
         tower_flops = (3 + setup.savings.checkpointing) * job.tower_on_a_rank(setup).forward_flops
         seconds += tower_flops / (self._machine.tflops * 1e12)
@@ -65,7 +68,10 @@ class Speed:
         computing += mixing * (1 + savings.recompute_attention * FORWARD.flops / (FORWARD.flops + BACKWARD.flops))
         split = setup.expert_ranks
         if layer.expert_weights:
-            rows = (4 + 2 * savings.checkpointing) * tokens * shape.picks * (1 - 1 / split)
+            sizes = shape.experts, shape.picks, split
+            # A recomputation sends the rows out again. It needs them back only if each pick has its own.
+            for_a_token, again = (rows_for_a_token(*sizes), 1) if saves_rows(*sizes) else (shape.picks, 2)
+            rows = (4 + again * savings.checkpointing) * tokens * for_a_token * (1 - 1 / split)
             computing += rows * shape.hidden * BF16 / self._bandwidth(split)
         gathered = (layer.weights - layer.expert_weights) * (1 - 1 / job.ranks)
         gathered += layer.expert_weights * (1 / split - 1 / job.ranks)

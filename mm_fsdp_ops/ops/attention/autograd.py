@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from mm_fsdp_ops.core import ranges
 from mm_fsdp_ops.core.errors import InputError, UnsupportedError
 from mm_fsdp_ops.distributed.randomness import draw_seed, own_stream
 from mm_fsdp_ops.ops.attention.arguments import HEADS_FIRST, Arguments
@@ -22,6 +23,7 @@ def scoring_with(prepared: PreparedAttention, bias: Tensor | None, sinks: Tensor
     return prepared.scoring if bias is None and sinks is None else prepared.scoring._replace(bias=bias, sinks=sinks)
 
 
+@ranges.in_range(ranges.ATTENTION)
 def run_forward(
     prepared: PreparedAttention,
     heads_first: bool,
@@ -55,6 +57,7 @@ def run_or_recall(prepared: PreparedAttention, *arguments: Any) -> tuple[Tensor,
     return keeper(run)
 
 
+@ranges.in_range(ranges.ATTENTION)
 def run_backward(
     prepared: PreparedAttention,
     heads_first: bool,
@@ -110,7 +113,7 @@ class _Attend(torch.autograd.Function):
     def forward(ctx: Any, prepared: PreparedAttention, heads_first: bool, dense: bool, *tensors: Any) -> Tensor:
         """`tensors` are q, k, v, the bias, the sinks, and then whatever is saved in place of q, k and v."""
         q, k, v, bias, sinks = tensors[:5]
-        if prepared.shortcut and KEEPER.get() is None:
+        if prepared.shortcut and KEEPER.get() is None and not ranges.listeners:
             if recorders:
                 record(prepared.route)
             out, lse = prepared.shortcut(q, k, v)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mm_fsdp_ops.distributed.collectives import all_to_all
+from mm_fsdp_ops.ops.experts.once_to_each_rank import mix_over_ranks, saves_rows
 from mm_fsdp_ops.ops.experts.steps import ExpertSteps
 
 
@@ -30,12 +31,19 @@ class Experts(NamedTuple):
     """Takes the `[M, H]` results and the number of each one's expert, and gives new results."""
     group: dist.ProcessGroup | None = None
     """The ranks that hold E experts each, in order. All of them must call `mix` together."""
+    keeps_rows: bool = False
+    """Whether a checkpoint that keeps attention's results also keeps what arrives from those ranks."""
 
 
 def mix(steps: ExpertSteps, x: Tensor, picks: Tensor, scores: Tensor, experts: Experts) -> Tensor:
     """The sum, over the `[T, k]` experts that the `[T, H]` tokens pick, of each one's result times its score."""
     run = _on_this_rank if experts.group is None else _over_ranks
     count = len(experts.up) * (experts.group.size() if experts.group else 1)
+    if experts.group and (experts.keeps_rows or saves_rows(count, picks.shape[1], experts.group.size())):
+        on_this_rank = partial(_on_this_rank, steps, experts)
+        return mix_over_ranks(
+            x, picks, scores, count_picks(picks, count), on_this_rank, experts.group, experts.keeps_rows
+        )
     return _sorted(steps, x, picks, scores, count, partial(run, steps, experts))
 
 
@@ -80,9 +88,10 @@ def _on_this_rank(steps: ExpertSteps, experts: Experts, rows: Tensor, counts: Te
 
 
 def _over_ranks(steps: ExpertSteps, experts: Experts, rows: Tensor, counts: Tensor) -> Tensor:
+    """Sends a row for each pick."""
     group, held = experts.group, len(experts.up)
     assert group is not None
-    dist.all_to_all_single(arriving := torch.empty_like(counts), counts, group=group)
+    arriving = all_to_all(counts, [held] * group.size(), [held] * group.size(), group)
     # The host has to know the sizes of the messages. This is the one time that it waits.
     outgoing, incoming = torch.stack([counts, arriving]).view(2, -1, held).sum(2).tolist()
     # Each rank's message is sorted by expert, but all of them together are not.

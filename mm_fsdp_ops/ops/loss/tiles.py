@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mm_fsdp_ops.core import ranges
 from mm_fsdp_ops.core.devices import sent_to
 from mm_fsdp_ops.core.errors import InputError
 from mm_fsdp_ops.ops.first_order import first_order_only
@@ -152,6 +153,7 @@ class _LogProbs(torch.autograd.Function):
     """If `at_once`, all log-probabilities must get the same gradient, as in a sum."""
 
     @staticmethod
+    @ranges.in_range(ranges.LOSS)
     def forward(
         ctx: Any,
         formula: Formula,
@@ -185,6 +187,7 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     @first_order_only
+    @ranges.in_range(ranges.LOSS)
     def backward(ctx: Any, dchosen: Tensor, dentropies: Tensor) -> Any:
         rows, words, temperatures, normalizers, entropies, *tensors = ctx.saved_tensors
         sums, ctx.sums = ctx.sums, None  # They are handed over, so a second backward pass computes its own.

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from mm_fsdp_ops.core import settings
+from mm_fsdp_ops.core import ranges, settings
 from mm_fsdp_ops.core.devices import avoid_compiled_convolutions, sent_to
 from mm_fsdp_ops.core.log import warn_once
 from mm_fsdp_ops.core.registry import TORCH
@@ -76,12 +76,14 @@ class Recurrence:
 
         return self.with_preceding(hidden, (weight.shape[-1] - 1) * dilation, convolution)
 
+    @ranges.in_range(ranges.RECURRENCE)
     def with_preceding(self, hidden: Tensor, reach: int, function: Callable[[Tensor], Tensor]) -> Tensor:
         """Run a function that reads, for each token, the `reach` tokens before it. Zeros precede a document."""
         if reach not in self._halos:
             self._halos[reach] = Halos(self._shard, self._runs, reach, self._device)
         return self._with_padding(self._halos[reach].convolve(self._without_padding(hidden), function), hidden)
 
+    @ranges.in_range(ranges.RECURRENCE)
     def scan(self, tokens: Tokens, options: Options) -> Tensor:
         kernel, reason = kernel_for(self._backend, tokens)
         if reason and self._device.type != "cpu" and self._backend != TORCH:

@@ -101,6 +101,10 @@ def _refusals(folder):
     ]:
         with pytest.raises(mm.MMError, match=message):
             attached(**options).train(str(folder / "checkpoint-1"))
+    trainer = _trainer("flat", MIXED, folder, max_steps=1)
+    trainer.train_dataset = [{"input_ids": [3, 4], "loss_weights": [1.0, 0.5]}] * 8
+    with pytest.raises(mm.UnsupportedError, match="dataset has loss_weights"):
+        mm.parallelize_trainer(trainer).train()
     trainer = attached(sampler={"seed": 1}, ignore_data_skip=True, max_steps=2)
     assert trainer.train(str(folder / "checkpoint-1")).global_step == 2
 

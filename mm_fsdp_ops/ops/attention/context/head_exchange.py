@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
+from mm_fsdp_ops.core import ranges
+
 
 class Cut(NamedTuple):
     """The heads of one tensor that an exchange carries for each rank, and the size of a head."""
@@ -71,7 +73,8 @@ class HeadExchange:
 
         def wait() -> Tensor:
             work, received, _ = running.pop()
-            work.wait()
+            with ranges.named(ranges.EXCHANGE):
+                work.wait()
             return received
 
         return wait
