@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 import mm_fsdp_ops as mm
+from mm_fsdp_ops.ops.experts.once_to_each_rank import rows_for_a_token, saves_rows
 
 REAL = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "num_hidden_layers": 48}
 REAL |= {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "vocab_size": 151936}
@@ -38,8 +39,11 @@ def counted(shape: dict[str, int], ranks: int, expert_ranks: int, tokens: int) -
         gathers = 2 if ".layers." in name else 1  # The root keeps its weights until the backward pass.
         total += weight.numel() / split * (1 - split / ranks) * (gathers * BF16 + FP32)
     # Out and back, in the forward pass, its recomputation and the backward pass.
-    rows = 6 * shape["num_hidden_layers"] * tokens * PICKS * (1 - 1 / expert_ranks)
-    return total + rows * shape["hidden_size"] * BF16
+    sizes, row = (shape["num_experts"], PICKS, expert_ranks), shape["hidden_size"] * BF16
+    for_a_token = 6 * PICKS * row
+    if saves_rows(*sizes):  # The recomputation needs no rows back. Each pick has a note of two numbers.
+        for_a_token = 5 * rows_for_a_token(*sizes) * row + 3 * PICKS * 2 * FP32
+    return total + shape["num_hidden_layers"] * tokens * for_a_token * (1 - 1 / expert_ranks)
 
 
 class Sent(TorchDispatchMode):
@@ -51,7 +55,7 @@ class Sent(TorchDispatchMode):
             self.bytes += abs(args[0].nbytes - args[1].nbytes)
         elif name == "alltoall_base_" and (outgoing := args[4]):
             rank = dist.ProcessGroup.unbox(args[2]).rank()
-            self.bytes += (sum(outgoing) - outgoing[rank]) * args[1].shape[1] * args[1].itemsize
+            self.bytes += (sum(outgoing) - outgoing[rank]) * args[1].shape[1:].numel() * args[1].itemsize
         return operator(*args, **kwargs or {})
 
 

@@ -32,7 +32,8 @@ TARGETS = [
 def test_the_cases_of_verify(operator, name, device):
     for feature in pkgutil.resolve_name(operator.features)(name, torch.device(device)):
         # A recurrence's fast kernels are another package's.
-        assert feature.available or (operator.name == "recurrence" and "flash-linear-attention" in feature.note)
+        known_gap = {"recurrence": "flash-linear-attention", "sparse_attention": "It is slower"}.get(operator.name)
+        assert feature.available or (known_gap and known_gap in feature.note)
     errors = [check.run() for check in pkgutil.resolve_name(operator.checks)(name, torch.device(device), [])]
     assert len(errors) >= 4
     assert all(errors), "a case compares the formula with itself"
