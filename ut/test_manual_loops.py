@@ -118,6 +118,8 @@ def _evaluate_and_accumulate(script):
     script.load()
     script.run("evaluate", "def mean_over_ranks")
     assert script["step_loss"] == pytest.approx(loss.item(), 1e-5)
+    script.run("evaluate", "StepMeter")
+    assert script["report"].tokens_per_second * script["report"].seconds_per_step == pytest.approx(sum(map(len, DOCS)))
     script.load()
     script.run("evaluate", "held_out_loss", held_out=script["data"])
     assert script["held_out_loss"] == pytest.approx(loss.item(), 1e-5)

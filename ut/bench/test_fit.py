@@ -61,6 +61,23 @@ def test_the_search_finds_what_trying_everything_does():
     run_ranks(1, _no_faster_setup_fits)
 
 
+def _recomputing_as_little_as_fits():
+    with fakes.patched():
+        job, setup = Job(Checkpoint("small", config=CONFIG), (8192,), 1), Setup(savings=Savings(checkpointing=True))
+        speed, usage = Speed(job, Machine()), dry_run(job, setup)
+        fitting = search.Estimate(setup, speed.tokens_per_second(setup), usage.device_bytes, 0, usage)
+        limit = dry_run(job, setup._replace(recompute_layers=3)).device_bytes
+        chosen = search.recomputing_less(job, speed, fitting, search.Limits(limit, 2**40))
+        assert dry_run(job, chosen.setup).device_bytes <= chosen.device_bytes <= limit
+    assert chosen.setup.recompute_layers in (3, 4)
+    assert chosen.tokens_per_second > fitting.tokens_per_second
+
+
+@pytest.mark.slow
+def test_spare_memory_goes_to_recomputing_fewer_layers():
+    run_ranks(1, _recomputing_as_little_as_fits)
+
+
 def _kinds(family, setup):
     config = models.build(family, "eager").config
     config.architectures = [type(models.build(family, "eager")).__name__]

@@ -170,7 +170,10 @@ def _examine(job: Job, setup: Setup, rate: float, limits: Limits, known: list[_W
 
 
 def recomputing_less(job: Job, speed: Speed, fitting: Estimate, limits: Limits) -> Estimate:
-    """Spend the spare memory on the last layers' activations. Each counts as the layer that keeps the most."""
+    """Spend the spare memory on the last layers' activations. Each counts as the layer that keeps the most.
+
+    The peak still counts one recomputation beside them, so this may recompute one layer more than it must.
+    """
     setup, usage, layers = fitting.setup, fitting.usage, len(job.shape.layers)
     assert usage is not None
     tower, plain = fitting.device_bytes - usage.device_bytes, setup.without_checkpointing()
