@@ -75,9 +75,10 @@ def fit(model: str, ranks: int, tokens: int, mix: str | None, as_json: bool, **o
         estimates = list(search.search(job, speed, setups, limits))
         if estimates[-1].excess(limits) <= 1:
             estimates[-1] = search.recomputing_less(job, speed, estimates[-1], limits)
+        flops_for_a_token = job.flops_for_a_token
     best = min(estimates, key=lambda x: x.excess(limits))
     fits, shown = best.excess(limits) <= 1, _leading_to(best, estimates, limits)
-    mfu = best.tokens_per_second * job.flops_for_a_token / (ranks * options["peak_tflops"] * 1e12)
+    mfu = best.tokens_per_second * flops_for_a_token / (ranks * options["peak_tflops"] * 1e12)
     if as_json:
         fields = {"model": model, "ranks": ranks, "lengths": lengths, "assumed": machine._asdict(), "fits": fits}
         fields |= {"limits": limits._asdict(), "setups": [_fields_of(x) for x in estimates]}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mm_fsdp_ops.bench.fit import fakes
 from mm_fsdp_ops.bench.fit.job import Job, Setup
-from mm_fsdp_ops.bench.fit.memory import ACTIVATIONS, HOST, KINDS, OPTIMISER, WEIGHTS, Memory
+from mm_fsdp_ops.bench.fit.memory import ACTIVATIONS, EXCHANGE, HOST, KINDS, OPTIMISER, WEIGHTS, Memory
 from mm_fsdp_ops.core.errors import MMError, UnsupportedError
 from mm_fsdp_ops.patches.transformers.structure import layers_of
 from mm_fsdp_ops.sequence.batch import shard_batch
@@ -18,6 +18,9 @@ from mm_fsdp_ops.training.clipping import clip_grad_norm
 from mm_fsdp_ops.training.fsdp import parallelize_model
 from mm_fsdp_ops.training.fuse import fuse_model
 from mm_fsdp_ops.training.parallel_state import destroy_parallel_state, init_parallel_state
+
+_ADDS_UP = np.array([kind != EXCHANGE for kind in KINDS])
+"""FSDP2's buffers differ round the last layer, which has none to gather ahead, but they do not grow with the depth."""
 
 
 class NeedsValuesError(UnsupportedError):
@@ -43,14 +46,14 @@ class Usage(NamedTuple):
     @property
     def kept_by_layers(self) -> np.ndarray:
         """What the forward pass of a layer adds on the device, but for the first layer and the last."""
-        return np.diff(self.history[self.starts[1:], :-1].sum(1)).clip(0)
+        return np.diff((self.history[self.starts[1:]] * _ADDS_UP)[:, :-1].sum(1)).clip(0)
 
     def stretched(self, period: int, repeats: int, state: np.ndarray) -> "Usage":
         """As if the `period` layers before the last came `repeats` more times. `state` is what those hold all along."""
         history, starts, ends = self.history + state, self.starts, self.ends
         # The backward pass first, so that the places of the forward pass still hold.
         for first, last in (ends[-1], ends[-1 - period]), (starts[-1 - period], starts[-1]):
-            rise = history[last] - history[first]
+            rise = (history[last] - history[first]) * _ADDS_UP
             copies = [history[first:last] + number * rise for number in range(1, repeats + 1)]
             history = np.concatenate([history[:last], *copies, history[last:] + repeats * rise])
         added = repeats * (starts[-1] - starts[-1 - period])
@@ -61,9 +64,8 @@ class Usage(NamedTuple):
         first, last, steps = self.turn.start, self.turn.stop, len(self.history)
         corners = [first * (1 - share_of_layers), first, last, last + (steps - last) * share_of_layers]
         history = self.history.copy()
-        history[:, KINDS.index(ACTIVATIONS)] += np.interp(np.arange(steps), corners, [0, more, more, 0]).astype(
-            np.int64
-        )
+        kept = np.interp(np.arange(steps), corners, [0, more, more, 0])
+        history[:, KINDS.index(ACTIVATIONS)] += kept.astype(np.int64)
         return self._replace(history=history)
 
     @property
