@@ -99,6 +99,7 @@ def _kinds(family, setup):
         ("qwen3_next", Setup(1, 2, 1, Savings(True, False, False, True, True))),
     ],
 )
+@pytest.mark.slow
 def test_the_kinds(family, setup):
     run_ranks(1, _kinds, family, setup)
 
@@ -193,6 +194,7 @@ def test_a_recurrence_is_priced_by_the_state_that_its_layer_really_has(tmp_path)
 
 
 @pytest.mark.skipif(models.VERSION < (5, 0), reason="there, the tower reads its grid's values from a fake tensor")
+@pytest.mark.slow
 def test_a_tower_keeps_what_it_does_in_a_real_pass(tmp_path):
     models.build("qwen3_vl", "eager").save_pretrained(tmp_path)
     with fakes.patched():

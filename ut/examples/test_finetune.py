@@ -79,6 +79,7 @@ def flip_a_byte(path):
     path.write_bytes(data)
 
 
+@pytest.mark.slow
 def test_a_damaged_or_foreign_checkpoint_is_refused_and_left_alone(finetune, tmp_path):
     finetune("--checkpoints", "sound", "--steps", 1)
     for name, damage in [("__0_0.distcp", flip_a_byte), (".metadata", Path.unlink), ("checkpoint.json", Path.unlink)]:

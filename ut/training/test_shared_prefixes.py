@@ -67,6 +67,7 @@ def _on_a_mesh(families, backend, sizes, options):
         assert_exact(mm.parallelize_model(build("qwen3_vl"), check=False), build("qwen3_vl", "eager"), with_images())
 
 
+@pytest.mark.slow
 def test_a_ring_of_three():
     run_ranks(3, _on_a_mesh, PLAIN[1:], "torch", (1, 3), {"max_fetched_keys": 8})
 

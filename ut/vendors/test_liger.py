@@ -1,5 +1,6 @@
 """Liger's Triton kernels, which Triton's interpreter runs on the CPU: as our kernels, and as patches beside ours."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from mm_fsdp_ops.ops.swiglu import cases as swiglu_cases
 from mm_fsdp_ops.ops.swiglu import kernels as swiglu_kernels
 from mm_fsdp_ops.ops.tokenwise.suite import Draw, compare
 from ut import models
-from ut.patches.fusion.fused import DOCUMENTS, assert_same, build, rows, step
+from ut.patches.fusion.fused import assert_same, build, rows, step
 from ut.vendors.folder import FOLDER, MARKS
 
 pytestmark = MARKS
@@ -54,16 +55,18 @@ def patches():
     from liger_kernel.transformers import apply_liger_kernel_to_llama
 
     mm.apply_transformers_attention_patch()
-    expected = models.reference(build("llama", "eager"), DOCUMENTS)
-    mm.fuse_model(first := build("llama"))
+    # The interpreter takes its time for each row.
+    llama, documents = functools.partial(build, "llama", num_hidden_layers=1), models.documents([4, 3])
+    expected = models.reference(llama("eager"), documents)
+    mm.fuse_model(first := llama())
     apply_liger_kernel_to_llama(model=first)
-    apply_liger_kernel_to_llama(model=(second := build("llama")))
+    apply_liger_kernel_to_llama(model=(second := llama()))
     apply_liger_kernel_to_llama()
-    for model in second, (third := build("llama")):
+    for model in second, (third := llama()):
         handle = mm.fuse_model(model)
         assert rows(handle, "swapped") == set(), handle
     for model in first, second, third:
-        assert_same(step(model), expected)
+        assert_same(step(model, models.packed(documents)), expected)
 
 
 @pytest.mark.parametrize("part", ["kernels", "patches"])
