@@ -79,7 +79,7 @@ def output_option(kind: str, suffixes: Sequence[str], text: str) -> Callable[[An
     """Gives the command one path for each suffix. They are checked before the work starts."""
 
     def paths(context: click.Context, parameter: click.Parameter, given: Path | None) -> list[Path]:
-        stem = given or Path(f"mm-{kind}-{datetime.now():%Y%m%d-%H%M%S}")
+        stem = given or Path(f"mm-{kind}-{datetime.now():%Y%m%d-%H%M%S-%f}")
         stem = stem.with_suffix("") if stem.suffix in suffixes else stem
         found = [Path(f"{stem}{suffix}") for suffix in suffixes]
         for path in found if is_first_rank() else ():

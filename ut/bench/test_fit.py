@@ -111,6 +111,7 @@ def _pasted(lines):
     scope["optimizer"].step()
 
 
+@pytest.mark.slow
 def test_the_lines_that_it_recommends_run(tmp_path):
     models.build("llama", "eager").save_pretrained(folder := tmp_path / 'a "b"\\')
     arguments = "fit", folder, "--ranks", 2, "--tokens", 4096, "--memory", 0.012

@@ -131,7 +131,8 @@ def _with_a_rank_that_holds_nothing(sizes):
     assert_close(logits, models.build(DELTA_NET, "eager")(docs[0][None], use_cache=False).logits, 2e-5)
 
 
-@pytest.mark.parametrize("sizes", quick_then_slow(SPLITS[1:], SPLITS[:1]), ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", SPLITS, ids=str)
 def test_a_rank_with_no_tokens(sizes):
     run_ranks(2, _with_a_rank_that_holds_nothing, sizes)
 

@@ -224,6 +224,7 @@ def test_tool_calls_as_apis_save_them(tmp_path):
     assert conversation.messages == [question, answer | {"tool_calls": [{"function": {"arguments": {"x": 1}}}]}]
 
 
+@pytest.mark.slow
 def test_the_loss_is_that_of_the_answers_on_any_mesh_and_across_a_resume(finetune, small_model, tmp_path):
     folder = shutil.copytree(small_model, tmp_path / "chatty")
     (folder / "chat_template.jinja").write_text(PLAIN)

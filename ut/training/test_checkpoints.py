@@ -65,7 +65,7 @@ def test_a_resume_in_mid_epoch_with_dropout_is_exact(tmp_path):
     ("family", "meshes"),
     [
         ("llama", [(2, RING), (3, {"ulysses_size": 3}), (1, {})]),
-        pytest.param("qwen3_moe", [(2, SPLIT), (1, {}), (2, SPLIT)], marks=moe.needs_registry),
+        pytest.param("qwen3_moe", [(2, SPLIT), (1, {}), (2, SPLIT)], marks=[moe.needs_registry, pytest.mark.slow]),
     ],
 )
 def test_a_resume_on_other_meshes(tmp_path, family, meshes):

@@ -153,7 +153,7 @@ def _all_heads(sizes):
             built(model_class)(**mm.shard_batch(models.packed(DOCS)))
 
 
-@pytest.mark.parametrize("sizes", [{}, {"ring_size": 2}])
+@pytest.mark.parametrize("sizes", [pytest.param({}, marks=pytest.mark.slow), {"ring_size": 2}])
 def test_a_loss_of_the_models_own_is_exact_or_refused(sizes):
     run_ranks(2, _all_heads, sizes)
 
