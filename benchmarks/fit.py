@@ -45,7 +45,7 @@ if __name__ == "__main__":
         advice, seconds = fit(QWEN3_32B, f"--ranks 64 --memory 64 {arguments}")
         spare = 1 - advice["device_bytes"] / (64 * GB) if advice else 0
         targets += [Target(f"Qwen3-32B, {arguments}: to spare", spare, least=0.15)]
-        targets += [Target("  seconds", seconds, most=120)]
+        targets += [Target("  seconds", seconds, most=30)]
     targets += [Target("  GB, the most", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20, most=2)]
     advice, seconds = fit(LLAMA3_8B, f"--ranks 8 --memory 80 --tokens {LONGEST}")
     targets += [Target("Llama-3-8B on 8 x 80 GB: million tokens that fit", LONGEST / 1e6 * bool(advice), least=3.7)]
