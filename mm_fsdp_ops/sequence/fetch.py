@@ -47,15 +47,20 @@ def copies_of(rows: Tensor, index: Tensor) -> Tensor:
     return _Copies.apply(rows, index) if rows.requires_grad else rows.index_select(0, index)
 
 
+def sums_of(rows: Tensor, index: Tensor, count: int) -> Tensor:
+    """Adds each row to the one of `count` that `index` names, in at least fp32."""
+    wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    return wide.new_zeros(count, *rows.shape[1:]).index_add_(0, index, wide).to(rows.dtype)
+
+
 class _Copies(torch.autograd.Function):
     """`index_select`, whose own backward pass would add up the gradients of many readers in 16 bits."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, index: Tensor) -> Tensor:
-        ctx.index, ctx.shape = index, rows.shape
+        ctx.index, ctx.count = index, len(rows)
         return rows.index_select(0, index)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
-        return wide.new_zeros(ctx.shape).index_add_(0, ctx.index, wide).to(grad.dtype), None
+        return sums_of(grad, ctx.index, ctx.count), None

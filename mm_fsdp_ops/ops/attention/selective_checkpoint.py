@@ -107,3 +107,9 @@ def warn_if_recomputing() -> None:
             "skip_flash_attn_recompute cannot reach this checkpoint, so attention is recomputed. Use "
             "parallelize_model's checkpointing, or pass context_fn=mm_fsdp_ops.keep_attention to checkpoint()."
         )
+
+
+def kept_or_computed(compute: Callable[[], Tensor]) -> Tensor:
+    """Under `keep_attention`, a recomputation gets the tensor that the forward pass computed."""
+    keeper = KEEPER.get()
+    return compute() if keeper is None else keeper(lambda: (compute(), Tape([], [])))[0]

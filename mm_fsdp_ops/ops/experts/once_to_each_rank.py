@@ -15,9 +15,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mm_fsdp_ops.distributed.collectives import all_to_all
-from mm_fsdp_ops.ops.attention.engine import Tape
-from mm_fsdp_ops.ops.attention.selective_checkpoint import KEEPER
-from mm_fsdp_ops.sequence.fetch import copies_of
+from mm_fsdp_ops.ops.attention.selective_checkpoint import kept_or_computed
+from mm_fsdp_ops.sequence.fetch import copies_of, sums_of
 
 MOST_ROWS_FOR_A_PICK = 0.85
 """Above this, sending a row for each pick is taken to be faster, since its permutes are fused."""
@@ -46,8 +45,7 @@ class _Message(NamedTuple):
         return all_to_all(rows, self.outgoing, self.incoming, self.group)
 
     def once(self, receive: Callable[[], Tensor]) -> Tensor:
-        keeper = KEEPER.get() if self.is_kept else None
-        return receive() if keeper is None else keeper(lambda: (receive(), Tape([], [])))[0]
+        return kept_or_computed(receive) if self.is_kept else receive()
 
 
 def mix_over_ranks(
@@ -100,18 +98,13 @@ def _shares_of(rows: Tensor, notes: Tensor, arriving: Tensor, run: Callable[[Ten
     return _Sums.apply(results * notes[:, 1:].index_select(0, by_expert).to(rows.dtype), row_of_note, len(rows))
 
 
-def _sums(rows: Tensor, index: Tensor, count: int) -> Tensor:
-    wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
-    return wide.new_zeros(count, rows.shape[1]).index_add_(0, index, wide).to(rows.dtype)
-
-
 class _Sums(torch.autograd.Function):
     """It saves no tensor, and neither does `_Return`. So a recomputation can stop before the rows go back."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, index: Tensor, count: int) -> Tensor:
         ctx.index = index
-        return _sums(rows, index, count)
+        return sums_of(rows, index, count)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -135,7 +128,7 @@ class _Return(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, shares: Tensor, message: _Message, tokens: Tensor, count: int) -> Tensor:
         ctx.message, ctx.tokens = message, tokens
-        sums = message.once(lambda: _sums(message.send(shares), tokens, count))
+        sums = message.once(lambda: sums_of(message.send(shares), tokens, count))
         return sums.clone() if message.is_kept else sums  # A model may add to it in place.
 
     @staticmethod

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from mm_fsdp_ops.core import settings
 from mm_fsdp_ops.core.devices import sent_to
-from mm_fsdp_ops.ops.attention.engine import Tape
 from mm_fsdp_ops.ops.attention.prepare import cached
-from mm_fsdp_ops.ops.attention.selective_checkpoint import KEEPER
+from mm_fsdp_ops.ops.attention.selective_checkpoint import kept_or_computed
 from mm_fsdp_ops.ops.sparse_attention import OPERATOR, indexer
 from mm_fsdp_ops.ops.sparse_attention.buffers import Buffer, Groups
 from mm_fsdp_ops.sequence.runs import Runs
@@ -88,6 +87,5 @@ class SparseBatch:
 
     def _kept(self, pick: Callable[[], Tensor]) -> Tensor:
         """Under `keep_attention`, a checkpoint keeps the picks too."""
-        keeper = KEEPER.get()
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            return pick() if keeper is None else keeper(lambda: (pick(), Tape([], [])))[0]
+            return kept_or_computed(pick)
